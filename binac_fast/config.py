@@ -45,6 +45,7 @@ class Config(BaseModel):
     reward: list[str] = setting([], "FILE.py:FUNC, a built-in grader or judge; replaces the task's grader")
     env: str | None = setting(None, "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive")
     reward_weights: list[float] | None = setting(None, "one weight for each --reward")
+    accuracy_reward: str | None = setting(None, "the name of the --reward function that says whether a reply is right")
     reward_feedback: Literal["train", "always", "never"] = setting(
         "train", "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict"
     )
