@@ -15,6 +15,10 @@ def choose_device(asked: str | None) -> str:
     return asked or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def default_dtype(device: str) -> str:
+    return "bfloat16" if device == "cuda" else "float32"
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -22,9 +26,9 @@ class Runtime:
     backend: Backend = "auto"
 
     @classmethod
-    def on(cls, device: str | torch.device, backend: Backend = "auto") -> "Runtime":
+    def on(cls, device: str | torch.device, backend: Backend = "auto", dtype: str | None = None) -> "Runtime":
         device = torch.device(device)
-        return cls(device, torch.bfloat16 if device.type == "cuda" else torch.float32, backend)
+        return cls(device, getattr(torch, dtype or default_dtype(device.type)), backend)
 
     def require_support(self) -> None:
         if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
