@@ -102,15 +102,14 @@ class DecodeBatch:
         self.tokens.copy_(torch.where(going, tokens, self.tokens))
         self.lengths += going
 
-    def capture(self, pool: Any) -> None:
+    def capture(self, pool: Any, stream: torch.cuda.Stream) -> None:
         """Record the step in a CUDA graph. Call before `load`, while every row is idle and writes only scratch."""
-        stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self.step()  # compiles the kernels and makes cuBLAS's workspace, neither of which a capture allows
+            self.step()  # compiles the kernels and makes this stream's cuBLAS workspace: a capture allows neither
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
             self.step()
         self._graph = graph
 

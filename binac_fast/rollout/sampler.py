@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class LocalSampler:
         self.positions, self.gap_limit = self.cache.capacity, gap_limit(self.decoder.runtime.dtype)
         self.use_graphs = self.decoder.runtime.fused
         self._graphs: dict[tuple[Adapter | None, float, int, int], DecodeBatch] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self.use_graphs else None
+        self._capture_on: Any = (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if self.use_graphs else ()
 
     def sample(
         self,
@@ -135,7 +136,7 @@ class LocalSampler:
         key = adapter, temperature, _power_of_two(max(rows, 8)), _power_of_two(max(width, 256))
         if key not in self._graphs:
             batch = new(*key[2:])
-            batch.capture(self._pool)
+            batch.capture(*self._capture_on)
             self._graphs[key] = batch
         return self._graphs[key]
 

@@ -115,7 +115,7 @@ def test_the_captured_step_needs_no_values(tiny_model, family, temperature):
 
 def test_padded_batches_that_are_reused_give_the_same_replies(tiny_model, monkeypatch):
     """The path that CUDA graphs take, with a direct call in place of each replay."""
-    monkeypatch.setattr(DecodeBatch, "capture", lambda batch, pool: batch.step())
+    monkeypatch.setattr(DecodeBatch, "capture", lambda batch: batch.step())
     plain, padded = (make_engine(tiny_model("gemma2"), "reply", "torch", rows=12) for _ in range(2))
     padded.sampler.use_graphs = True
     for seed in (1, 2):
