@@ -31,6 +31,7 @@ class Engine:
         sampler: Sampler | None = None,
     ) -> None:
         self.decoder, self.chat, self.adapters, self.scope = decoder, chat, adapters, scope
+        self.references: dict[str, Adapter] = {}  # what an adapter's KL term pulls towards, if not the base model
         self.cache = PrefixCache(decoder.spec, decoder.runtime, budgets.cache_tokens)
         self.prefill = Prefill(decoder, self.cache, 4 * budgets.micro_batch_tokens)  # it saves no activations
         self.learner = Learner(self.prefill, scope, budgets.micro_batch_tokens)
@@ -78,7 +79,7 @@ class Engine:
         return self.learner.score(replies, self._adapter(adapter))
 
     def backward(self, update: Update) -> Counter[str]:
-        return self.learner.backward(update, self.adapters[update.adapter])
+        return self.learner.backward(update, self.adapters[update.adapter], self.references.get(update.adapter))
 
     def move(self, reply: Reply, messages: Messages) -> Reply:
         return replace(reply, messages=messages, context=self.chat.encode(messages), logp=None, version=None)

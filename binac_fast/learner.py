@@ -43,19 +43,22 @@ class Learner:
                 scores[item.index] = row.tolist()
         return scores
 
-    def backward(self, update: Update, adapter: Adapter) -> Counter[str]:
-        """Set `adapter.grad` to the gradient of the summed loss, and return the sums that the metrics need."""
+    def backward(self, update: Update, adapter: Adapter, reference: Adapter | None = None) -> Counter[str]:
+        """Set `adapter.grad` to the gradient of the summed loss, and return the sums that the metrics need.
+
+        The KL term pulls towards `reference`, by default the base model.
+        """
         objective = update.objective
         examples = [e for e in update.examples if e.weight and (objective.beta or e.advantage(objective))]
         replies = [example.reply for example in examples]
         while True:
             adapter.grad.zero_()
             try:
-                reference = self.score(replies, None) if objective.beta else None
+                anchor = self.score(replies, reference) if objective.beta else None
                 totals = Counter(examples=len(examples), dropped=len(update.examples) - len(examples))
                 totals["advantaged"] = sum(bool(example.advantage(objective)) for example in examples)
                 for items, live in self._micro_batches(replies, adapter):
-                    ref_logp = None if reference is None else [reference[item.index] for item in items]
+                    ref_logp = None if anchor is None else [anchor[item.index] for item in items]
                     chosen = [examples[item.index] for item in items]
                     totals.update(self._accumulate(items, chosen, ref_logp, update, adapter, live))
                 return totals
