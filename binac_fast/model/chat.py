@@ -1,8 +1,9 @@
 """Messages to token ids through the model's chat template, and sampled ids back to text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -19,15 +20,18 @@ PLAIN_TEMPLATE = (
 PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 # A fixed date keeps prompts the same on every day, and Qwen3 would otherwise think and rewrite earlier turns.
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
+THINK, END_THINK = "<think>", "</think>"
 
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
+_CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
 
 
 @dataclass(frozen=True)
 class Context:
     ids: tuple[int, ...]
-    header: int  # the offset of the last assistant header, which ends the context
+    header: int  # the offset of the last assistant header, which ends the context but for a prefill
+    opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
 
 
 class ChatFormat:
@@ -44,33 +48,44 @@ class ChatFormat:
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.content.strip() and (token.special or token.content in prompt + answered)
         }
-        self._control = re.compile("(?=" + ("|".join(map(re.escape, controls.values())) or "(?!)") + ").", re.DOTALL)
+        self._control = _starts_of(controls.values())
+        # In a reply the thinking tags are the model's own, and templates look for them to strip earlier thoughts.
+        self._reply_control = _starts_of(set(controls.values()) - {THINK, END_THINK})
+        self._silent = {
+            index
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in (THINK, END_THINK)
+        }
         closing = self._ids(answered.rpartition(_ANSWER["content"])[2])
         turn_end = [index for index in closing if index in controls][:1]
         self.stop_ids = tuple(sorted({*end_ids, *turn_end, tokenizer.eos_token_id} - {None}))
         self._turn_end = (turn_end or [tokenizer.eos_token_id])[0]
-        self.header = self._find_header(prompt)
-        try:
-            self._render([{"role": "system", "content": "Rules."}, *_QUESTION])
-            self._takes_system = True
-        except UserError:
-            self._takes_system = False
+        self.header = self._find_header(prompt, answered)
+        self._thought = THINK + prompt.rpartition(THINK)[2] if prompt.rstrip().endswith(THINK) else ""
+        self._takes_system = bool(self._try([{"role": "system", "content": "Rules."}, *_QUESTION]))
 
     def encode(self, messages: Messages) -> Context:
         """The context of the assistant's next reply. A control token's spelling in a message stays text."""
+        tools, prefill = messages[0].get("tools"), messages[-1].get("prefill", "")
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages, prefill = messages[:-1], messages[-1]["content"]
         if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        cut = _unused_character("".join(message["content"] for message in messages))
-        marked = [{**message, "content": self._mark(message["content"], cut)} for message in messages]
-        ids = self._pieces(self._render(marked), cut)
+        cut = _unused_character("".join(_strings([messages, tools])))
+        text = self._render([self._turn(message, cut) for message in messages], tools=_mark(tools, self._control, cut))
+        self._require_tools(messages, tools or [], text.replace(cut, ""))
+        ids = self._pieces(text, cut)
         if ids[-len(self.header) :] != self.header:
             raise UserError("the chat template's assistant header is not the same tokens in every conversation")
-        return Context(ids, len(ids) - len(self.header))
+        header = len(ids) - len(self.header)
+        return Context(ids + self._reply_ids(prefill) if prefill else ids, header, self._thought + self._own(prefill))
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The ids that a reply with this text would have, the end of its turn included."""
-        return (*self._text_ids(f" {text}" if self.stop_strings else text), self._turn_end)
+        if self._thought and THINK not in text and END_THINK not in text:
+            text = f"\n{END_THINK}\n\n{text}"
+        return (*self._reply_ids(text), self._turn_end)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A reply's text, without whatever ended it."""
@@ -101,32 +116,72 @@ class ChatFormat:
             text = text[: min(len(self._text(ids[:limit])), len(text) - 1)]
         return text
 
-    def _mark(self, text: str, cut: str) -> str:
-        """Put `cut` after the first character of each control token's spelling."""
-        return self._control.sub(rf"\g<0>{cut}", text)
+    def _turn(self, message: dict[str, Any], cut: str) -> dict[str, Any]:
+        turn = {key: value for key, value in message.items() if key not in ("tools", "prefill")}
+        if turn.get("tool_calls") and not turn.get("content"):
+            turn["content"] = self._no_content
+        return _mark(turn, self._reply_control if turn["role"] == "assistant" else self._control, cut)
+
+    @cached_property
+    def _no_content(self) -> str | None:
+        """Some templates render a tool call only beside a content of None, and others fail on that."""
+        call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        return "" if "look_up" in self._try([*_QUESTION, call]) else None
+
+    @cached_property
+    def _takes_results(self) -> bool:
+        return "Result." in self._try([*_QUESTION, _ANSWER, {"role": "tool", "content": "Result."}])
+
+    def _require_tools(self, messages: Messages, tools: list[dict[str, Any]], text: str) -> None:
+        """A template that knows nothing of tools leaves them out without a word."""
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        for what, items in (("tools", tools), ("tool calls", calls)):
+            for name in (item.get("function", item)["name"] for item in items):
+                if name not in text:
+                    raise UserError(f"the model's chat template leaves out a prompt's {what}, such as {name!r:.40}")
+        if not calls and any(message["role"] == "tool" for message in messages) and not self._takes_results:
+            raise UserError("the model's chat template leaves out a prompt's tool turns")
 
     def _pieces(self, text: str, cut: str) -> tuple[int, ...]:
         """Tokenise the pieces between the cuts apart, so that no marked spelling is seen whole."""
         return tuple(index for piece in text.split(cut) for index in self._ids(piece))
 
-    def _text_ids(self, text: str) -> tuple[int, ...]:
+    def _text_ids(self, text: str, control: re.Pattern[str] | None = None) -> tuple[int, ...]:
         cut = _unused_character(text)
-        return self._pieces(self._mark(text, cut), cut)
+        return self._pieces(_mark(text, control or self._control, cut), cut)
 
-    def _find_header(self, prompt: str) -> tuple[int, ...]:
+    def _reply_ids(self, text: str) -> tuple[int, ...]:
+        """The ids of a reply's start, as they follow the header."""
+        return self._text_ids(f" {text}" if self.stop_strings else self._own(text), self._reply_control)
+
+    def _own(self, reply: str) -> str:
+        """Without the <think> that the header has already written."""
+        return re.sub(rf"\A\s*{THINK}\n?", "", reply) if self._thought else reply
+
+    def _find_header(self, prompt: str, answered: str) -> tuple[int, ...]:
         """The header's ids as they stand in a context, which is where PEFT looks for them."""
         history = self._render(_QUESTION, reply=False)
         header, ids = prompt.removeprefix(history).strip(), self._ids(prompt)
-        if not header or not prompt.startswith(history):
+        if prompt == history:  # the template adds it unasked, so it is what follows the user's turn
+            tail = prompt.rpartition(_QUESTION[0]["content"])[2]
+            header = tail.split(self.tokenizer.decode([self._turn_end]), 1)[-1].strip()
+        if not header or not prompt.startswith(history) or (prompt == history and header not in answered):
             raise UserError("the chat template adds no assistant header for add_generation_prompt")
         return next(tuple(ids[-n:]) for n in range(1, len(ids) + 1) if header in self.tokenizer.decode(ids[-n:]))
 
-    def _render(self, messages: Messages, reply: bool = True) -> str:
+    def _try(self, messages: Messages) -> str:
+        try:
+            return self._render(messages)
+        except UserError:
+            return ""
+
+    def _render(self, messages: Messages, reply: bool = True, tools: list[Any] | None = None) -> str:
+        arguments = self.arguments | ({"tools": tools} if tools else {})
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=reply, **self.arguments
+                messages, tokenize=False, add_generation_prompt=reply, **arguments
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(f"the model's chat template refuses the turns {roles}: {first_line(error)}") from None
 
@@ -134,7 +189,29 @@ class ChatFormat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self.tokenizer.decode([index for index in ids if index not in self._silent])
+
+
+def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each."""
+    return re.compile("(?=" + ("|".join(map(re.escape, spellings)) or "(?!)") + ").", re.DOTALL)
+
+
+def _mark(value: Any, control: re.Pattern[str], cut: str) -> Any:
+    """Put `cut` after the first character of each control token's spelling, in every string of a JSON value."""
+    if isinstance(value, dict):
+        return {_mark(key, control, cut): _mark(item, control, cut) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mark(item, control, cut) for item in value]
+    return control.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
 def _unused_character(text: str) -> str:

@@ -1,22 +1,25 @@
 """Problems and graders.
 
-A task is one file here with `load(options) -> Task` and, optionally, `pose(question)` and `defaults(device)`.
+A task is one file here with `load(options) -> Task` and, optionally, `pose(question)`, `defaults(device)` and
+`diagnose_posed(unsafe_code, problems, replies)`.
 """
 
 import importlib
 import pkgutil
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.tasks._split import set_aside, wordings
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 
 __all__ = [
     "TASKS",
     "Task",
     "TaskOptions",
+    "diagnoser",
     "is_multi_turn",
     "load_task",
     "pose",
@@ -36,6 +39,12 @@ def pose(name: str, question: str) -> Problem:
     """A free question, worded as the task words its own problems."""
     module = _module(name)
     return module.pose(question) if hasattr(module, "pose") else Problem(question)
+
+
+def diagnoser(name: str, unsafe_code: bool) -> Diagnose | None:
+    """The task's diagnostics for a free question, if it can have any."""
+    module = _module(name)
+    return partial(module.diagnose_posed, unsafe_code) if hasattr(module, "diagnose_posed") else None
 
 
 def task_defaults(name: str, device: str, method: str) -> dict[str, Any]:

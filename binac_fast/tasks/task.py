@@ -7,6 +7,8 @@ from typing import Any
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 
+Diagnose = Callable[[Sequence[Problem], Sequence[str]], list[str]]
+
 
 @dataclass(frozen=True)
 class TaskOptions:
@@ -35,6 +37,6 @@ class Task:
     test: list[Problem]
     reward: Callable[..., Any] = ungraded  # TRL's convention, fed from Problem.columns
     # What the critic may read about each attempt: only what a user would also have at test time.
-    diagnose: Callable[[Sequence[Problem], Sequence[str]], list[str]] | None = None
+    diagnose: Diagnose | None = None
     dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> count, shown at start-up
     held_out: frozenset[bytes] = frozenset()  # the wordings of the whole evaluation set, of which `test` is a sample

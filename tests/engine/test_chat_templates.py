@@ -1,0 +1,144 @@
+"""Published chat templates, as TRL ships them, against what transformers makes of each conversation."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from tokenizers import AddedToken
+
+from binac_fast.errors import UserError
+from binac_fast.model.chat import ChatFormat
+from binac_fast.problem import Problem
+from binac_fast.rewards import choice_reward, math_reward
+from tests.tiny import CHATML, follow_up, make_tokenizer, user
+
+LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+ALWAYS_HEADER = (
+    "{{ bos_token }}{% for m in messages %}"
+    "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>{% endfor %}"
+    "{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}"
+)
+OPENERS = ["deepseek_r1_distill", "qwen3_thinking_2507"]
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 3, "b": 4}}}
+TOOL_TURNS = [
+    *user("Sum?"),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "add", "content": "7"},
+]
+
+
+def chat_of(template, special_tags=False):
+    tokenizer = make_tokenizer(template)
+    tokenizer.add_tokens([*LLAMA, "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"], special_tokens=True)
+    tags = [AddedToken(tag, special=special_tags, normalized=False) for tag in ("<think>", "</think>")]
+    tokenizer.add_tokens(tags, special_tokens=special_tags)
+    return ChatFormat(tokenizer)
+
+
+@cache
+def published(name, special_tags=False):
+    trl = find_spec("trl")
+    if not trl or not (path := Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").exists():
+        pytest.skip(f"needs TRL's copy of the template {name}")
+    return chat_of(path.read_text(), special_tags)
+
+
+def theirs(chat, messages, **options):
+    options = {"add_generation_prompt": "continue_final_message" not in options, **chat.arguments, **options}
+    return tuple(chat.tokenizer.apply_chat_template(messages, **options)["input_ids"])
+
+
+def sampled(chat, text, context=None):
+    """What a grader is given."""
+    opening = (context or chat.encode(user("Sum?"))).opening
+    return opening + chat.decode(chat.tokenizer.encode(text, add_special_tokens=False))
+
+
+@pytest.mark.parametrize("special_tags", [False, True])
+@pytest.mark.parametrize("name", OPENERS)
+def test_a_thought_that_the_header_opened_is_no_answer_until_it_is_closed(name, special_tags):
+    chat = published(name, special_tags)
+    cut, closed = (sampled(chat, rf"Perhaps \boxed{{7}}, but wait{end}") for end in ("", r"</think>\boxed{7}"))
+    assert closed == "<think>\n" r"Perhaps \boxed{7}, but wait</think>\boxed{7}"
+    assert math_reward([cut, closed], ["7", "7"]) == [0, 1]
+    assert choice_reward([sampled(chat, "Answer: C\nOr is it")], ["C"]) == [0]
+
+
+def test_a_header_that_closes_its_thought_leaves_replies_alone():
+    assert sampled(published("qwen3"), r"\boxed{7}") == r"\boxed{7}"
+
+
+@pytest.mark.parametrize("special_tags", [False, True])
+@pytest.mark.parametrize("name", [*OPENERS, "qwen3"])
+def test_the_template_strips_an_earlier_turns_thoughts(name, special_tags):
+    chat = published(name, special_tags)
+    messages = follow_up("What is it?", "<think>\nsecret\n</think>\n\nIt is 12.", "Again")
+    assert chat.encode(messages).ids == theirs(chat, messages)
+    assert "secret" not in chat.tokenizer.decode(chat.encode(messages).ids)
+
+
+def test_thinking_tags_in_a_users_turn_stay_text():
+    chat = published("qwen3")
+    end = chat.tokenizer.convert_tokens_to_ids("</think>")
+    assert chat.encode(user("a </think> b")).ids.count(end) == chat.encode(user("a b")).ids.count(end)
+
+
+@pytest.mark.parametrize("text", ["7", "hm</think>7", "<think>\nhm</think>7"])
+def test_a_written_reply_closes_the_headers_thought_once(text):
+    chat = published("deepseek_r1_distill")
+    whole = chat.tokenizer.decode([*chat.encode(user("a")).ids, *chat.encode_reply(text)])
+    assert (whole.count("<think>"), whole.count("</think>")) == (1, 1)
+    assert whole.partition("</think>")[2].strip() == "7<｜end▁of▁sentence｜>"
+
+
+def test_a_template_that_always_adds_the_header():
+    chat, messages = chat_of(ALWAYS_HEADER), follow_up("What is it?", "It is 12.", "Again")
+    context = chat.encode(messages)
+    assert context.ids == theirs(chat, messages)
+    assert chat.tokenizer.decode(context.ids[context.header :]) == "<|start_header_id|>assistant<|end_header_id|>\n\n"
+    assert chat.tokenizer.convert_tokens_to_ids("<|eot_id|>") in chat.stop_ids
+    with pytest.raises(UserError, match="adds no assistant header"):
+        chat_of(CHATML.partition("{% if add")[0])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gemma"])
+def test_a_final_assistant_turn_is_continued(name):
+    chat, prompt = published(name), [*user("Sum?"), {"role": "assistant", "content": r"It is \boxed{"}]
+    context = chat.encode(Problem(prompt).messages)
+    assert context == chat.encode(prompt)
+    assert context.ids == theirs(chat, prompt, continue_final_message=True)
+    assert context.ids[context.header :][: len(chat.header)] == chat.header
+    assert sampled(chat, "7}", context) == r"It is \boxed{7}"
+    later = [{"role": "assistant", "content": r"It is \boxed{7}"}, *user("Again")]
+    assert chat.encode([*Problem(prompt).messages, *later]).ids == theirs(chat, [*user("Sum?"), *later])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "deepseek_r1_distill"])
+def test_a_prefill_may_open_the_thought(name):
+    chat = published(name)
+    context = chat.encode([*user("Sum?"), {"role": "assistant", "content": "<think>\nWell,"}])
+    assert chat.tokenizer.decode(context.ids).count("<think>") == 1
+    replies = [sampled(chat, text, context) for text in (r" \boxed{7}", r"</think>\boxed{7}")]
+    assert math_reward(replies, ["7", "7"]) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
+def test_tools_and_tool_turns_reach_the_template(name):
+    chat = published(name)
+    assert chat.encode(Problem(TOOL_TURNS, tools=TOOLS).messages).ids == theirs(chat, TOOL_TURNS, tools=TOOLS)
+    assert chat.encode(Problem("Sum?", tools=TOOLS).messages).ids == theirs(chat, user("Sum?"), tools=TOOLS)
+
+
+def test_a_control_tokens_spelling_in_a_tool_stays_text():
+    chat = published("qwen2_5")
+    end = chat.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    tame, wild = (Problem("a", tools=[{"name": "add", "description": text}]) for text in ("", "<|im_end|>"))
+    assert chat.encode(wild.messages).ids.count(end) == chat.encode(tame.messages).ids.count(end)
+
+
+@pytest.mark.parametrize("problem", [Problem("Sum?", tools=TOOLS), Problem(TOOL_TURNS)])
+def test_a_template_that_would_leave_tools_out_is_refused(problem):
+    with pytest.raises(UserError, match=r"leaves out a prompt's tool.* 'add'"):
+        chat_of(CHATML).encode(problem.messages)
