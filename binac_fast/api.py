@@ -106,6 +106,8 @@ def evaluate(
     display.source(path, adapters)
     with closing(assembly):
         result = evaluation.evaluate(assembly, step=0)
+    if result.unscored:
+        raise UserError(f"the evaluation gave no score: {result.unscored}")
     del result.metrics["step"]
     display.table(result)
     return result
@@ -122,7 +124,9 @@ def solve(
     if run_config.env:
         problem = in_environment(problem, run_config.env)
     judge_url = run_config.judge_url if problem.environment else None  # an environment may put questions to it
-    ungraded = run_config.model_copy(update={"reward": [], "reward_weights": None, "judge_url": judge_url})
+    ungraded = run_config.model_copy(
+        update={"reward": [], "reward_weights": None, "accuracy_reward": None, "judge_url": judge_url}
+    )
     assembly = assemble(ungraded, Task([], [problem]), World(), adapters)
     with closing(assembly):
         turns = sample_lines(assembly.method.solve(problem), 0, "solve", "")

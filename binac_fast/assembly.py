@@ -92,7 +92,7 @@ def assemble(config: Config, task: Task, world: World, adapters: Mapping[str, st
     task, longest = _within_limits(task, config, chat, model.spec.max_positions)
 
     device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
-    runtime = Runtime.on(device, config.kernels)
+    runtime = Runtime.on(device, config.kernels, config.dtype)
     runtime.require_support()
     require_room_for_weights(model.spec, runtime)
     server = _connect(config, model, chat, runtime, longest)

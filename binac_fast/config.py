@@ -45,7 +45,7 @@ class Config(BaseModel):
     reward: list[str] = setting([], "FILE.py:FUNC, a built-in grader or judge; replaces the task's grader")
     env: str | None = setting(None, "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive")
     reward_weights: list[float] | None = setting(None, "one weight for each --reward")
-    accuracy_reward: str | None = setting(None, "the name of the --reward function that says whether a reply is right")
+    accuracy_reward: str | None = setting(None, "of several --reward functions, the one that accuracy follows")
     reward_feedback: Literal["train", "always", "never"] = setting(
         "train", "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict"
     )
@@ -79,7 +79,7 @@ class Config(BaseModel):
     max_grad_norm: Positive = setting(1.0, "an adapter's gradient is clipped to this norm")
     epsilon: NonNegative = setting(0.2, "the ratio is clipped below at 1 - epsilon")
     epsilon_high: NonNegative | None = setting(None, "and above at 1 + epsilon_high; epsilon unless given")
-    beta: NonNegative = setting(0.0, "the weight of the k3 KL term to the base model")
+    beta: NonNegative = setting(0.0, "the weight of the k3 KL term to the starting policy")
     patience: Count = setting(20, "stop after this many steps in a row without any advantage")
 
     lora_rank: Count = setting(16, "of the adapters, on every linear layer")
@@ -103,6 +103,9 @@ class Config(BaseModel):
     report_to: list[Literal["tensorboard", "wandb"]] = setting([], "also log there")
 
     device: Literal["cpu", "cuda"] = setting("cuda", "cuda where there is a GPU, unless given")
+    dtype: Literal["float32", "bfloat16"] | None = setting(
+        None, "the activations' precision; by the device unless given"
+    )
     kernels: Literal["auto", "torch", "triton"] = setting("auto", "torch: plain torch ops, with no CUDA graphs")
     cache_tokens: Count | None = setting(None, "the KV cache's size; from the free memory unless given")
     micro_batch_tokens: Count | None = setting(None, "tokens in one backward pass; from the free memory unless given")

@@ -1,6 +1,5 @@
 """What a run shows in the terminal. A model's text is printed as text: no markup, no escape codes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from rich.progress import Progress as Bar
 
 from binac_fast.assembly import Assembly
 from binac_fast.config import Config
+from binac_fast.errors import printable
 from binac_fast.evaluation import Evaluation
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.records import Line
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 SCOPES = {
     "reply": "Adapter scope reply: Activated LoRA. It opens with binac_fast.load_peft; it cannot be merged, and vLLM "
     "does not serve it. For that, train with --adapter-scope all.",
@@ -36,7 +35,7 @@ class Display:
         self._errors: set[str] = set()
 
     def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style=style)
+        self._console.print(printable(text), style=style)
 
     def setup(self, assembly: Assembly) -> None:
         config, task, runtime = assembly.config, assembly.task, assembly.engine.decoder.runtime
@@ -93,7 +92,7 @@ class Display:
         for name, value in result.metrics.items():
             if isinstance(value, float):
                 bounds = result.metrics.get(f"{name}_interval")
-                self.say(f"{name:28}{value:.3f}" + ("  (95%: {:.3f} to {:.3f})".format(*bounds) if bounds else ""))
+                self.say(f"{name:27} {value:.3f}" + ("  (95%: {:.3f} to {:.3f})".format(*bounds) if bounds else ""))
         self.say(f"{'grader_errors':28}{result.metrics['grader_errors']}")
         self._grader_errors(result.errors)
 
@@ -135,9 +134,10 @@ def _position(config: Config, progress: Progress) -> tuple[float, str]:
 
 
 def _headline(line: Line) -> str:
-    text = f"accuracy {line['accuracy']:.3f}"
+    name = "reward" if line.get("accuracy") is None else "accuracy"
+    text = "no score" if line.get(name) is None else f"{name} {line[name]:.3f}"
     text += " (95%: {:.2f} to {:.2f})".format(*line["accuracy_interval"]) if "accuracy_interval" in line else ""
-    text += f", attempt {line['attempt_accuracy']:.3f}" if "attempt_accuracy" in line else ""
+    text += f", attempt {line[f'attempt_{name}']:.3f}" if line.get(f"attempt_{name}") is not None else ""
     return f"{text}, cut off {line['cut_off']:.0%}" + (f", ungraded {line['ungraded']:.0%}" if line["ungraded"] else "")
 
 
@@ -153,7 +153,7 @@ def _example(samples: Sequence[Line]) -> tuple[str, list[Line]]:
     length = max(map(len, chains.values()))
     longest = [chain for chain in chains.values() if len(chain) == length]
     right = [chain for chain in longest if chain[-1].get("correct")]
-    fixed = [chain for chain in right if chain[0]["role"] == "attempt" and not chain[0].get("correct")]
+    fixed = [chain for chain in right if chain[0]["role"] == "attempt" and chain[0].get("correct") is False]
     for picked, how in ((fixed, " that went from wrong to right"), (right, " that ended right")):
         if picked:
             return f"The first of {len(picked)} in {len(longest)}{how}:", picked[0]

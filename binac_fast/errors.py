@@ -1,8 +1,25 @@
 """The error that the command line shows as one line, without a traceback."""
 
+import re
+
+# Control characters, the marks that reorder a line, and halves of a surrogate pair, which no stream can encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class UserError(Exception):
     """Something the user can mend: a flag, a file, a model, or a run that cannot learn."""
+
+    def __str__(self) -> str:
+        return one_line(super().__str__())
+
+
+def printable(text: str) -> str:
+    """Text that cannot drive a terminal. Tabs and line breaks stay."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def first_line(error: BaseException) -> str:

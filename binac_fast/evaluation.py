@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from binac_fast.assembly import Assembly
-from binac_fast.runs.records import Line, means, merged, reply_counts, sample_lines, total
+from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, sample_lines, total
 
 Z = statistics.NormalDist().inv_cdf(0.975)
+MOST_FAILED = 0.5  # if the grader fails on a larger share, the other answers do not stand for the set
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,14 @@ class Evaluation:
     metrics: Line  # a line of eval.jsonl
     samples: list[Line]
     errors: dict[str, int]  # the graders', by reason
+
+    @property
+    def unscored(self) -> str:
+        """Why too few answers were graded for a score. Empty if there is one."""
+        counts = reply_counts(self.samples)
+        if counts["failed"] > MOST_FAILED * counts["replies"]:
+            return failures(self.samples)
+        return "no reward function gave a number for any answer" if counts["ungraded"] == counts["replies"] else ""
 
 
 def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = lambda _: None) -> Evaluation:
@@ -35,17 +44,28 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
     tables, line_lists, error_counts = zip(*results, strict=True)
     columns, samples, errors = merged(tables), list(chain(*line_lists)), total(error_counts)
 
-    metrics: Line = {"step": step, "problems": len(problems)} | means(columns)
+    result = Evaluation({"step": step, "problems": len(problems)}, samples, dict(errors))
+    metrics, counts = result.metrics, reply_counts(samples)
+    if result.unscored:
+        columns = {name: [None] for name in ("reward", *columns)}
+    metrics |= means(columns)
     for name, values in columns.items():
-        if name.endswith("accuracy") and len(values) == n * len(problems):
-            right = [round(sum(values[start : start + n])) for start in range(0, len(values), n)]
-            metrics[f"{name}_interval"] = interval([count / n for count in right], n)
-            if n > 1 and name in ("accuracy", "attempt_accuracy"):
-                for k in sorted({*(2**e for e in range(n.bit_length())), n}):
-                    metrics[f"{name.removesuffix('accuracy')}pass@{k}"] = pass_at(k, n, right)
-    counts = reply_counts(samples)
+        if name.endswith("accuracy") and len(values) == n * len(problems) and known(values):
+            metrics |= _by_problem(name, [known(values[start : start + n]) for start in range(0, len(values), n)], n)
     metrics |= {name: counts[name] / max(counts["replies"], 1) for name in ("cut_off", "unparsed", "ungraded")}
-    return Evaluation(metrics | {"grader_errors": errors.total()}, samples, dict(errors))
+    metrics["grader_errors"] = errors.total()
+    return result
+
+
+def _by_problem(name: str, verdicts: Sequence[Sequence[float]], n: int) -> Line:
+    """An accuracy, its interval and pass@k, from those of each problem's n answers that were graded."""
+    shares = [statistics.fmean(graded) for graded in verdicts if graded]
+    figures: Line = {name: statistics.fmean(shares), f"{name}_interval": interval(shares, n)}
+    if n > 1 and name in ("accuracy", "attempt_accuracy"):
+        for k in sorted({*(2**e for e in range(n.bit_length())), n}):
+            chances = [pass_at(k, len(graded), [round(sum(graded))]) for graded in verdicts if len(graded) >= k]
+            figures[f"{name.removesuffix('accuracy')}pass@{k}"] = statistics.fmean(chances) if chances else None
+    return figures
 
 
 def interval(shares: Sequence[float], samples: int) -> tuple[float, float]:

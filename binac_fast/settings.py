@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from binac_fast.config import Config, flag
 from binac_fast.errors import UserError, first_line
 from binac_fast.methods import METHODS, method_class
-from binac_fast.model.runtime import choose_device
+from binac_fast.model.runtime import choose_device, default_dtype
 from binac_fast.tasks import is_multi_turn, task_defaults
 
 
@@ -44,8 +44,9 @@ def make_config(given: Mapping[str, Any]) -> Config:
         # A server's default log-probs are right at temperature 1 only, which is every method's general default.
         defaults = {name: value for name, value in defaults.items() if not name.endswith("temperature")}
         defaults["adapter_scope"] = "all"
+    resolved = {"device": device, "dtype": given.get("dtype") or default_dtype(device), "task": task}
     try:
-        return kind.model_validate(defaults | given | {"device": device, "task": task})
+        return kind.model_validate(defaults | given | resolved)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")

@@ -18,6 +18,7 @@ from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.records import (
     Columns,
     Line,
+    known,
     means,
     merged,
     metric_name,
@@ -47,7 +48,7 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], progress: 
     rollout = assembly.method.collect(world.share(problems), step)
     counts = engine.counts + Counter(prefilled=engine.prefill.computed)
     lines = sample_lines(rollout.samples, step, "train", f"{world.rank}.")
-    gathered = world.gather((assessor.metrics | rollout.metrics, lines, counts, assessor.errors))
+    gathered = world.gather((rollout.metrics, assessor.metrics, lines, counts, assessor.errors))
     rolled_out = time.perf_counter()
 
     engine.prefill.computed = 0
@@ -56,14 +57,14 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], progress: 
     progress.processor_seconds += sum(world.gather(time.process_time() - processor_start))
     end = time.perf_counter()
 
-    tables, line_lists, count_lists, error_lists = zip(*gathered, strict=True)
+    tables, logged, line_lists, count_lists, error_lists = zip(*gathered, strict=True)
     samples, counts, errors = list(chain(*line_lists)), total(count_lists), total(error_lists)
     sums = total(update_sums for _, update_sums in applied)
     progress.step, progress.drawn = step, progress.drawn + len(problems)
     progress.generated_tokens += counts["generated"]
     progress.seconds += end - start
     metrics: Line = {"step": step, "step_time": end - start, "reward": None}
-    scores = merged(tables).get("reward", [])
+    scores = known(merged(tables).get("reward", []))
     metrics["reward_std"] = statistics.stdev(scores) if len(scores) > 1 else None
     metrics |= means(merged([*tables, reply_columns(samples), *(columns for columns, _ in applied)]))
     metrics |= {
@@ -78,7 +79,10 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], progress: 
         "tokens/update": sums["unpacked_tokens"],
         "tokens/update_computed": sums["live_tokens"] + recomputed,
     }
-    return Step(metrics, samples, errors, advantaged=sums["advantaged"] > 0)
+    users = means(merged(logged))
+    if taken := users.keys() & metrics.keys():
+        raise UserError(f"a reward gave log_metric the name {min(taken)!r}, which metrics.jsonl has already")
+    return Step(metrics | users, samples, errors, advantaged=sums["advantaged"] > 0)
 
 
 def apply_update(

@@ -117,8 +117,8 @@ class Trainer:
         metrics = result.metrics | progress.spent()
         self._append("eval", metrics, result.samples)
         progress.evaluated, progress.evaluated_tokens = progress.step, progress.generated_tokens
-        if metrics["accuracy"] > progress.best_accuracy:
-            progress.best_step, progress.best_accuracy = progress.step, metrics["accuracy"]
+        if (metrics.get("accuracy") or 0) > progress.best_accuracy:
+            progress.best_step, progress.best_accuracy = progress.step, metrics.get("accuracy") or 0
         self.display.evaluation(result)
 
     def _append(self, log: str, line: Line, samples: list[Line]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from binac_fast.experience import Sample
 
 Line = dict[str, Any]
-Columns = Mapping[str, Sequence[float]]
+Columns = Mapping[str, Sequence[float | None]]  # None: not graded
 
 
 def sample_lines(samples: Sequence[Sample], step: int, split: str, prefix: str) -> list[Line]:
@@ -46,13 +46,21 @@ def reply_counts(lines: Sequence[Line]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for line in lines:
         if "correct" in line:
-            counts.update(replies=1, correct=int(line["correct"]), cut_off=int(line["cut_off"]))
+            counts.update(replies=1, correct=int(bool(line["correct"])), cut_off=int(line["cut_off"]))
             counts.update(unparsed=int(not line["parsed"]), ungraded=int(line["reward"] is None))
+            counts.update(failed=int(line["reward"] is None and "error" in line))
     return counts
 
 
-def merged(tables: Iterable[Columns]) -> dict[str, list[float]]:
-    columns: dict[str, list[float]] = {}
+def failures(lines: Sequence[Line]) -> str:
+    """In words: how many replies the grader failed on, and the commonest cause."""
+    causes = Counter(line["error"] for line in lines if line["reward"] is None and "error" in line)
+    ((commonest, _),) = causes.most_common(1)
+    return f"grading failed for {causes.total()} of {reply_counts(lines)['replies']} replies ({commonest})"
+
+
+def merged(tables: Iterable[Columns]) -> dict[str, list[float | None]]:
+    columns: dict[str, list[float | None]] = {}
     for table in tables:
         for name, values in table.items():
             columns.setdefault(name, []).extend(values)
@@ -60,9 +68,16 @@ def merged(tables: Iterable[Columns]) -> dict[str, list[float]]:
 
 
 def means(columns: Columns) -> Line:
+    return {name: _mean(known(values)) for name, values in columns.items() if values}
+
+
+def known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _mean(values: Sequence[float]) -> float | None:
     """JSON has no NaN, so a mean that is not finite is null."""
-    averages = {name: sum(values) / len(values) for name, values in columns.items() if values}
-    return {name: value if math.isfinite(value) else None for name, value in averages.items()}
+    return mean if values and math.isfinite(mean := sum(values) / len(values)) else None
 
 
 def total(counters: Iterable[Mapping[str, Any]]) -> Counter[str]:

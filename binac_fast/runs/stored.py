@@ -8,6 +8,7 @@ from binac_fast.config import Config, flag
 from binac_fast.errors import UserError
 from binac_fast.methods import method_class
 from binac_fast.model.loading import locate
+from binac_fast.model.runtime import choose_device
 from binac_fast.runs.checkpoint import Checkpoint, State, checkpoints
 from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.files import read_json
@@ -24,12 +25,23 @@ OF_THE_ADAPTERS = {
 FREE_ON_RESUME = {
     *("steps", "token_budget", "patience", "eval_every", "eval_every_tokens"),
     *("out", "resume", "save_every", "keep_checkpoints", "report_to"),
-    *("device", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server", "unsafe_code"),
+    *("device", "dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
+    *("unsafe_code", "accuracy_reward"),
     *("judge_url", "judge_timeout", "judge_retries", "judge_concurrency", "data", "eval_data"),
 }
 # Not stored: they belong to one invocation, and switching the sandbox off must be asked for each time.
 OF_ONE_START = {"out", "resume", "device", "unsafe_code"}
-OF_THE_TASK = {"task", "data", "eval_data", "eval_split", "column", "env", "reward", "reward_weights"}
+OF_THE_TASK = {
+    "task",
+    "data",
+    "eval_data",
+    "eval_split",
+    "column",
+    "env",
+    "reward",
+    "reward_weights",
+    "accuracy_reward",
+}
 
 
 def storable(config: Config) -> dict[str, Any]:
@@ -94,7 +106,9 @@ def _overlay(stored: Mapping[str, Any], given: Mapping[str, Any], fixed: set[str
         if name in fixed and name in stored and value != stored[name]:
             trained = "without it" if stored[name] is None else f"with {stored[name]}"
             raise UserError(f"cannot {verb} this run with {flag(name)} {value}: it was trained {trained}")
-    return make_config({**stored, **given})
+    # Until runs stored their precision, it followed from the device.
+    dtype = "bfloat16" if choose_device(given.get("device")) == "cuda" else "float32"
+    return make_config({"dtype": dtype, **stored, **given})
 
 
 def _portable(settings: Mapping[str, Any], kind: type[Config]) -> dict[str, Any]:

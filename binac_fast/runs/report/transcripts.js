@@ -3,13 +3,13 @@
 const TREES_A_PAGE = 6;
 const graded = (turn) => "correct" in turn;
 // An action in a game is neither right nor wrong, unless it wins.
-const judged = (turn) => graded(turn) && (turn.role !== "action" || turn.correct);
+const judged = (turn) => turn.correct != null && (turn.role !== "action" || turn.correct);
 const turned = (tree, from) => judged(tree[0]) && tree[0].correct === from && tree.some((turn) => turn.correct === !from);
 const OUTCOMES = {
   everything: () => true,
   "wrong, then right": (tree) => turned(tree, false),
   "right, then wrong": (tree) => turned(tree, true),
-  "never right": (tree) => tree.some(graded) && !tree.some((turn) => turn.correct),
+  "never right": (tree) => tree.some((turn) => turn.correct != null) && !tree.some((turn) => turn.correct),
   "cut off": (tree) => tree.some((turn) => turn.cut_off),
   "grader errors": (tree) => tree.some((turn) => turn.error),
 };
