@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     group.addoption("--whole-step", action="store_true", help="also run the whole-step cases")
     group.addoption("--seconds", type=float, help="how long each measurement is repeated; 0 times one call")
     group.addoption("--settings", default="", metavar="REGEX", help="try only the peers' settings that match")
+    group.addoption("--record-counts", action="store_true", help="write the ledger's counts to bench/counts.json")
     group.addoption("--results", type=Path, default=Path("bench-results"), help="the folder for the JSON files")
 
 

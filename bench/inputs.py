@@ -22,9 +22,6 @@ from binac_fast.problem import Messages
 from binac_fast.tasks import TaskOptions, load_task, pose
 from binac_kernels import pack_forest
 
-RANK, ALPHA = 16, 32
-# The optimisers do all their work, yet every call and every side sees the same weights and an unclipped gradient.
-LR, MAX_GRAD_NORM = 1e-12, 1e9
 CONTROLS = ["<end>", "<user>", "<assistant>"]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
@@ -37,7 +34,7 @@ def model_files(work: Workload, folder: Path) -> str:
     """The Hub id or folder that every side loads. A random model is written to `folder`."""
     if isinstance(work.model, str):
         return locate(work.model)
-    config = AutoConfig.for_model("gemma", **work.model, eos_token_id=0, pad_token_id=0, bos_token_id=None)
+    config = AutoConfig.for_model(**work.model, eos_token_id=0, pad_token_id=0, bos_token_id=None)
     config.architectures, config.dtype = ["GemmaForCausalLM"], torch.bfloat16
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in AutoModelForCausalLM.from_config(config).named_parameters()}

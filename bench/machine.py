@@ -1,22 +1,22 @@
 """What the device is, and the floors that its measured GEMM rate and memory bandwidth set."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
 from cpuinfo import get_cpu_info
 
+from bench.floors import Work
 from bench.sheet import Figure, Sheet
 from bench.timing import Stopwatch
-from bench.workloads import Rollouts, Workload
+from bench.workloads import Workload
 from binac_fast.model.families import ModelSpec
 from binac_kernels import cpu
 
 PACKAGES = ("binac-fast", "torch", "transformers", "peft", "trl", "liger-kernel")
 GPU_PACKAGES = ("triton", "flash-attn", "vllm")
-WEIGHT_BYTES = 2  # the checkpoints are bf16, and the CPU path keeps them so
 
 
 def describe_machine(work: Workload) -> dict[str, str]:
@@ -59,34 +59,6 @@ def bandwidth(sheet: Sheet) -> float:
 
 def _probe(work: Workload, function: Callable[[], object]) -> float:
     return Stopwatch(replace(work, seconds=1.0), function).start().repeat().seconds
-
-
-@dataclass(frozen=True)
-class Work:
-    """The base model's GEMMs, with every shared token counted once. Attention and the adapters count as free."""
-
-    spec: ModelSpec
-
-    @property
-    def _layer(self) -> int:
-        return sum(packing.inputs * sum(packing.outputs.values()) for packing in self.spec.packings.values())
-
-    @property
-    def parameters(self) -> int:
-        return self._layer * self.spec.layers + self.spec.vocabulary * self.spec.hidden
-
-    def context_flops(self, tokens: int) -> int:
-        """One pass. Of the last layer a context needs only keys and values."""
-        return 2 * self._layer * (self.spec.layers - 1) * tokens
-
-    def reply_flops(self, tokens: int) -> int:
-        """One pass, through the head. With frozen weights the backward pass takes as many."""
-        return 2 * self.parameters * tokens
-
-    def decode_bytes(self, sizes: Rollouts, prompt_tokens: int, itemsize: int) -> float:
-        """Of all the steps, each reading the weights and the KV once."""
-        kv = 2 * self.spec.layers * self.spec.kv_heads * self.spec.head_size * itemsize
-        return sizes.reply * (WEIGHT_BYTES * self.parameters + kv * (prompt_tokens + sizes.rows * sizes.reply / 2))
 
 
 def rollout_floor(sheet: Sheet, spec: ModelSpec, prompt_tokens: int, *, update: bool) -> Figure:

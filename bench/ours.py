@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from bench.inputs import ALPHA, LR, MAX_GRAD_NORM, RANK, random_reward, randomise
+from bench.inputs import random_reward, randomise
 from bench.peers.models import flat
-from bench.workloads import Workload
+from bench.workloads import ALPHA, LR, MAX_GRAD_NORM, RANK, Workload
 from binac_fast.assembly import assemble
 from binac_fast.optimizer import Optimizer
 from binac_fast.problem import Messages, Problem

@@ -1,22 +1,13 @@
-"""Records as Markdown, aligned so that it also reads well in a terminal."""
+"""Records as Markdown."""
 
 from collections.abc import Sequence
 
 from bench.lines import Line, case_of, lines_of, thresholds
+from bench.markdown import duration, markdown
 from bench.sheet import Record
 from bench.workloads import Table
 
 UNMEASURED = {"cpu": "not measured", "gpu": "not measured on a GPU"}
-
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in lines)
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def ratio_text(line: Line, ratio: float) -> str:

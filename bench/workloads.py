@@ -5,20 +5,15 @@ from typing import Any, Literal
 
 import torch
 
+from bench.architectures import ARCHITECTURES
 from binac_fast.model.runtime import Runtime
 
 Table = Literal["cpu", "gpu"]
 
-GEMMA_2B = {
-    "vocab_size": 256_000,
-    "hidden_size": 2048,
-    "intermediate_size": 16_384,
-    "num_hidden_layers": 18,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "max_position_embeddings": 8192,
-}
+RANK, ALPHA = 16, 32
+# The optimisers do all their work, yet every call and every side sees the same weights and an unclipped gradient.
+LR, MAX_GRAD_NORM = 1e-12, 1e9
+GEMMA_2B = ARCHITECTURES["gemma-2b"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class Attention:
 class Workload:
     table: Table  # whose cases, peers and targets apply
     device: str
-    model: str | dict[str, int]  # an alias, or the sizes of a Gemma with random weights
+    model: str | dict[str, Any]  # an alias, or the config of a Gemma with random weights
     rollouts: Rollouts
     trees: Trees
     head: Head

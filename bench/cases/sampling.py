@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from bench.floors import Work
 from bench.inputs import prompts
-from bench.machine import Work, bandwidth, rollout_floor
+from bench.machine import bandwidth, rollout_floor
 from bench.ours import Ours
 from bench.peers.models import load_base, with_adapters
 from bench.sheet import OURS, Sheet

@@ -1,22 +1,21 @@
 """Bi-NAC's update of actor and critic: forward, loss, backward and AdamW, on trees of random tokens."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bench.inputs import LR, MAX_GRAD_NORM, random_reward
-from bench.machine import Work, gemm_rate
+from bench.floors import Work
+from bench.inputs import random_reward
+from bench.machine import gemm_rate
 from bench.ours import Ours
-from bench.peers.losses import Batch, liger_logits_loss, plain_loss
-from bench.peers.models import factors, flat, load_base, with_adapters
+from bench.peers.losses import liger_logits_loss, plain_loss
+from bench.peers.models import add_liger, flat, load_base, with_adapters
+from bench.peers.peft_update import PeftUpdate
 from bench.sheet import OURS, Figure, Sheet
-from bench.workloads import Trees, Workload
+from bench.workloads import Trees
 from binac_fast.engine import Engine
 from binac_fast.experience import Example, Reply, Update
 from binac_fast.model.chat import Context
@@ -62,7 +61,11 @@ def measure(sheet: Sheet, model: str) -> None:
         for role in ROLES:
             sheet.agree(f"{role}'s gradient of {name}", gradients[role], flat(result[1][role]), whole_model=True)
 
-    peer = PeftUpdate(work, model, engine.chat.header)
+    base = load_base(work, model)
+    if work.cuda:
+        add_liger(base)
+    loss = liger_logits_loss if work.table == "gpu" else plain_loss
+    peer = PeftUpdate(with_adapters(base, ROLES, engine.chat.header), loss)
     settings = {f"micro-batches of {rows}": partial(peer.apply, updates, rows) for rows in work.peft_rows}
     best = sheet.best("transformers + PEFT" + " + Liger" * (work.table == "gpu"), settings, check)
     sheet.line("update.peer", cold.seconds, best)
@@ -118,49 +121,3 @@ def _floor(sheet: Sheet, engine: Engine, replies: dict[str, list[Reply]]) -> Fig
     rows = 2 * work.context_flops(sum(len(reply.context.ids) for reply in every)) + trained
     sheet.note(f"separate rows take {rows / flops:.1f} × the FLOPs")
     return sheet.enter("floor", flops / gemm_rate(sheet))
-
-
-class PeftUpdate:
-    """Activated LoRA on separate rows. A micro-batch holds rows of one length, so none of its work is padding."""
-
-    def __init__(self, work: Workload, model: str, header: Sequence[int]) -> None:
-        base = load_base(work, model)
-        if work.cuda:
-            from liger_kernel.transformers import apply_liger_kernel_to_gemma
-
-            apply_liger_kernel_to_gemma(model=base, fused_linear_cross_entropy=False)
-        self.device, self.head = work.device, base.lm_head.weight.detach()
-        self.loss: Callable[[Batch], Tensor] = liger_logits_loss if work.table == "gpu" else plain_loss
-        self.model = with_adapters(base, ROLES, header).train()
-        base.lm_head = torch.nn.Identity()  # the loss applies the head
-        self.optimizers = {role: torch.optim.AdamW(factors(self.model, role), LR, fused=True) for role in ROLES}
-
-    def apply(self, updates: list[Update], rows: int) -> tuple[float, dict[str, list[Any]]]:
-        losses, gradients = [], {}
-        for update in updates:
-            self.model.set_adapter(update.adapter)
-            optimizer = self.optimizers[update.adapter]
-            optimizer.zero_grad()
-            for _, run in groupby(sorted(update.examples, key=_shape), _shape):
-                alike = list(run)
-                for start in range(0, len(alike), rows):
-                    loss = self._loss(alike[start : start + rows]) / update.normaliser
-                    loss.backward()
-                    losses.append(loss.detach())
-            weights = optimizer.param_groups[0]["params"]
-            torch.nn.utils.clip_grad_norm_(weights, MAX_GRAD_NORM)
-            optimizer.step()
-            gradients[update.adapter] = [weight.grad for weight in weights]
-        return float(torch.stack(losses).sum()), gradients
-
-    def _loss(self, examples: list[Example]) -> Tensor:
-        replies, tensor = [example.reply for example in examples], partial(torch.tensor, device=self.device)
-        ids, length = tensor([[*reply.context.ids, *reply.ids] for reply in replies]), len(replies[0].ids)
-        offsets = [ids.shape[1] - 1 - reply.context.header for reply in replies]  # given, PEFT need not search
-        hidden = self.model(input_ids=ids[:, :-1], logits_to_keep=length, use_cache=False, alora_offsets=offsets).logits
-        old_logp, advantages = tensor([reply.logp for reply in replies]), tensor([e.reward for e in examples])
-        return self.loss(Batch(hidden, self.head, ids[:, -length:].contiguous(), old_logp, advantages))
-
-
-def _shape(example: Example) -> tuple[int, int]:
-    return len(example.reply.context.ids), len(example.reply.ids)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 
-from bench.inputs import LR, MAX_GRAD_NORM, random_reward
+from bench.inputs import random_reward
 from bench.peers.models import factors, flat, load_base, with_adapters
 from bench.timing import MOST_REPEATS, now, peak_bytes, repeats
-from bench.workloads import Workload
+from bench.workloads import LR, MAX_GRAD_NORM, Workload
 from binac_fast.problem import Messages
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from bench.inputs import ALPHA, RANK, randomise
-from bench.workloads import Workload
+from bench.inputs import randomise
+from bench.workloads import ALPHA, RANK, Workload
 from binac_fast.model.families import describe
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
@@ -18,9 +18,16 @@ def load_base(work: Workload, model: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(model, dtype=work.dtype, attn_implementation="sdpa").to(work.device)
 
 
-def with_adapters(base: Any, names: Sequence[str], header: Sequence[int] | None = None) -> Any:
+def add_liger(base: Any) -> None:
+    """Liger's norms, RoPE and gated activation."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    MODEL_TYPE_TO_APPLY_LIGER_FN[base.config.model_type](model=base, fused_linear_cross_entropy=False)
+
+
+def lora_model(base: Any, names: Sequence[str], header: Sequence[int] | None = None) -> Any:
     """`header` makes them Activated LoRA. They take the model's dtype, which in bf16 spares PEFT its casts."""
-    from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+    from peft import LoraConfig, get_peft_model
 
     def config() -> Any:
         invocation = None if header is None else list(header)
@@ -32,10 +39,17 @@ def with_adapters(base: Any, names: Sequence[str], header: Sequence[int] | None 
             alora_invocation_tokens=invocation,
         )
 
-    spec, runtime = describe(base.config), Runtime.on("cpu", "torch")
     model = get_peft_model(base, config(), names[0], autocast_adapter_dtype=False)
     for name in names[1:]:
         model.add_adapter(name, config(), autocast_adapter_dtype=False)
+    return model
+
+
+def with_adapters(base: Any, names: Sequence[str], header: Sequence[int] | None = None) -> Any:
+    """A `lora_model` with the weights that our adapters have."""
+    from peft import set_peft_model_state_dict
+
+    spec, runtime, model = describe(base.config), Runtime.on("cpu", "torch"), lora_model(base, names, header)
     for name in names:
         set_peft_model_state_dict(model, randomise(Adapter(spec, runtime, RANK, ALPHA), name).tensors(), name)
     return model

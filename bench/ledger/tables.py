@@ -1,0 +1,55 @@
+"""A ledger as Markdown."""
+
+from itertools import islice
+from typing import Any
+
+from bench.ledger.device import MULTIPROCESSORS
+from bench.markdown import duration, markdown
+
+PEER = "transformers + PEFT + Liger"
+LISTED_OPS = 20  # the costliest of a pass
+
+
+def titles(ledger: dict[str, Any]) -> dict[str, str]:
+    return {
+        "decode": f"Decode pass, {ledger['decode']['rows']} rows",
+        "prefill": f"Prefill, {ledger['prefill']['tokens']:,} tokens",
+        "update": f"Update, {ledger['update']['tokens']:,} tokens",
+        "refresh": "Adapter refresh",
+    }
+
+
+def summary(ledger: dict[str, Any]) -> str:
+    rows = []
+    for name, title in titles(ledger).items():
+        for side, counts in ((title, ledger[name]), ("the same in the peer", ledger.get("peer", {}).get(name))):
+            if counts:
+                floor = duration(counts["floor_seconds"]) if "floor_seconds" in counts else ""
+                waits = f"{counts['blocking_copies']:,}", f"{counts['host_reads']:,}"
+                peak = f"{counts['peak_bytes'] / 1e9:.2f}"
+                rows.append([side, *_counts(counts), *waits, peak, duration(counts["estimated_seconds"]), floor])
+    header = ["Pass", "Launches", "GB", "TFLOP", "Blocking copies", "Host reads", "Peak GB", "Estimate", "Floor"]
+    decode, rates = ledger["decode"], ledger["assumed_rates"]
+    return (
+        f"{markdown(header, rows)}\n\n"
+        f"A layer takes {decode['launches_per_layer']} launches in decode. At batch 8, decode attention has "
+        f"{decode['attention_programs_at_batch_8']} programs for {MULTIPROCESSORS} SMs.\n"
+        + (f"The peer is {PEER}. " if "peer" in ledger else "")
+        + "No time here is measured.\nEstimates and floors assume an H100 with "
+        f"{rates['flops'] / 1e12:g} TFLOP/s, {rates['bytes'] / 1e12:g} TB/s and {rates['launch'] * 1e6:g} µs a launch."
+    )
+
+
+def by_op(ledger: dict[str, Any]) -> str:
+    def table(title: str, counts: dict[str, Any]) -> str:
+        ops = dict(islice(counts["ops"].items(), LISTED_OPS))
+        if rest := list(counts["ops"].values())[LISTED_OPS:]:
+            ops[f"{len(rest)} others"] = {key: sum(part[key] for part in rest) for key in rest[0]}
+        rows = [[op, *_counts(part), duration(part["estimated_seconds"])] for op, part in ops.items()]
+        return markdown([title, "Launches", "GB", "TFLOP", "Estimate"], rows)
+
+    return "\n\n".join(table(title, ledger[name]) for name, title in titles(ledger).items())
+
+
+def _counts(counts: dict[str, Any]) -> list[str]:
+    return [f"{counts['launches']:,}", f"{counts['bytes'] / 1e9:,.2f}", f"{counts['flops'] / 1e12:.2f}"]

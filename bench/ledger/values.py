@@ -1,0 +1,54 @@
+"""The contents of the integer and boolean tensors on the meta device, which say what attention and masks read."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def on_device(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+
+
+class HostValues:
+    """An op whose inputs are all known, and whose results are not floats, also runs on twins in host memory."""
+
+    def __init__(self) -> None:
+        self._twins: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
+
+    def known(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._twins
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Zeros where the contents are unknown."""
+        if not self.known(tensor):
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return twin.set_(self._twins[tensor.untyped_storage()], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def write(self, tensor: Tensor, contents: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self._twins:
+            self._twins[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+        self.read(tensor).copy_(contents)
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        def twin(leaf: Any) -> Any:
+            if isinstance(leaf, torch.device):
+                return torch.device("cpu")
+            return self.read(leaf) if isinstance(leaf, Tensor) and leaf.is_meta else leaf
+
+        return op(*tree_map(twin, args), **tree_map(twin, kwargs))
+
+    def follow(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        outputs = on_device(result)
+        if any(output.is_floating_point() for output in outputs):
+            return
+        if all(map(self.known, on_device((args[op is torch.ops.aten.copy_.default :], kwargs)))):
+            for output, contents in zip(outputs, tree_leaves(self.run(op, args, kwargs)), strict=False):
+                self.write(output, contents)
+        else:
+            for output in outputs:
+                self._twins.pop(output.untyped_storage(), None)

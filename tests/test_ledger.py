@@ -1,0 +1,212 @@
+"""The ledger's counter, against cases that are small enough to work out on paper."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+from transformers import AutoConfig
+
+from bench.architectures import ARCHITECTURES, model_config
+from bench.ledger import recorded
+from bench.ledger.__main__ import main
+from bench.ledger.counts import Counts, Launch, Rates
+from bench.ledger.device import META, meta_device
+from bench.ledger.ledger import floors, ledger
+from bench.ledger.passes import Sizes
+from bench.ledger.tables import by_op, summary
+from bench.workloads import Trees
+from binac_fast.checkup import small_config
+from binac_fast.model.families import FAMILIES, describe
+from binac_kernels import decode_attention, pack_forest, plan_decode, tree_attention, tree_layout
+
+SMALL = Sizes(Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4), update_rows=4)
+
+
+@pytest.fixture
+def device():
+    with meta_device() as device:
+        yield device
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def costs(counts):
+    return [(launch.bytes, launch.flops) for launch in counts.launches]
+
+
+TORCH_OPS = {  # on x [3, 5], w [7, 5] and pool [100, 5] in bf16, and 3 indices in int64
+    "product": (lambda x, w, pool, index: x @ w.T, [(2 * (15 + 35 + 21), 2 * 3 * 5 * 7)]),
+    "accumulated product": (lambda x, w, pool, index: empty(3, 7).addmm_(x, w.T), [(2 * (15 + 35 + 42), 210)]),
+    "views": (lambda x, w, pool, index: x.T[1:].unsqueeze(0).detach(), []),
+    "nothing to do": (lambda x, w, pool, index: x[:0] + 1, []),
+    "strided copy": (lambda x, w, pool, index: x[:, :2].contiguous(), [(2 * 12, 0)]),
+    "broadcast": (lambda x, w, pool, index: x + w[0].expand(3, 5), [(2 * (15 + 5 + 15), 0)]),
+    "in place": (lambda x, w, pool, index: x.mul_(2), [(2 * 30, 0)]),
+    "overwrite": (lambda x, w, pool, index: x.zero_().copy_(w[:3]), [(2 * 15, 0), (2 * 30, 0)]),
+    "cast": (lambda x, w, pool, index: x.float(), [(15 * 6, 0)]),
+    "gather": (lambda x, w, pool, index: pool[index], [(2 * 30 + 24, 0)]),
+    "scatter": (lambda x, w, pool, index: pool.index_copy_(0, index, x), [(2 * 30 + 24, 0)]),
+}
+
+
+@pytest.mark.parametrize("name", TORCH_OPS)
+def test_torch_ops(name, device):
+    op, expected = TORCH_OPS[name]
+    inputs = empty(3, 5), empty(7, 5), empty(100, 5), empty(3, dtype=torch.int64)
+    assert costs(device.count(lambda: op(*inputs))) == expected
+
+
+def test_the_backward_pass_counts(device):
+    x, w, grad = empty(3, 5).requires_grad_(), empty(7, 5), empty(3, 7)
+    assert costs(device.count(lambda: torch.autograd.grad(x @ w.T, x, grad))) == [(142, 210)] * 2
+
+
+@triton.jit
+def unknown_kernel(x_ptr, absent_ptr, out_ptr, count):
+    pass
+
+
+def test_any_triton_kernel_counts_by_its_views(device):
+    x, out = empty(4, 100), empty(4, 10, dtype=torch.float32)
+    counts = device.count(lambda: unknown_kernel[lambda a: (a["count"], 3)](x[:, :10], None, out_ptr=out, count=4))
+    assert counts.launches == [Launch("unknown_kernel", 40 * 2 + 40 * 4, 0, programs=12)]
+
+
+def test_a_copy_inside_a_custom_op_counts(device):
+    q, k = empty(2, 2, 16), empty(9, 1, 16)
+    table, lengths = torch.zeros(2, 4, dtype=torch.int32), torch.ones(2, 2, dtype=torch.int32)
+    inputs = table.to(META), lengths.to(META)[:, 0], plan_decode(table, lengths[:, 0], 2).to(META)
+    assert device.count(lambda: decode_attention(q, k, k, *inputs)).launches[0] == Launch("clone", 16)
+
+
+@pytest.mark.parametrize(
+    ("copy", "blocking", "reads"),
+    [
+        (lambda x: torch.ones(3).to(META), 1, 0),
+        (lambda x: torch.ones(3).to(META, non_blocking=True), 1, 0),
+        (lambda x: torch.ones(3).pin_memory().to(META), 1, 0),
+        (lambda x: torch.ones(3).pin_memory().to(META, non_blocking=True), 0, 0),
+        (lambda x: x.copy_(torch.ones(9, pin_memory=True)[:3], non_blocking=True), 0, 0),
+        (lambda x: x.copy_(torch.ones(3)), 1, 0),
+        (lambda x: torch.tensor([1, 2], device=META), 1, 0),
+        (lambda x: x[torch.tensor([1, 2])], 1, 0),
+        (lambda x: x.tolist(), 0, 1),
+        (lambda x: x.cpu(), 0, 1),
+        (lambda x: bool(x.any()), 0, 1),
+        (lambda x: x[torch.arange(3, device=META) > 0], 0, 1),
+    ],
+)
+def test_what_makes_the_host_wait(copy, blocking, reads, device):
+    x = empty(3, dtype=torch.float32)
+    counts = device.count(lambda: copy(x))
+    assert (counts.blocking_copies, counts.host_reads) == (blocking, reads)
+
+
+def test_indices_keep_their_values_through_one_packed_upload(device):
+    packed = torch.arange(6).pin_memory().to(META, non_blocking=True)
+    assert (packed[2:].view(2, 2).int() * 2).tolist() == [[4, 6], [8, 10]]
+    assert empty(6, 5)[packed > 3].shape == (2, 5)
+
+
+def test_the_peak_is_of_what_is_alive_at_once(device):
+    x = empty(100).requires_grad_()
+    with torch.no_grad():
+        assert device.count(lambda: x.exp().exp().exp().add_(1)[:5]).peak_bytes == 2 * 200
+    assert device.count(lambda: x.exp().exp().exp()).peak_bytes == 3 * 200  # each result is saved for backward
+
+
+@pytest.mark.parametrize(("window", "keys", "pairs"), [(None, 6, 4 + 5), (2, 4, 2 + 2)])
+def test_decode_attention_reads_shared_keys_once(window, keys, pairs, device):
+    table = torch.tensor([[1, 2, 3, 4, 0], [1, 2, 3, 5, 6]], dtype=torch.int32)
+    lengths = torch.tensor([4, 5], dtype=torch.int32)
+    q, pool, plan = empty(2, 2, 16), empty(1000, 1, 16), plan_decode(table, lengths, 2)
+    inputs = [tensor.to(META) for tensor in (table, lengths, plan)]
+    split, _ = device.count(lambda: decode_attention(q, pool, pool, *inputs, window=window)).launches
+    partial_results = 2 * 2 * split.programs * (16 + 1) * 4
+    assert split.bytes == q.nbytes + keys * (2 * 16 * 2 + 4) + partial_results + lengths.nbytes + plan.nbytes
+    assert split.flops == 2 * 2 * pairs * 2 * 16
+
+
+def test_tree_attention_counts_its_context_and_not_the_pool(device):
+    forest = pack_forest([[1, 2, 3, 4, 5], [1, 2, 3, 6]])
+    layout = tree_layout(forest, forest.positions >= 3, torch.arange(6), device=META)
+    q, k, v = (empty(3, heads, 16).requires_grad_() for heads in (2, 1, 1))
+
+    def launches(slots):
+        context = empty(slots, 1, 16), empty(slots, 1, 16)
+        counts = device.count(lambda: tree_attention(q, k, v, layout, context=context).backward(empty(3, 2, 16)))
+        return [launch for launch in counts.launches if launch.flops]
+
+    a_pair, pairs, live_pairs = 2 * 2 * 16, 4 + 5 + 4, 1 + 2 + 1
+    assert [launch.flops for launch in launches(3)] == [2 * a_pair * pairs, 3 * a_pair * pairs, 4 * a_pair * live_pairs]
+    assert launches(3) == launches(1000)
+
+
+def test_the_peers_attention_is_one_launch(device):
+    q, kv = empty(1, 2, 3, 8), empty(1, 1, 3, 8)
+    counts = device.count(lambda: F.scaled_dot_product_attention(q, kv, kv, is_causal=True, enable_gqa=True))
+    assert [launch.flops for launch in counts.launches] == [2 * 2 * (1 + 2 + 3) * 2 * 8]
+
+
+def test_estimates_and_floors():
+    rates = Rates(flops=10, bytes=2, launch=1)
+    assert Counts([Launch("a", 8, 10), Launch("b", 2, 30)]).estimate(rates) == (1 + 4) + (1 + 3)
+    spec = describe(small_config("llama"))
+    layer = 256 * (256 + 128 + 128) + 256 * 256 + 3 * 256 * 512
+    weights, keys = 2 * layer + 4096 * 256, 9 + 2 * 5 + 4 * 3 + 8 * 2
+    assert floors(spec, SMALL, Rates(flops=1e9, bytes=1))["decode"] == 2 * weights + keys * 2 * 2 * 128 * 2
+    assert floors(spec, SMALL, Rates(flops=1, bytes=1))["update"] == 4 * weights * 16
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_counted_and_lies_above_its_floor(family):
+    config = small_config(family)
+    result = ledger(config, describe(config), SMALL, peer=family in ("llama", "gemma3_text"))
+    for name in ("decode", "prefill", "update"):
+        assert result[name]["estimated_seconds"] > result[name]["floor_seconds"] > 0
+        assert result[name]["bytes"] == sum(op["bytes"] for op in result[name]["ops"].values())
+    assert result["decode"]["blocking_copies"] == result["decode"]["host_reads"] == 0
+    assert "No time here is measured" in summary(result) and "split_kernel" in by_op(result)
+    if "peer" in result:
+        assert "_rms_norm_backward_kernel" in result["peer"]["update"]["ops"]
+        assert result["peer"]["update"]["flops"] > result["update"]["flops"]  # it computes the contexts again
+    assert not torch.empty(1, device=META).is_cuda
+
+
+def test_the_command_reads_a_folder_that_has_only_a_config(tmp_path, capsys, monkeypatch):
+    small_config("gemma").save_pretrained(tmp_path / "gemma-2b")
+    monkeypatch.chdir(tmp_path)
+    main(["gemma-2b", "--json", "--no-peer"])
+    result = json.loads(capsys.readouterr().out)
+    decode, update = result["decode"], result["update"]
+    assert (decode["rows"], update["tokens"]) == (64, 8192)
+    assert 0 < 2 * decode["launches_per_layer"] < decode["launches"] < update["launches"]
+    assert 0 < decode["bytes"] < update["bytes"] < 1e10 and update["blocking_copies"] >= 0
+    with pytest.raises(SystemExit, match="'gemma-3b' is no folder, Hub id or alias"):
+        main(["gemma-3b"])
+
+
+def test_no_count_of_the_default_model_is_above_its_record():
+    figures, limits = recorded.current("gemma-2b"), recorded.recorded()["gemma-2b"]
+    assert recorded.regressions(figures, limits) == []
+    figures["update"]["bytes"] = limits["update"]["bytes"] + 1
+    figures["decode"]["attention_programs_at_batch_8"] = 1
+    assert [text.split(":")[0] for text in recorded.regressions(figures, limits)] == [
+        "decode, attention_programs_at_batch_8",
+        "update, bytes",
+    ]
+
+
+def test_the_architectures_are_those_of_the_published_configs(public_data):
+    def shape(config):
+        return {key: value for key, value in asdict(describe(config)).items() if key not in ("ropes", "norm_eps")}
+
+    paths = list((public_data / "model_configs").glob("*/config.json"))
+    assert len(paths) == len(ARCHITECTURES)
+    for path in paths:
+        assert shape(model_config(path.parent.name)) == shape(AutoConfig.for_model(**json.loads(path.read_bytes())))
