@@ -22,6 +22,7 @@ PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
 THINK, END_THINK = "<think>", "</think>"
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
@@ -186,6 +187,7 @@ class ChatFormat:
             raise UserError(f"the model's chat template refuses the turns {roles}: {first_line(error)}") from None
 
     def _ids(self, text: str) -> list[int]:
+        text = _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut from JSON, which no tokenizer takes
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _text(self, ids: Sequence[int]) -> str:

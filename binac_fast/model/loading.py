@@ -4,18 +4,19 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from binac_fast.errors import UserError, first_line
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.decoder import Decoder
-from binac_fast.model.families import ModelSpec, describe, require_family
+from binac_fast.model.families import ModelSpec, biased_modules, describe, require_family
 from binac_fast.model.runtime import Runtime
 
 ALIASES = {
@@ -27,6 +28,7 @@ ALIASES = {
     **{f"qwen3-{n}b": f"Qwen/Qwen3-{n}B" for n in ("0.6", "1.7", "4", "8")},
     **{f"smollm2-{n}": f"HuggingFaceTB/SmolLM2-{n.upper()}-Instruct" for n in ("135m", "360m", "1.7b")},
 }
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def locate(model: str) -> str:
@@ -61,33 +63,60 @@ class Pretrained:
         if self._file("tokenizer.json") is None and self._file("tokenizer_config.json") is None:
             raise UserError(f"the model {self.name} has no tokenizer files")
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name)
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            self._file("chat_template.jinja")  # raises if the Hub may have one that could not be fetched
         ends = (self._json("generation_config.json") or {}).get("eos_token_id", self.config.eos_token_id)
         return ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or [], template_arguments)
 
     def decoder(self, runtime: Runtime) -> Decoder:
-        index = self._json("model.safetensors.index.json")
+        weights = SafetensorsWeights(self.weight_files())
+        weights.require_biases(biased_modules(self.config))
+        if self.spec.tied and not weights.tie(self.spec.vocabulary, self.spec.hidden):
+            self.spec = replace(self.spec, tied=False)
+        return Decoder(self.spec, weights, runtime)
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them. As in transformers, a single file outranks an index of shards."""
+        first = getattr(self.config, "transformers_weights", None) or "model.safetensors"
+        failures = []
+        for name in (first, f"{first}.index.json"):
+            try:
+                path = self._file(name)
+            except UserError as error:  # offline, the cache knows only one of the two
+                failures.append(error)
+                continue
+            if path:
+                return self._shards(name) if name.endswith(".json") else [path]
+        missing = UserError(f"the model {self.name} has no {first}; only safetensors weights are read")
+        raise failures[0] if failures else missing
+
+    def _shards(self, index: str) -> list[Path]:
+        listing = self._json(index) or {}
+        with self._reading(index):
+            names = sorted(set(listing["weight_map"].values()))
         files = []
-        for name in sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]:
+        for name in names:
             if (path := self._file(name)) is None:
-                raise UserError(f"the model {self.name} has no {name}; only safetensors weights are read")
+                raise UserError(f"the model {self.name} has no {name}")
             files.append(path)
-        return Decoder(self.spec, SafetensorsWeights(files), runtime)
+        return files
 
     def _file(self, name: str) -> Path | None:
+        """None only if the model is known to have no such file."""
         if Path(self.name).is_dir():
             return Path(self.name, name) if Path(self.name, name).is_file() else None
         try:
             return Path(hf_hub_download(self.name, name))
         except errors.RemoteEntryNotFoundError:
             return None
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-            # Offline, an optional file that was never downloaded looks the same as one that does not exist.
-            if isinstance(error, errors.LocalEntryNotFoundError) and name != "config.json":
+        except Exception as error:  # the Hub's client passes on the errors of its HTTP client, of Xet and of the disk
+            offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if offline and try_to_load_from_cache(self.name, name) is _CACHED_NO_EXIST:
                 return None
-            raise UserError(self._hub_failure(error)) from None
+            raise UserError(self._hub_failure(name, error)) from None
 
-    def _hub_failure(self, error: Exception) -> str:
+    def _hub_failure(self, name: str, error: Exception) -> str:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if getattr(response, "status_code", None) in (401, 403):
             return (
@@ -96,7 +125,8 @@ class Pretrained:
             )
         if isinstance(error, errors.RepositoryNotFoundError):
             return f"the model {self.name!r} is neither a folder nor on the Hub"
-        return f"cannot download {self.name}: {first_line(error)}"
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        return f"cannot download {name} of {self.name}: {first_line(cause)}"
 
     def _json(self, name: str) -> dict[str, Any] | None:
         path = self._file(name)
@@ -114,6 +144,7 @@ class Pretrained:
 class SafetensorsWeights:
     def __init__(self, files: list[Path]) -> None:
         self._homes: dict[str, Path] = {}
+        self._aliases: dict[str, str] = {}
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
@@ -124,11 +155,27 @@ class SafetensorsWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    def tie(self, *shape: int) -> bool:
+        """Whether the embedding and the head are one table. As in transformers, two that differ stay apart."""
+        if HEAD in self and EMBEDDING not in self:
+            self._homes[EMBEDDING], self._aliases[EMBEDDING] = self._homes[HEAD], HEAD
+        return HEAD not in self or torch.equal(self.read(HEAD, *shape), self.read(EMBEDDING, *shape))
+
+    def require_biases(self, modules: set[str]) -> None:
+        for name in self._homes:
+            if name.startswith("model.layers.") and name.endswith("_proj.weight"):
+                bias, declared = name.removesuffix("weight") + "bias", name.split(".")[-2] in modules
+                if (bias in self) != declared:
+                    found = "lack" if declared else "hold"
+                    raise UserError(
+                        f"the model's weights {found} {bias}, against its config's attention_bias or mlp_bias"
+                    )
+
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise UserError(f"the model's weights lack {name}")
         with safe_open(self._homes[name], "pt") as file:  # opened each time, so that its pages are not kept mapped
-            tensor = file.get_tensor(name)
+            tensor = file.get_tensor(self._aliases.get(name, name))
         if tensor.shape != shape:
             raise UserError(f"{name} has shape {tuple(tensor.shape)}, but the model's config implies {shape}")
         return tensor

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from binac_fast.errors import UserError
-from binac_fast.model.families import STATIC_ROPE, require_family
+from binac_fast.model.families import STATIC_ROPE, drops_softcap, require_family
 
 
 def causal_lm(model: nn.Module) -> Any:
@@ -47,6 +47,8 @@ def _check_architecture(lm: Any) -> None:
         raise UserError(f"the model must be transformers' own {stock}, not {type(lm).__module__}.{type(lm).__name__}")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         raise UserError("bidirectional attention is not supported: a prefix would depend on what follows it")
+    if drops_softcap(config):
+        raise UserError('SDPA leaves out this model\'s attention softcap; load it with attn_implementation="eager"')
     rope = lm.model.rotary_emb.rope_type  # in Gemma 3, one for each type of layer
     for kind in rope.values() if isinstance(rope, dict) else [rope]:
         if kind not in STATIC_ROPE:

@@ -6,29 +6,42 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
+from torch import Tensor
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat
+from binac_fast.model.families import drops_softcap
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
+from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
 from binac_fast.runs.files import read_json, read_tensors, write_bytes, write_json, write_tensors
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 FORMAT = 1  # every later version must open it
-WEIGHTS = "adapter_model.safetensors"
-# transformers would run an Activated LoRA as the bare base model. Under another name, its loaders raise instead.
-CONFIGS: dict[Scope, str] = {"all": "adapter_config.json", "reply": "alora_config.json"}
-# Set, each of these makes an adapter something other than scale · B · A.
-VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern", "modules_to_save"),
-    *("layer_replication", "trainable_token_indices", "target_parameters", "arrow_config", "fan_in_fan_out"),
-)
+# The settings that leave an adapter scale · B · A on an unchanged base model. Any other must be unset.
+PLAIN_SETTINGS = {
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
+    *("inference_mode", "r", "lora_alpha", "lora_dropout", "use_rslora", "alora_invocation_tokens", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("init_lora_weights", "eva_config", "velora_config", "runtime_config", "megatron_core", "qalora_group_size"),
+}
+PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # of init_lora_weights
 
 
-def export_adapter(folder: Path, adapter: Adapter, scope: Scope, chat: ChatFormat, base_model: str) -> None:
-    modules = [module for packing in adapter.spec.packings.values() for module in packing.outputs]
+def export_adapter(
+    folder: Path,
+    adapter: Adapter,
+    scope: Scope,
+    chat: ChatFormat,
+    base_model: str,
+    tensors: dict[str, Tensor] | None = None,
+) -> None:
+    """`tensors` is a copy of `adapter.tensors()`, to be written in their place."""
+    tensors = tensors or adapter.tensors()
+    adapted = {_module(name) for name, tensor in tensors.items() if tensor.any()}
+    tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in adapted or not adapted}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -37,17 +50,28 @@ def export_adapter(folder: Path, adapter: Adapter, scope: Scope, chat: ChatForma
         "lora_alpha": adapter.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [module.rpartition(".")[2] for module in modules],
+        "target_modules": _targets(tensors, adapter.spec.layers),
         "inference_mode": True,
     }
     if scope == "reply":
         config["alora_invocation_tokens"] = list(chat.header)
     prompting = {"template_arguments": chat.arguments, "stop_ids": chat.stop_ids, "stop_strings": chat.stop_strings}
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / WEIGHTS, adapter.tensors())
+    write_tensors(folder / WEIGHTS, tensors)
     write_bytes(folder / "chat_template.jinja", chat.tokenizer.get_chat_template().encode())
     write_json(folder / "binac.json", {"format": FORMAT, "scope": scope, **prompting})
     write_json(folder / CONFIGS[scope], config)
+
+
+def _module(tensor_name: str) -> str:
+    return tensor_name.removeprefix("base_model.model.").rpartition(".lora_")[0]
+
+
+def _targets(tensors: dict[str, Tensor], layers: int) -> list[str]:
+    """The projections' short names, or their full ones if some layers differ from others."""
+    modules = list(dict.fromkeys(map(_module, tensors)))
+    kinds = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+    return kinds if len(modules) == len(kinds) * layers else modules
 
 
 class StoredAdapter:
@@ -78,16 +102,14 @@ class StoredAdapter:
             )
 
     def load_into(self, adapter: Adapter) -> None:
-        """Projections that the folder does not adapt keep their fresh start, which changes nothing."""
-        unusual = [name for name in VARIANTS if self.config.get(name)]
-        if str(self.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-            unusual.append("init_lora_weights")  # these also change the base model's weights
-        if unusual:
-            raise UserError(f"the adapter {self.folder} sets {unusual[0]}; only plain LoRA can be read")
+        """A projection that the folder does not adapt gets A = B = 0: it has no gradient, and is not exported."""
+        self._require_plain()
         if (self.rank, self.alpha) != (adapter.rank, adapter.alpha):
             raise UserError(f"the adapter {self.folder} needs --lora-rank {self.rank} --lora-alpha {self.alpha!r}")
         stored, views = read_tensors(self.folder / WEIGHTS), adapter.tensors()
         self._require_whole(stored)
+        for name in views.keys() - stored.keys():
+            views[name].zero_()
         for name, tensor in stored.items():
             if name not in views or views[name].shape != tensor.shape:
                 raise UserError(f"the adapter {self.folder} does not fit this model's linear layers: see {name}")
@@ -95,6 +117,13 @@ class StoredAdapter:
         if not adapter.weights.isfinite().all():
             raise UserError(f"the adapter {self.folder} holds values that are not finite")
         adapter.refresh()
+
+    def _require_plain(self) -> None:
+        unusual = [name for name, value in self.config.items() if value and name not in PLAIN_SETTINGS]
+        if str(start := self.config.get("init_lora_weights", True)).lower() not in PLAIN_STARTS:
+            unusual.insert(0, f"init_lora_weights to {start!r}, which may change the base model's weights")
+        if unusual:
+            raise UserError(f"the adapter {self.folder} sets {unusual[0]}; only plain LoRA can be read")
 
     def _require_whole(self, stored: dict[str, Any]) -> None:
         if not stored:
@@ -113,10 +142,16 @@ def load_peft(base_model: Any, folder: str | os.PathLike[str], **options: Any) -
     from peft import LoraConfig, PeftModel, get_peft_model_state_dict
     from transformers import AutoModelForCausalLM
 
+    from binac_fast.runs.alora import ActivatedConfig
+
     stored = StoredAdapter(Path(folder))
     if isinstance(base_model, str | os.PathLike):
-        base_model = AutoModelForCausalLM.from_pretrained(locate(os.fspath(base_model)))
+        base_model = AutoModelForCausalLM.from_pretrained(locate(os.fspath(base_model)), trust_remote_code=False)
+    if drops_softcap(base_model.config):
+        base_model.set_attn_implementation("eager")
     config = LoraConfig.from_peft_type(**stored.config)
+    if stored.header:
+        config.__class__ = ActivatedConfig
     model = PeftModel.from_pretrained(base_model, os.fspath(folder), config=config, **options)
     # PEFT only warns when the folder and the model hold different tensors.
     expected = get_peft_model_state_dict(model, adapter_name=options.get("adapter_name", "default"))

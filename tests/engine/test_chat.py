@@ -66,3 +66,8 @@ def test_the_date_and_thinking_are_pinned():
     default, thinking = (ChatFormat(make_tokenizer(template), (), given) for given in ({}, {"enable_thinking": True}))
     assert default.tokenizer.decode(default.encode(user("a")).ids).startswith("26 Jul 2024 False")
     assert thinking.tokenizer.decode(thinking.encode(user("a")).ids).startswith("26 Jul 2024 True")
+
+
+def test_a_lone_surrogate_becomes_the_replacement_character():
+    chat = CHATS["chatml"]
+    assert chat.encode(user("a\ud83d")) == chat.encode(user("a\ufffd"))

@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from binac_fast import UserError, load_peft
+from binac_fast.experience import Example, Update
 from binac_fast.model.lora import Adapter
 from binac_fast.runs.export import StoredAdapter, export_adapter
 from tests.tiny import CONVERSATIONS, FAMILIES, load_base, make_engine, relative_error, twin_logp
@@ -89,3 +91,62 @@ def test_another_kind_of_lora_is_refused_by_name(tiny_model, tmp_path):
     get_peft_model(load_base(tiny_model()), LoraConfig(r=4, lora_alpha=6, use_dora=True)).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="sets use_dora"):
         StoredAdapter(tmp_path).load_into(make_engine(tiny_model(), "all").adapters["actor"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"init_lora_weights": "astra"}, "init_lora_weights to 'astra'"),
+        ({"init_lora_weights": "OLoRA"}, "init_lora_weights to 'OLoRA'"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        ({"kasa_config": {"beta": 1}}, "kasa_config"),
+        ({"use_a_later_variant": True}, "use_a_later_variant"),
+    ],
+)
+def test_only_settings_known_to_be_plain_are_read(tiny_model, tmp_path, changes, message):
+    engine, path = exported(tiny_model(), "all", tmp_path), tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(UserError, match=message):
+        StoredAdapter(tmp_path).load_into(engine.adapters["actor"])
+
+
+@pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora"])
+def test_the_allowed_starts_leave_the_base_model_alone(tiny_model, tmp_path, start):
+    if start not in str(LoraConfig.__annotations__["init_lora_weights"]):
+        pytest.skip("this PEFT lacks it")
+    config = LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj"], init_lora_weights=start)
+    twin, engine = get_peft_model(load_base(tiny_model()), config), make_engine(tiny_model(), "all")
+    for parameter in twin.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+    twin.save_pretrained(tmp_path)
+    StoredAdapter(tmp_path).load_into(engine.adapters["actor"])
+    (reply,) = engine.sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    assert relative_error(reply.logp, twin_logp(twin, reply)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["default", "actor"])
+def test_an_activated_adapter_that_is_saved_again_never_runs_as_the_base_model(tiny_model, tmp_path, name):
+    (reply,) = exported(tiny_model(), "reply", tmp_path / "ours").sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    deepcopy(load_peft(tiny_model(), tmp_path / "ours", adapter_name=name)).save_pretrained(tmp_path / "again")
+    again = tmp_path / "again" / name.replace("default", "")
+    assert relative_error(reply.logp, twin_logp(load_peft(tiny_model(), again), reply)) < 1e-4
+    for loader in LOADERS.values():
+        with pytest.raises((OSError, ValueError)):
+            loader(tiny_model(), again)
+
+
+@pytest.mark.parametrize("layers", [None, [1]])
+def test_an_adapter_on_some_projections_trains_and_exports_only_those(tiny_model, tmp_path, layers):
+    targets = {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": layers}
+    twin = get_peft_model(load_base(tiny_model()), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **targets))
+    twin.save_pretrained(tmp_path / "start")
+    engine = make_engine(tiny_model(), "all")
+    adapter = engine.adapters["actor"]
+    StoredAdapter(tmp_path / "start").load_into(adapter)
+    (reply,) = engine.sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    engine.backward(Update("actor", [Example(reply, 1.0)], 1))
+    trained = {name for name, grad in adapter.tensors(grad=True).items() if grad.any()}
+    assert trained == set(load_file(tmp_path / "start" / "adapter_model.safetensors"))
+    export_adapter(tmp_path / "end", adapter, "all", engine.chat, str(tiny_model()))
+    assert set(load_file(tmp_path / "end" / "adapter_model.safetensors")) == trained
+    assert relative_error(reply.logp, twin_logp(load_peft(tiny_model(), tmp_path / "end"), reply)) < 1e-4

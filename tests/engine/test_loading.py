@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from safetensors.torch import load_file, save_file
 
 from binac_fast.budgets import GIB, RESERVE, plan_budgets, weight_bytes
 from binac_fast.errors import UserError
-from binac_fast.model import loading
+from binac_fast.model import families, loading
 from binac_fast.model.families import describe
 from binac_fast.model.loading import Pretrained, locate
 from binac_fast.model.runtime import Runtime
@@ -52,6 +52,12 @@ def test_aliases():
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type 'dynamic'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
+        ({"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}, "layer_types"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"attention_bias": True}, r"lack .*_proj\.bias"),
         ({"intermediate_size": 100}, r"gate_proj.weight has shape \(96, 64\)"),
         ({"num_hidden_layers": 3}, "weights lack model.layers.2"),
     ],
@@ -59,6 +65,71 @@ def test_aliases():
 def test_what_cannot_be_run_is_refused_by_name(copied, changes, message):
     with pytest.raises(UserError, match=message):
         Pretrained(str(copied(**changes))).decoder(CPU)
+
+
+def test_a_setting_that_transformers_has_and_we_do_not_know_is_refused(copied, monkeypatch):
+    folder = copied(pretraining_tp=2, a_key_that_transformers_ignores=True)
+    Pretrained(str(folder))
+    monkeypatch.setattr(families, "KNOWN_SETTINGS", families.KNOWN_SETTINGS - {"pretraining_tp"})
+    with pytest.raises(UserError, match="sets pretraining_tp"):
+        Pretrained(str(folder))
+
+
+def test_a_bias_that_the_config_does_not_declare_is_refused(copied):
+    with pytest.raises(UserError, match=r"hold .*_proj\.bias"):
+        Pretrained(str(copied("qwen2", model_type="llama", layer_types=None))).decoder(CPU)
+
+
+@pytest.mark.parametrize("head", ["own", "equal", "only"])
+def test_a_tied_models_stored_head_is_read_as_transformers_reads_it(copied, head):
+    path = copied("qwen2") / "model.safetensors"
+    tensors = load_file(path)
+    embedding = tensors.pop(loading.EMBEDDING) if head == "only" else tensors[loading.EMBEDDING]
+    tensors[loading.HEAD] = embedding.flip(0) if head == "own" else embedding.clone()
+    save_file(tensors, path, {"format": "pt"})
+    engine = make_engine(path.parent, "all")
+    (reply,) = engine.sample(CONVERSATIONS[:1], None, 8, 1.0)
+    assert relative_error(reply.logp, twin_logp(load_base(path.parent), reply)) < 1e-5
+    assert engine.decoder.spec.tied == (head != "own")
+
+
+@pytest.fixture
+def cached(tiny_model, tmp_path, monkeypatch):
+    """A Hub cache that holds the model me/tiny, offline."""
+    repository, commit = tmp_path / "models--me--tiny", "a" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return shutil.copytree(tiny_model(), repository / "snapshots" / commit)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+def test_offline_a_file_is_skipped_only_if_the_hub_is_known_to_lack_it(cached, name):
+    Pretrained("me/tiny").decoder(CPU)
+    (cached / name).unlink()
+    with pytest.raises(UserError, match=f"cannot download {name} of me/tiny"):
+        Pretrained("me/tiny").chat()
+    absent = cached.parents[1] / ".no_exist" / cached.name
+    absent.mkdir(parents=True)
+    (absent / name).touch()
+    assert 0 in Pretrained("me/tiny").chat().stop_ids
+
+
+@pytest.mark.parametrize("cause", ["503 Service Unavailable", "peer closed connection"])
+def test_a_failed_download_of_the_weights_names_its_cause(cached, monkeypatch, cause):
+    def download(repository, name):
+        if name.endswith("index.json"):
+            raise errors.RemoteEntryNotFoundError("404", response=SimpleNamespace(headers={}, request=None))
+        if "503" in cause:
+            raise errors.LocalEntryNotFoundError("An error happened") from OSError(cause)
+        raise RuntimeError(cause)
+
+    model = Pretrained("me/tiny")
+    (cached / "model.safetensors").unlink()
+    monkeypatch.setattr(loading, "hf_hub_download", download)
+    with pytest.raises(UserError, match=rf"cannot download model\.safetensors of me/tiny: .*{cause}"):
+        model.decoder(CPU)
 
 
 def test_missing_and_damaged_weights_are_named(copied):

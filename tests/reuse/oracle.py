@@ -16,6 +16,8 @@ def load(folder, lora=False, **options):
     """With the family's default attention. B is not zero, where an ignored adapter would pass."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if model.config.model_type == "gemma2":
+        model.set_attn_implementation("eager")  # the default in transformers 5.17, SDPA, leaves out the softcap
     if not lora:
         return model
     options = {"r": 4, "lora_alpha": 2, "target_modules": "all-linear", "init_lora_weights": False} | options

@@ -96,3 +96,9 @@ def test_bad_arguments(tiny_model):
     refused(model, r"loss_mask must be .* \[2, 3\], not torch.int64 \[2, 2\]", IDS, None, IDS[:, 1:])
     refused(model, "attention_mask must hold only 0 and 1, not 2", IDS, torch.tensor([[1, 1, 2]] * 2))
     refused(model, "temperature must be positive", temperature=0)
+
+
+def test_gemma_2_under_an_attention_that_drops_its_softcap(tiny_model):
+    model = load(tiny_model("gemma2"))
+    model.config._attn_implementation = "sdpa"
+    refused(model, 'softcap; load it with attn_implementation="eager"')
