@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from binac_fast.rewards.columns import Texts, rows
+from binac_fast.rewards.cues import with_english_cues
+from binac_fast.rewards.math_answers import ends_inside_answer, find_boxes
 from binac_fast.rewards.score import Failure, Results, Score
 
 _MARKUP = re.compile(r"\\(?:text[a-z]*|math[a-z]*)\b|\\[()\[\] ,]|[*_`${}\"“”]|'(?=[A-Z]')|(?<='[A-Z])'")
 _MARKER = re.compile(
     r"\b(?:answer(?: to th(?:e|is) (?:question|problem))?|(?:correct|best|right|my) (?:option|choice))"
-    r"(?: ?(?:is|would be|should be|must be)\b:?| ?[:=：]| - )"
+    r"(?: ?(?:is|would be|should be|must be)\b:?| ?[:=]| - )"
     r"|\\boxed|<answer>|\bI (?:choose|pick|select)\b",
     re.I,
 )
@@ -19,7 +22,7 @@ _LETTER = (
     r"(?:(?i:option|choice|letter) )?[(\[]?(?<![\w'’])"
     r"((?![AI] (?!(?:or|and|is|because|since|as|given|based|here|which|due|in|for)\b)[a-z])"
     r"[A-Z](?![\w'’]|\.[a-z]|-\w)"
-    r"|[a-z](?=[)\]]|\.?(?:$|\n|</)))[)\]]?"
+    r"|[a-j](?=[)\]]|\.?(?:$|\n|</)))[)\]]?"
 )
 _HEDGE = r"(?i:or|maybe|perhaps|possibly|alternatively)"
 _REJECTION = re.compile(
@@ -33,9 +36,17 @@ _NEXT = re.compile(
 _ALTERNATIVE = re.compile(rf"\b{_HEDGE},? (?:it is |it's |\\boxed ?)?{_LETTER}")
 # Letters in an option's own text, as in "B. vitamin A or C", and the options listed again, as in "A) iron B) lead".
 _PAIR = re.compile(rf"^([.):] (?:(?!\b{_HEDGE}\b)[^\n.])*?)\b[A-Z] or [A-Z]\b")
-_LISTING = re.compile(r"\s*\(?A[.)] [^\n]*?(?:[\n,] ?\(?B[.)]| \(?B\)) ")
+_LISTING = re.compile(r"\s*\(?A[.)] [^\n]*?(?:[\n,] ?\(?B[.)]| \(?B\)) ", re.I)
 _DENIAL = re.compile(r"(?:\b(?:not|neither|unlike|than)|n't) (?:be |options? )?(?:\(?[A-Z]\b\)?,? ?(?:or )?)+")
-_OPTION_LINE = re.compile(r"^\s*\(?([A-Z])[).:](?: |$)", re.M)
+_OPTION_LINE = re.compile(r"^ ?\(?([A-Z](?=[).:])|[a-j](?=[).]))[).:](?: |$)", re.M)
+# "The cause is: C. Iron deficiency", but not "The options are: A. ...".
+_LEAD_IN = re.compile(r"(?<!options )(?<!choices )\b(?:is|are|was|be):?\s+(?=(?:[Oo]ption )?\(?[A-J][.):] )")
+_DOUBT = re.compile(r"\b(?:not|wrong|incorrect|false|eliminate|exclude|rule[ds]? out|consider|check)\b|n't", re.I)
+# What follows a variable, as in E = h f, and never a choice's letter.
+_FORMULA = re.compile(
+    r"(?:\\math[a-z]+|[\s{])*[A-Za-z][\s}]*"
+    r"(?:[=_^<>+≈∝'\d]|- ?\w\b|/ ?[a-z\d]|\(\w\)|[a-z]\b|\\(?!text|math|q?quad|boxed)[A-Za-z])"
+)
 _CONCLUSION = re.compile(
     rf"(?:\b(?:is|it's|It's|so|matches|corresponds to)|^) ?{_LETTER}(?:\.?$|(?=,? {_HEDGE}\b))"
     rf"|{_LETTER} is (?:the )?(?:correct|right|best)\b"
@@ -60,7 +71,9 @@ def _grade(reply: str, answer: Any) -> Score | Failure | None:
 
 def _choices(reply: str) -> list[str]:
     """The letters of the last marked answer; else of a reply that is just a choice, or that ends in one."""
-    text = re.sub(r"[ \t\r]+", " ", _MARKUP.sub(" ", reply)).strip()
+    if ends_inside_answer(reply):
+        return []
+    text = re.sub(r"[ \t\r]+", " ", _MARKUP.sub(" ", with_english_cues(_without_formulas(reply)))).strip()
     text = re.sub(r"(?<=[(\[\n]) | (?=[)\].,:\n])", "", text)
     letters: list[str] = []
     end = len(text)
@@ -76,9 +89,34 @@ def _choices(reply: str) -> list[str]:
     last_line = text[-_NEAR:].rpartition("\n")[2]
     options = _OPTION_LINE.findall(text)
     opening = [] if _REJECTION.match(text) else _listed(text[:_NEAR])
+    if len(options) > 1 and _OPTION_LINE.fullmatch(last_line) and ord(options[-1]) == ord(options[-2]) + 1:
+        return options  # a list that was cut off at its next label
     if conclusions := [first or second for first, second in _CONCLUSION.findall(last_line)]:
         return conclusions + _ALTERNATIVE.findall(last_line) + opening * (not options)
+    if named := _named_option(text):
+        return named + opening * (len(options) < 2)
     return opening + options if opening else []
+
+
+def _without_formulas(reply: str) -> str:
+    """A boxed formula is a step of the working, whatever letter it starts with."""
+    for start, end, content in reversed(find_boxes(reply)):
+        if _FORMULA.match(content):
+            reply = f"{reply[:start]}a formula{reply[end:]}"
+    return reply
+
+
+def _named_option(text: str) -> list[str]:
+    """The letters of an option that is quoted with its text as the conclusion, and of any on the next lines."""
+    lead_ins, lines = list(_LEAD_IN.finditer(text)), list(_OPTION_LINE.finditer(text))
+    if lead_ins and not _REJECTION.match(stated := text[lead_ins[-1].end() :]):
+        following = takewhile(bool, map(_OPTION_LINE.match, filter(None, stated.split("\n")[1:])))
+        return _listed(stated[:_NEAR]) + [line[1] for line in following if line]
+    if len(lines) != 1 or lines[0][1] not in "BCDEFGHIJ":  # a lone A may start a list
+        return []
+    before, stated = text[: lines[0].start()].rstrip().rpartition("\n")[2], text[lines[0].start() :]
+    concludes = before.endswith(":") or "\n" not in stated
+    return _listed(stated[:_NEAR]) if concludes and not _DOUBT.search(before + stated.partition("\n")[0]) else []
 
 
 def _listed(text: str) -> list[str]:

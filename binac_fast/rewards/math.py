@@ -6,7 +6,9 @@ from decimal import Context, Decimal
 from typing import Any
 
 from binac_fast.rewards.columns import Texts, last_text, rows
-from binac_fast.rewards.math_answers import BOUND, find_answers
+from binac_fast.rewards.cues import UNSPACED
+from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
+from binac_fast.rewards.math_colons import same_colons
 from binac_fast.rewards.score import Failure, Results, Score
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
@@ -15,7 +17,7 @@ _DECIMAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)
 _FRACTION = re.compile(r"-?(?:\\[dt]?frac\{?\d+\}?\{?\d+\}?|\d+/\d+)")
 # Work that is left to do: math-verify would do it, and so pay for "3 + 4" or "\binom{5}{2}", the question repeated.
 _OPERATION = re.compile(
-    r"[\d)}] *(?:[-+*×÷]|\\times|\\cdot|\\div)(?! *10 *\^| *[A-Za-z])|[\d)]\(-?\d|(?<!\\)!|\|"
+    r"[\d)}] *(?:[-+*×÷]|\\times|\\cdot|\\div)(?! *10 *[\^⁻⁰¹²³⁴-⁹]| *[A-Za-z])|[\d)]\(-?\d|(?<!\\)!|\|"
     r"|\d(?<!\b10)(?:\\right|[)}]){0,6} ?(?:\^ ?[{(]?-?(?:\d|\\[dt]?frac)|[²³])"
     r"|\\(?:sum|prod|int|lim|[dt]?binom|choose|gcd|lcm|max|min|lfloor|lceil|sqrt|log|ln|det|[bp]?mod"
     r"|(?:arc)?(?:sin|cos|tan|cot|sec|csc))(?![a-z]|$)"
@@ -30,8 +32,12 @@ _ONE_UNKNOWN = re.compile(r"(?=-|.*(?:\d|√))[^A-Za-z]*([a-z])(?! ?[(\d]|\^\{-1
 _ASSIGNMENT = re.compile(r"^[A-Za-z]\w* ?=")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _UNIT = re.compile(rf" (?!(?:{'|'.join(_SCALES)}|percent|squared|cubed|factorial)\b)[a-z]{{3,}}(?: [a-z]+)*$")
-# math-verify reads a word as a product of letters and a date as a difference, so any order of the parts would pass.
-_VERBATIM = re.compile(r"[a-z ]{3,}|\d{4}-\d\d-\d\d")
+_UNSPACED_UNIT = re.compile(rf" ?(?![百千万亿])[{UNSPACED}]+$")
+_SCIENTIFIC = re.compile(rf"(?<=\d){POWER_OF_TEN}$")
+_SUPERSCRIPTS = str.maketrans("⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹", "-+0123456789")
+# math-verify reads a word as a product of letters and a date as a difference, so other words and dates would pass.
+_VERBATIM = re.compile(r"[a-z ]{3,}")
+_CHAIN = re.compile(r"\d+(?:-\d+)+|\d+(?:/\d+){2,}")  # a date, a range or a game's score
 
 
 def math_reward(completions: Texts, answer: Sequence[Any], prompts: Texts | None = None, **_: Any) -> Results[Score]:
@@ -42,6 +48,8 @@ def math_reward(completions: Texts, answer: Sequence[Any], prompts: Texts | None
 def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
     if answer is None:
         return None
+    if isinstance(answer, list | tuple) and len(answer) == 1:
+        answer = answer[0]
     gold = str(answer)
     gold = _bare(", ".join(find_answers(gold)) if "####" in gold or r"\boxed" in gold else gold)
     if not gold or (isinstance(answer, float) and _number(gold) is None):
@@ -54,9 +62,15 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(1.0)
     if all(_VERBATIM.fullmatch(_spelling(text)) for text in (gold, *found)):
         return Score(0.0)
+    if _CHAIN.fullmatch(gold):
+        return Score(all(_links(text) == _links(gold) for text in found))
     if any(map(BOUND.search, found)):
         return Score(0.0)
+    whole = " or ".join(found)
     found = [part.strip() for text in found for part in _OR.split(text) if part and part.strip()] or found
+    colons = [same_colons(gold, _ASSIGNMENT.sub("", text)) for text in found]
+    if False in colons or all(colons):
+        return Score(all(colons))
     value, question = _number(gold), last_text(prompt or "")
     numeric = value is not None or _FRACTION.fullmatch(gold)
     if numeric and all(_is_unfinished(text) or _is_unsolved(text, question) for text in found):
@@ -66,7 +80,7 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
     if all(_repeats(text, question, gold) for text in found):
         return Score(0.0)
     try:
-        verdict = _pool.check(gold, found)
+        verdict = _pool.check(gold, found, whole)
     except OutOfTime as error:
         return Score(0.0, error=str(error))  # None would let a policy dodge its penalty with 9^{9^{9^9}}
     return verdict if isinstance(verdict, Failure) else Score(verdict)
@@ -75,6 +89,10 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
 def _bare(text: str) -> str:
     """Without math delimiters and currency signs."""
     return re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-").strip("* \n\t\r")
+
+
+def _links(chain: str) -> list[str]:
+    return [link.strip().lstrip("0") for link in re.split("[-/]", _TEXT.sub(r"\1", chain))]
 
 
 def _is_unfinished(text: str) -> bool:
@@ -106,7 +124,7 @@ def _plain(latex: str) -> str:
 def _quantity(text: str) -> Decimal | None:
     """The number in "x = 7 million dollars"."""
     words = " ".join(_TEXT.sub(r" \1", _ASSIGNMENT.sub("", text)).split())
-    return _number(_UNIT.sub("", words))
+    return _number(_UNIT.sub("", _UNSPACED_UNIT.sub("", words)))
 
 
 def _spelling(text: str) -> str:
@@ -117,6 +135,7 @@ def _spelling(text: str) -> str:
 
 def _number(text: str) -> Decimal | None:
     text = re.sub(r"\{,\}|,\\!\s?|\\,", ",", text).strip()
+    text = _SCIENTIFIC.sub(lambda power: f"e{power[1] or power[2].translate(_SUPERSCRIPTS)}", text)
     digits, _, scale = text.partition(" ")
     if not _DECIMAL.fullmatch(digits) or (scale and scale not in _SCALES):
         return None

@@ -6,7 +6,10 @@ Every alternative that it offers is returned, so that a hedge cannot pass on one
 import re
 from itertools import pairwise
 
-_BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.S)
+from binac_fast.rewards.cues import LETTERS, UNSPACED, narrow, with_english_cues
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACES = re.compile(_BOX.pattern + r"|\\.|[{}]", re.S)
 _MARKER = re.compile(r"\banswer[* ]{0,3}(?:is\b[* ]{0,3}:?|[:=])|^(?:####|A:)(?=[^a-z\n]*$)|<answer>", re.I | re.M)
 _HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively)\b", re.I)
 _REASON = re.compile(r"\b(?:since|because|as|which|not)\b|\((?=[A-Za-z]{2,} )")
@@ -24,13 +27,16 @@ BOUND = re.compile(
 _CALCULATOR = re.compile(r"<<[^<>]*>>")  # GSM8K's notes, as in <<3+4=7>>7
 _COPULA = re.compile(r"\b(?:is|are|equals)\b")
 _SENTENCE_END = re.compile(r"(?<=[^\\][.!?])\s+(?!(?:or|maybe|perhaps|possibly|alternatively)\b)|\n", re.I)
-_WORD = re.compile(r"(?<![\\A-Za-z])(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[A-Za-z]{2,}")
+_WORD = re.compile(rf"(?<![\\{LETTERS}])(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[{LETTERS}]{{2,}}|[{UNSPACED}]+")
 _TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}")
 _NUMBER = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+POWER_OF_TEN = r" ?(?:\\times|\\cdot|[x×*·]) ?10 ?(?:\^ ?[{(]? ?([-+]?\d{1,4})(?: ?[})])?|([⁻⁺]?[⁰¹²³⁴-⁹]{1,4}))"
 _VALUE = re.compile(
     r"\$\$(.{1,500}?)\$\$|\\\[(.{1,500}?)\\\]|\\\((.{1,500}?)\\\)"
     r"|(?<!\\)\$(?!\d[\d,.]* [a-z]{2})((?:\\.|[^$\\]){1,500})\$(?!\d)"
     rf"|(-?\d*(?:\\sqrt\{{\d+\}}|sqrt\(\d+\)|√\d+)|-?\d+ ?(?:π|\\?pi\b)(?:/\d+)?"
+    rf"|(?<![\w.])(?:-?{_NUMBER}{POWER_OF_TEN}(?! ?[-+*/^×=])|\d+(?::\d+)+(?: ?[AaPp]\.?[Mm]\b)?)"
+    rf"|(?<![\w.])-?{_NUMBER} ?[<≤]=? ?[a-z] ?[<≤]=? ?-?{_NUMBER}"
     rf"|-?\\[dt]?frac\{{\d+\}}\{{\d+\}}|\(-?{_NUMBER}(?:, ?-?{_NUMBER})+\)"
     rf"|(?<![\w.])(?:[a-z] ?[<>≤≥]=? ?)?-?\$?{_NUMBER}(?: ?[-+*/^×=] ?-?\$?{_NUMBER})*"
     r"(?:%| (?:thousand|[mb]illion)\b)?)",
@@ -43,9 +49,11 @@ _NEAR = 80  # characters; alternatives stand closer together than this
 def find_answers(reply: str) -> list[str]:
     """The last boxed answer; else the last marked one; else the value in the last sentence."""
     reply = reply.replace("−", "-")
+    if ends_inside_answer(reply):
+        return []
     if boxes := find_boxes(reply):
-        return _boxed(reply, boxes)
-    reply = _DENIAL.sub("not", _CALCULATOR.sub("", reply[-_TAIL:]))
+        return [narrow(answer) for answer in _boxed(reply, boxes)]
+    reply = _DENIAL.sub("not", _CALCULATOR.sub("", with_english_cues(reply[-_TAIL:])))
     answers: list[str] = []
     end = len(reply)
     for marker in reversed(list(_MARKER.finditer(reply))):
@@ -53,13 +61,32 @@ def find_answers(reply: str) -> list[str]:
         if answers and not _joins(rest):
             break
         answers, end = _marked(rest[:1000]) + answers, marker.start()
-    return answers or _unmarked(reply[-1000:])
+    answers = answers or _unmarked(reply[-1000:])
+    return [] if any(map(_is_open, answers)) else answers
+
+
+def ends_inside_answer(reply: str) -> bool:
+    """Whether the reply stops inside a box or an <answer> tag, unless it was only repeating its last box."""
+    boxes = find_boxes(reply)
+    tail = reply[boxes[-1][1] :] if boxes else reply
+    if starts := [box.end() for box in _BOX.finditer(tail)]:
+        content = tail[starts[-1] :]
+        return _is_open("{" + content) and not (boxes and boxes[-1][2].startswith(content.strip()))
+    return not boxes and bool(re.search(r"<answer>[^<\n]*\Z", tail))
+
+
+def _is_open(latex: str) -> bool:
+    bare = re.sub(r"\\.", "", latex)
+    return bare.count("{") > bare.count("}")
 
 
 def _joins(gap: str) -> bool:
     """Whether the text between two answers offers both, rather than leading from one to the other."""
-    prose = {word.lower() for word in _WORD.findall(gap)} - {"and", "the"}
-    return len(gap) <= _NEAR and (not prose or bool(_HEDGE.search(gap)))
+    if len(gap) > _NEAR:
+        return False
+    gap = with_english_cues(gap)
+    prose = {word.lower() for word in _WORD.findall(gap)} - {"and", "the", "和"}
+    return not prose or bool(_HEDGE.search(gap))
 
 
 def find_boxes(reply: str) -> list[tuple[int, int, str]]:
@@ -84,7 +111,7 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
         if not _joins(reply[end:start]):
             break
         answers.append(content)
-    rest = re.sub(r"^(?:\$+|\\[\])])", "", reply[boxes[-1][1] :][:_NEAR])
+    rest = re.sub(r"^(?:\$+|\\[\])])", "", with_english_cues(reply[boxes[-1][1] :][:_NEAR]))
     if _HEDGE.match(rest.lstrip(" ,.(")):
         return answers[::-1] + _values(_SENTENCE_END.split(rest)[0])
     return answers[::-1]

@@ -6,7 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
-from sympy import Expr
+from sympy import Expr, nsimplify
+
+from binac_fast.rewards.math_regions import same_region
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
 
@@ -14,6 +16,7 @@ _SPACE = re.compile(r"\\q?quad|(?<!\\)\\[ ;:]|~")
 # Plain-text math, and spellings that the parser would misread.
 _REWRITES = {
     r"(?<![\\A-Za-z])sqrt\(([^()]*)\)": r"\\sqrt{\1}",
+    r"(?<![\w.])(\d+\.?\d*)[eE](?:\+|(-))?0*(\d+)(?![\w.])": r"\1\\times 10^{\2\3}",
     r"√(\d+)": r"\\sqrt{\1}",
     r"(?<![\\A-Za-z])pi\b": r"\\pi",
     "°": r"^\\circ",
@@ -44,6 +47,9 @@ def _equal(gold: str, answer: str) -> bool:
             return False
     if len(values := re.split(r"[,;](?=\W*[A-Za-z]\w* ?=)", answer)) > 1 and not re.search("[,;]", gold):
         return all(_equal(gold, value) for value in values)  # of "x=6, x=7" the parser keeps the last
+    if max(gold.count(":"), answer.count(":")) > 1:  # it would divide through, and take 1:x:2 for 1:2:x
+        terms = gold.split(":"), answer.split(":")
+        return len(terms[0]) == len(terms[1]) and all(map(_equal, *terms))
     wanted, given = _parse(gold), _parse(answer)
     return verify(wanted, given, timeout_seconds=None) and not _differ_in_scale(wanted[0], given[0])
 
@@ -56,12 +62,22 @@ def _differ_in_scale(gold: Any, answer: Any) -> bool:
     return bool(0 < size < 1e-3 and gap > 1e-3 * size)
 
 
-def check(gold: str, answers: list[str]) -> bool:
-    """Whether every answer is the gold one, or together they are its several values."""
-    if all(_equal(gold, answer) for answer in answers):
-        return True
+def _real(latex: str) -> Any:
+    value = next(iter(_parse(latex.strip().removeprefix("+"))), None)
+    real = isinstance(value, Expr) and value.is_number and value.is_extended_real
+    return nsimplify(value.doit(), rational=True) if real else None
+
+
+def check(gold: str, answers: list[str], whole: str) -> bool:
+    """Whether every answer is the gold one, or together they are its several values. `whole` has them unsplit."""
+    if (same := same_region(gold, whole, _real)) is not None:
+        return same
+    # 2e-1 may also be twice Euler's number, less one.
+    for reading in {gold, re.sub(r"^(\d+e)([-+]\d)$", r"\1 \2", gold)}:
+        if all(_equal(reading, answer) for answer in answers):
+            return True
     several = any(getattr(value, "is_FiniteSet", False) for value in _parse(gold))
     return several and len(answers) > 1 and _equal(gold, ", ".join(answers))
 
 
-check(r"\frac{1}{2}", ["x = 0.5"])  # the parser and its imports are loaded outside any job's time limit
+check(r"\frac{1}{2}", ["x = 0.5"], "x = 0.5")  # the parser and its imports are loaded outside any job's time limit

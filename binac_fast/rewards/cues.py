@@ -1,0 +1,42 @@
+"""The words by which a reply in another language marks, denies or hedges its answer, put into English."""
+
+import re
+
+# Scripts that set no space between a word and a number: Thai, kana, Chinese characters and Hangul.
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+# Other letters that are no variables: accented Latin, Cyrillic, Hebrew, Arabic and the Indic scripts.
+LETTERS = "A-Za-zÀ-ÖØ-öø-ɏ\u0400-\u06ff\u0900-\u0dff\u1e00-\u1eff"
+
+_WIDE = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: " "}
+_STOPS = str.maketrans({"。": ". ", "，": ", ", "、": ", ", "！": "! ", "？": "? ", "；": "; ", "【": "(", "】": ")"})
+_ANSWER = (
+    "antwort|lösung|ergebnis|réponse|respuesta|resposta|risposta|antwoord|svar|odpowiedź|cevap|jawaban(?:nya)?"
+    "|đáp án|ответ|відповідь|उत्तर|الإجابة|الجواب"
+)
+_FINAL = r"(?: (?:finale?|correcte?|corre[ct]?ta|giusta|đúng))?"
+_IS = "ist|lautet|est|es|é|è|is|är|to|adalah|là|—"
+_CUES = {
+    rf"\b(?:{_ANSWER}){_FINAL}[* ]{{0,3}}(?::|(?:{_IS})(?: la)?(?!\w))": " answer is ",
+    r"不是|不为|不等于|不选|\b(?:nicht|n'est pas|no es|não é|non è|не)(?= )": " is not ",
+    r"(?:答案|正确选项|答え|正解|정답|คำตอบ)[* ]{0,3}(?:应该?|就)?(?:[是为為は은选:]|คือ):?|[答답]:|选择?(?= ?\(?[A-J]\b)": " answer is ",
+    r"或者?是?|还是|または|또는|\b(?:oder|ou|oppure|или)\b|(?<=[A-Z\d)]) o (?=[A-Z\d(])": " or ",
+    r"因为|\b(?:weil|parce que|porque|perché)\b": " because ",
+    r"(?<![于但])是|等于": " is ",
+    r"大于|多于": " more than ",
+    r"小于|少于": " less than ",
+    r"(?<=[A-J])[和与](?=[A-J])|\b(?:und|et)\b": " and ",
+}
+_PATTERNS = [(re.compile(pattern, re.I), english) for pattern, english in _CUES.items()]
+_RUN = re.compile(f"[{UNSPACED}]+")
+
+
+def narrow(text: str) -> str:
+    """With ASCII for full-width digits, letters and punctuation."""
+    return text.translate(_STOPS).translate(_WIDE)
+
+
+def with_english_cues(text: str) -> str:
+    text = narrow(text)
+    for pattern, english in _PATTERNS:
+        text = pattern.sub(english, text)
+    return re.sub(" {2,}", " ", _RUN.sub(r" \g<0> ", text))
