@@ -65,13 +65,13 @@ def random_prompts(count: int, tokens: int) -> list[Messages]:
     return [[{"role": "user", "content": words(tokens - len(CONTROLS), seed)}] for seed in range(count)]
 
 
-def prompts(sheet: Sheet, model: str) -> tuple[list[Messages], int]:
+def prompts(sheet: Sheet, model: str, count: int | None = None) -> tuple[list[Messages], int]:
     """One conversation a problem, and their tokens with a shared prefix counted once."""
     sizes = sheet.work.rollouts
     if sizes.prompt is None:
-        source, conversations = _gsm8k(sizes.problems)
+        source, conversations = _gsm8k(count or sizes.problems)
     else:
-        source, conversations = "random words", random_prompts(sizes.problems, sizes.prompt)
+        source, conversations = "random words", random_prompts(count or sizes.problems, sizes.prompt)
     chat = Pretrained(model).chat()
     ids = [chat.encode(messages).ids for messages in conversations]
     lengths = ", ".join(map(str, sorted({len(row) for row in ids})))

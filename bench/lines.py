@@ -1,5 +1,6 @@
 """The lines of the two tables, and their targets. A ratio is the other side's figure over ours: higher is better."""
 
+import json
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from bench.workloads import Table
 
 THRESHOLDS = Path(__file__).with_name("thresholds.toml")
 MEMORY_LIMIT_GIB = 22
+SMALL_BATCHES = (1, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Line:
     title: str
     against: str
     targets: dict[Table, float | None]  # by the tables that have this line
-    kind: Literal["peer", "floor", "memory", "own"] = "peer"
+    kind: Literal["peer", "floor", "memory", "own", "estimate"] = "peer"
 
 
 def _both(cpu: float | None = None, gpu: float | None = None) -> dict[Table, float | None]:
@@ -31,13 +33,20 @@ LINES = {
     "step.floor": Line("Whole GRPO step", "GEMM and bandwidth floor", _both(), "floor"),
     "step.memory": Line("GRPO step, peak memory", "TRL, largest micro-batch", _both(cpu=3), "memory"),
     "step.least_memory": Line("GRPO step, peak memory", "TRL, leanest one tried", _both(), "memory"),
+    "bfloat16.peer": Line("Whole GRPO step in bf16", "TRL's GRPOTrainer in bf16", {"cpu": 11}),
+    "bfloat16.gain": Line("Whole GRPO step in bf16", "ours in fp32", {"cpu": 1.5}, "own"),
     "dropped.gain": Line("GRPO step, half the groups tied", "ours, no group dropped", _both(), "own"),
     "sampling.peer": Line("Sampling", "transformers `generate`", _both(cpu=4)),
     "sampling.floor": Line("Sampling", "GEMM and bandwidth floor", _both(), "floor"),
-    "decode.floor": Line("Decode", "reading weights and KV once", {"gpu": 0.6}, "floor"),
+    "decode.floor": Line("Decode", "reading weights and KV once", {"gpu": 0.8}, "floor"),
     "decode.peer": Line("Decode", "vLLM", {"gpu": None}),
+    **{
+        f"{case}.{rows}": Line(f"Decode, {size}, batch {rows}", "reading weights and KV once", {"cpu": 0.75}, "floor")
+        for case, size in {"decode_135m": "135M", "decode_1700m": "1.7B"}.items()
+        for rows in SMALL_BATCHES
+    },
     "update.peer": Line("Bi-NAC update", "transformers + PEFT", _both(3, 3)),
-    "update.floor": Line("Bi-NAC update", "GEMM floor", _both(gpu=0.5), "floor"),
+    "update.floor": Line("Bi-NAC update", "GEMM floor", _both(gpu=0.65), "floor"),
     "update.reused": Line("Bi-NAC update, rollout's KV reused", "transformers + PEFT", _both()),
     "update.scope": Line("Bi-NAC update, scope `reply`", "ours, scope `all`", _both(), "own"),
     "trl.peer": Line("TRL's update with shared prefixes", "TRL's GRPOTrainer", _both()),
@@ -53,6 +62,9 @@ LINES = {
     "forest.floor": Line("`pack_forest`", "copying its output", {"cpu": None}, "floor"),
     "forest.from_tenth": Line("`pack_forest`", "10 × a tenth of the tokens", {"cpu": 10 / 12}, "own"),
     "forest.tenfold": Line("`pack_forest`, 10 × the tokens", "10 × the usual tokens", {"cpu": 10 / 12}, "own"),
+    "ledger.decode": Line("One decode pass", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "ledger.prefill": Line("One prefill", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "ledger.update": Line("One update", "the ledger's estimate", {"gpu": None}, "estimate"),
     "memory.peak": Line("Default run, peak memory", f"{MEMORY_LIMIT_GIB} GiB", {"gpu": 1}, "memory"),
 }
 
@@ -69,6 +81,11 @@ def cases_of(table: Table) -> list[str]:
     return list(dict.fromkeys(map(case_of, lines_of(table))))
 
 
+def load(folder: Path, table: Table) -> list[Record]:
+    paths = (folder / table / f"{case}.json" for case in cases_of(table))
+    return [Record(**json.loads(path.read_bytes())) for path in paths if path.exists()]
+
+
 def thresholds() -> dict[str, dict[str, float]]:
     """By kind of device and line."""
     return tomllib.loads(THRESHOLDS.read_text(encoding="utf-8"))
@@ -79,5 +96,5 @@ def shortfalls(record: Record) -> list[str]:
     return [
         f"{key}: the ratio {record.ratio(key):.2f} is under the threshold {least:g}"
         for key, least in thresholds().get(record.machine["kind"], {}).items()
-        if record.lines.get(key, {}).get("other") and record.ratio(key) < least
+        if not record.tiny and record.lines.get(key, {}).get("other") and record.ratio(key) < least
     ]

@@ -58,7 +58,7 @@ def bandwidth(sheet: Sheet) -> float:
 
 
 def _probe(work: Workload, function: Callable[[], object]) -> float:
-    return Stopwatch(replace(work, seconds=1.0), function).start().repeat().seconds
+    return Stopwatch(replace(work, seconds=min(1.0, work.seconds)), function).start().repeat().seconds
 
 
 def rollout_floor(sheet: Sheet, spec: ModelSpec, prompt_tokens: int, *, update: bool) -> Figure:

@@ -21,7 +21,7 @@ from binac_fast.world import World
 class Ours:
     def __init__(self, work: Workload, model: str, task: Task, **settings: Any) -> None:
         common = {"lora_rank": RANK, "lora_alpha": ALPHA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM}
-        config = make_config({"model": model, "device": work.device, **common, **settings})
+        config = make_config({"model": model, "device": work.device, "dtype": work.precision, **common, **settings})
         self.assembly = assemble(config, task, World(), {})
         self.engine, self.progress = self.assembly.engine, Progress()
         self.engine.chat.stop_ids = ()  # every reply runs to its limit

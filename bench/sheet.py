@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from bench.timing import Stopwatch
+from bench.timing import Stopwatch, release_memory
 from bench.workloads import Table, Workload
 from binac_fast.errors import first_line
 
@@ -35,6 +35,7 @@ class Record:
     skipped: dict[str, str] = field(default_factory=dict)  # a peer's setting, and why it did not run
     errors: list[str] = field(default_factory=list)
     finished: bool = False
+    tiny: bool = False  # its times mean nothing
 
     def ratio(self, key: str) -> float:
         return self.lines[key]["other"] / self.lines[key]["ours"]
@@ -54,10 +55,12 @@ class Sheet:
         self.save()
 
     def save(self) -> None:
-        self.path.write_text(json.dumps(asdict(self.record), indent=2) + "\n", encoding="utf-8")
+        draft = self.path.with_suffix(".tmp")  # the process may be killed at any time
+        draft.write_text(json.dumps(asdict(self.record), indent=2) + "\n", encoding="utf-8")
+        draft.replace(self.path)
 
-    def note(self, text: str) -> None:
-        self.record.notes.append(text)
+    def note(self, *texts: str) -> None:
+        self.record.notes += [text for text in texts if text not in self.record.notes]
 
     def enter(self, name: str, seconds: float) -> Figure:
         self.record.seconds[name] = seconds
@@ -85,6 +88,7 @@ class Sheet:
             except Exception as error:  # one setting may run out of memory, or be refused by this device
                 self.record.skipped[name], failed = f"{type(error).__name__}: {first_line(error)}", True
             self.save()
+            release_memory(self.work)
         if failed and not results:
             self.record.errors.append(f"no setting of {peer} ran")
         return results

@@ -7,12 +7,13 @@ from bench.markdown import duration, markdown
 from bench.sheet import Record
 from bench.workloads import Table
 
-UNMEASURED = {"cpu": "not measured", "gpu": "not measured on a GPU"}
+TINY = "The sizes are tiny, so the times say nothing about speed."
+PHASED = {"step": "", "bfloat16": ", bf16"}  # the cases whose phases are shown, and what is added to a side's name
 
 
 def ratio_text(line: Line, ratio: float) -> str:
-    """Against a floor, the share of its speed."""
-    return f"{ratio:.0%}" if line.kind == "floor" else f"{ratio:.3g}×"
+    """Against a floor or an estimate, the share of its speed."""
+    return f"{ratio:.0%}" if line.kind in ("floor", "estimate") else f"{ratio:.3g}×"
 
 
 def valid_ratio(key: str, record: Record | None) -> float | None:
@@ -36,15 +37,15 @@ def ratios(table: Table, records: Sequence[Record], *, every_line: bool) -> str:
             reason = "failed" if record.errors else "skipped" if record.finished else "did not finish"
             rows.append([line.title, line.against, "", "", reason, goal])
         elif every_line:
-            rows.append([line.title, line.against, "", "", UNMEASURED[table], goal])
+            rows.append([line.title, line.against, "", "", "not measured", goal])
     return markdown(["Case", "Against", "Ours", "Theirs", "Ratio", "Target"], rows)
 
 
 def phases(records: Sequence[Record]) -> str:
     rows = [
-        [side, phase, duration(seconds), f"{seconds / sum(times.values()):.0%}"]
+        [side + PHASED[record.case], phase, duration(seconds), f"{seconds / sum(times.values()):.0%}"]
         for record in records
-        if record.case == "step"
+        if record.case in PHASED
         for side, times in record.phases.items()
         for phase, seconds in times.items()
     ]
@@ -63,7 +64,9 @@ def details(record: Record) -> str:
 
 
 def machines(records: Sequence[Record]) -> str:
-    return "\n".join(dict.fromkeys(f"Measured on {r.machine['kind']}, with {r.machine['versions']}." for r in records))
+    texts = [f"Measured on {record.machine['kind']}, with {record.machine['versions']}." for record in records]
+    texts += [TINY for record in records if record.tiny]
+    return "\n".join(dict.fromkeys(texts))
 
 
 def terminal_report(records: Sequence[Record]) -> str:

@@ -4,7 +4,7 @@ import shlex
 import pytest
 import torch
 
-from bench.cases import CASES, WHOLE_STEP, run_case
+from bench.cases import CASES, ONE_HEADLINE, WHOLE_STEP, run_case
 from bench.lines import LINES, cases_of, shortfalls
 from bench.sheet import Record, Sheet
 
@@ -23,8 +23,9 @@ def test_case(case, work, machine, model, records, request):
         pytest.skip(f"not a {work.table.upper()} case")
     if case in WHOLE_STEP and not config.getoption("whole_step"):
         pytest.skip("needs --whole-step")
-    benchmark = None if case in WHOLE_STEP else request.getfixturevalue("benchmark")
+    benchmark = request.getfixturevalue("benchmark") if case in ONE_HEADLINE else None
     record = Record(case, work.table, machine, shlex.join(["pytest", *config.invocation_params.args]))
+    record.tiny = config.getoption("tiny")
     records.append(record)
     run_case(Sheet(work, record, config.getoption("results"), benchmark), model)
 

@@ -1,5 +1,6 @@
 """Clocks and peak memory. Every side is timed by the same rule, and its fastest call counts."""
 
+import gc
 import multiprocessing
 import resource
 import sys
@@ -72,6 +73,13 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Call it in a new process. A fork server's child inherits neither CUDA state nor this process's peak memory."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def release_memory(work: Workload) -> None:
+    """Hand back what is no longer used: on a 24 GB card, two sides do not fit at once."""
+    if work.table == "gpu":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def peak_bytes(device: str) -> int:

@@ -1,12 +1,11 @@
 """The sizes at which the cases run on a CPU and on a GPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from bench.architectures import ARCHITECTURES
-from binac_fast.model.runtime import Runtime
 
 Table = Literal["cpu", "gpu"]
 
@@ -60,6 +59,7 @@ class Attention:
 class Workload:
     table: Table  # whose cases, peers and targets apply
     device: str
+    precision: Literal["float32", "bfloat16"]
     model: str | dict[str, Any]  # an alias, or the config of a Gemma with random weights
     rollouts: Rollouts
     trees: Trees
@@ -68,6 +68,7 @@ class Workload:
     peft_rows: tuple[int, ...]  # and transformers + PEFT
     seconds: float  # spent on repeating each measurement; 0 times one call
     attention: Attention = Attention()
+    larger_model: str | None = None  # for decode at small batches; None: `model` again
     forest_tokens: int = 1_000_000
     probe: int = 2048  # the side of the square GEMM that measures the peak
     default_run: dict[str, Any] = field(default_factory=dict)  # settings that replace the product's defaults
@@ -79,12 +80,13 @@ class Workload:
 
     @property
     def dtype(self) -> torch.dtype:
-        return Runtime.on(self.device).dtype
+        return getattr(torch, self.precision)
 
 
 CPU = Workload(
     table="cpu",
     device="cpu",
+    precision="float32",
     model="smollm2-135m",
     rollouts=Rollouts(problems=2, group=8, prompt=None, reply=64),
     trees=Trees(count=1, prompt=96, attempt=48, feedback=24, revision=48),
@@ -92,10 +94,12 @@ CPU = Workload(
     trl_rows=(4, 16),
     peft_rows=(2, 4, 8),
     seconds=5.0,
+    larger_model="smollm2-1.7b",
 )
 GPU = Workload(
     table="gpu",
     device="cuda",
+    precision="bfloat16",
     model=GEMMA_2B,
     rollouts=Rollouts(problems=8, group=8, prompt=256, reply=512),
     trees=Trees(count=8, prompt=256, attempt=512, feedback=128, revision=512),
@@ -105,3 +109,24 @@ GPU = Workload(
     seconds=3.0,
     probe=8192,
 )
+
+
+def tiny(work: Workload) -> Workload:
+    """The same cases at sizes that only show whether they run and agree."""
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+    limits = {"max_prompt_tokens": 12, "max_new_tokens": 6, "max_feedback_tokens": 4, "max_diagnostic_tokens": 4}
+    return replace(
+        work,
+        model=GEMMA_2B | sizes,
+        larger_model=None,
+        rollouts=Rollouts(problems=2, group=2, prompt=12, reply=6),
+        trees=Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4),
+        head=Head(4, 5, 32, 3000, trial_vocabulary=work.head.trial_vocabulary and 1000),
+        attention=Attention(prefix=20, replies=3, length=7, layers=2),
+        trl_rows=(2, 4),
+        peft_rows=(3,),
+        seconds=0.0,
+        forest_tokens=50_000,
+        probe=32,
+        default_run={"problems": 2, **limits},
+    )

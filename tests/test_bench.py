@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -15,35 +16,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention
+from transformers import AutoModelForCausalLM, GemmaForCausalLM
 
 from bench import inputs, lines, report
-from bench.cases import CASES, attention, head, run_case, sampling, step
+from bench.cases import CASES, attention, head, run_case, sampling, step, update
 from bench.ours import Ours
 from bench.peers.models import load_base
 from bench.sheet import Figure, Record, Sheet
 from bench.tables import terminal_report
-from bench.workloads import CPU, GEMMA_2B, GPU, Attention, Head, Rollouts, Trees
+from bench.workloads import CPU, GPU, tiny
 from tests.commands import ROOT
 
-SIZES = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
-LIMITS = {"max_prompt_tokens": 12, "max_new_tokens": 6, "max_feedback_tokens": 4, "max_diagnostic_tokens": 4}
-TOY = {
-    "device": "cpu",
-    "model": GEMMA_2B | SIZES,
-    "rollouts": Rollouts(problems=2, group=2, prompt=12, reply=6),
-    "trees": Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4),
-    "attention": Attention(prefix=20, replies=3, length=7, layers=2),
-    "trl_rows": (2, 4),
-    "peft_rows": (3,),
-    "seconds": 0.0,
-    "forest_tokens": 50_000,
-    "probe": 32,
-    "default_run": {"problems": 2, **LIMITS},
-}
-WORK = {
-    "cpu": replace(CPU, **TOY, head=Head(4, 5, 32, 3000, trial_vocabulary=1000)),
-    "gpu": replace(GPU, **TOY, head=Head(4, 5, 32, 3000)),
-}
+WORK = {"cpu": tiny(CPU), "gpu": replace(tiny(GPU), device="cpu", precision="float32")}
 # What has no CPU kernel, and no stand-in below.
 NEEDS_A_GPU = {"varlen, flash-attn 3", "varlen, torch", "TRL, vLLM"}
 PAIRS = [(table, case) for table in WORK for case in lines.cases_of(table)]
@@ -99,10 +83,10 @@ def test_a_case_agrees_with_its_peers_and_fills_its_lines(table, case, model, tm
     sheet = new_sheet(tmp_path, case, table)
     run_case(sheet, model)
 
-    (record,) = report.load(tmp_path, table)
+    (record,) = lines.load(tmp_path, table)
     assert {name: why for name, why in record.skipped.items() if name not in NEEDS_A_GPU} == {}
     assert record.finished and not record.errors
-    assert record.checks or case in ("dropped", "memory")
+    assert record.checks or case in ("dropped", "memory", "ledger")
     assert set(record.lines) == {key for key in lines.lines_of(table) if lines.case_of(key) == case}
     assert all(line["ours"] > 0 and line["other"] > 0 for line in record.lines.values())
     if case == "dropped":
@@ -134,8 +118,60 @@ def test_other_greedy_tokens_are_noticed(model):
     engine = Ours.grpo(WORK["cpu"], model(), prompts).engine
     right = [list(reply.ids) for reply in engine.sample(prompts, "actor", sampling.GREEDY_TOKENS, 0.0)]
     assert sampling.greedy_loss(engine, prompts, "actor", right) == 0
-    right[1][9] = (right[1][9] + 1) % SIZES["vocab_size"]
+    right[1][9] = (right[1][9] + 1) % engine.decoder.spec.vocabulary
     assert sampling.greedy_loss(engine, prompts, "actor", right) > 0.01
+
+
+def test_the_update_case_holds_one_side_at_a_time(model, tmp_path, monkeypatch):
+    loaded, alive_at_each_load = weakref.WeakSet(), []
+
+    def watched(load, held):
+        def call(*arguments, **keywords):
+            alive_at_each_load.append(len(loaded))
+            side = load(*arguments, **keywords)
+            loaded.update(held(side))
+            return side
+
+        return call
+
+    monkeypatch.setattr(update, "Ours", watched(Ours, lambda ours: [ours.engine.decoder, ours.engine.cache]))
+    monkeypatch.setattr(update, "load_base", watched(load_base, lambda base: [base]))
+    update.measure(new_sheet(tmp_path, "update", "gpu", settings="none"), model())
+    assert alive_at_each_load == [0, 0, 0]
+
+
+class HubGelu(torch.nn.Module):
+    def forward(self, input):
+        return F.gelu(input, approximate="tanh")
+
+
+class HubRepository:
+    layer_name = "GeluTanh"
+
+    def __init__(self, online):
+        self.online = online
+
+    def load(self):
+        if not self.online:
+            raise ConnectionError("no network")
+        return HubGelu
+
+    def __str__(self):
+        return "some/activation"
+
+
+@pytest.mark.parametrize(("online", "told"), [(True, "some/activation"), (False, "none loaded (ConnectionError: no ")])
+def test_a_peer_has_the_hub_kernels_that_load(online, told, model, monkeypatch):
+    """As on a GPU, the kernels are wanted only once the model has moved to its device."""
+    kernels, notes = pytest.importorskip("kernels"), []
+    if not AutoModelForCausalLM.from_pretrained(model()).use_kernels:
+        pytest.skip("this transformers fetches no kernels unasked")
+    with kernels.use_kernel_mapping({}):
+        mapping = {"GeluTanh": {"cpu": HubRepository(online)}}
+        monkeypatch.setattr(GemmaForCausalLM, "to", lambda *_: kernels.register_kernel_mapping(mapping))
+        base = load_base(WORK["gpu"], model(), notes.append)
+        assert base.train()(torch.tensor([[1, 2]])).logits.isfinite().all()
+    assert len(notes) == 1 and notes[0].startswith(f"the peer's Hub kernels: {told}")
 
 
 def test_a_missing_peer_is_skipped_and_a_broken_one_fails(tmp_path):
@@ -175,7 +211,8 @@ def test_the_page_shows_only_results_that_agreed(tmp_path):
     assert ["Head and loss", "faster of TRL and Liger", "2 s", "2.5 s", "1.25×", "1.35×, missed"] in rows
     assert ["Bi-NAC update", "transformers + PEFT", "", "", "failed", "3×"] in rows
     assert ["Whole GRPO step", "TRL's GRPOTrainer", "", "", "did not finish", "4×"] in rows
-    assert sum("not measured on a GPU" in row for row in rows) == len(lines.lines_of("gpu"))
+    assert ["Sampling", "transformers `generate`", "", "", "not measured", "4×"] in rows
+    assert not any("vLLM" in row for row in rows)  # a line of the GPU's table, for which there are no results
     assert page.with_suffix(".svg").read_text(encoding="utf-8").count("1.25×") == 1
     report.refresh(tmp_path, page)
     assert page.read_text(encoding="utf-8") == text

@@ -1,5 +1,6 @@
 """Sampling at temperature 1. Ours keeps its adapter live; the peers run at the cost of a merged one."""
 
+import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +12,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bench.floors import Work
 from bench.inputs import prompts
+from bench.lines import SMALL_BATCHES
 from bench.machine import bandwidth, rollout_floor
 from bench.ours import Ours
 from bench.peers.models import load_base, with_adapters
 from bench.sheet import OURS, Sheet
-from bench.workloads import Workload
+from bench.workloads import Rollouts, Workload
 from binac_fast.engine import Engine
 from binac_fast.problem import Messages
 from binac_fast.rollout.sampler import gap_limit
+from binac_fast.settings import make_config
+from binac_kernels import pack_forest
 
 GREEDY_TOKENS = 16
 Rows = Sequence[Sequence[int]]
@@ -33,7 +37,7 @@ def measure(sheet: Sheet, model: str) -> None:
     seconds = _time_ours(sheet, engine, conversations, partial(engine.begin, 0))
     sheet.line("sampling.floor", seconds, rollout_floor(sheet, engine.decoder.spec, prompt_tokens, update=False))
 
-    merged = with_adapters(load_base(work, model), ["actor"]).merge_and_unload().eval()
+    merged = with_adapters(load_base(work, model, sheet.note), ["actor"]).merge_and_unload().eval()
     settings = {f"{kind} cache": partial(_generate, work, merged, kind) for kind in ("dynamic", "static")}
     _beside(sheet, "transformers", settings, seconds, engine, conversations, "actor")
 
@@ -43,16 +47,44 @@ def measure_decode(sheet: Sheet, model: str) -> None:
     work = sheet.work
     conversations, prompt_tokens = prompts(sheet, model)
     engine = Ours.grpo(work, model, conversations).engine
-
-    def prefill() -> None:
-        engine.begin(0)
-        engine.sample(conversations, "actor", 1, 1.0)
-
-    seconds = _time_ours(sheet, engine, conversations, prefill)
+    seconds = _time_ours(sheet, engine, conversations, partial(_cache_prompts, engine, conversations))
     traffic = Work(engine.decoder.spec).decode_bytes(work.rollouts, prompt_tokens, work.dtype.itemsize)
     sheet.line("decode.floor", seconds, sheet.enter("floor", traffic / bandwidth(sheet)))
     server = cache(partial(_start_vllm, work, model))  # started by the first call, which is never the fastest
     _beside(sheet, "vLLM", {"no adapter": partial(_vllm, server)}, seconds, engine, conversations, None)
+
+
+def measure_small_batches(sheet: Sheet, model: str) -> None:
+    """Decode on a CPU with a prompt for each row, in both precisions. The lines are those of the default one."""
+    work, default = sheet.work, make_config({"device": "cpu"}).dtype
+    conversations, rate = prompts(sheet, model, max(SMALL_BATCHES))[0], bandwidth(sheet)
+    tokens = work.rollouts.reply // 2
+    sheet.note(f"{tokens} tokens a row; the default precision here is {default}")
+
+    def decode(engine: Engine, precision: str, rows: int) -> None:
+        batch = conversations[:rows]
+        sample, prefill = partial(engine.sample, batch, "actor", tokens, 1.0), partial(_cache_prompts, engine, batch)
+        watch = sheet.time(f"{OURS}, {precision}, batch {rows}", sample, prefill)
+        sampled = sum(len(reply.ids) for reply in watch.result)
+        sheet.require(f"tokens sampled in {precision} at batch {rows}", abs(sampled - rows * tokens), 0)
+        shared = len(pack_forest([reply.context.ids for reply in watch.result]))
+        itemsize = engine.decoder.runtime.dtype.itemsize
+        traffic = Work(engine.decoder.spec).decode_bytes(Rollouts(rows, 1, None, tokens), shared, itemsize)
+        floor = sheet.enter(f"floor, {precision}, batch {rows}", traffic / rate)
+        if precision == default:
+            sheet.line(f"{sheet.record.case}.{rows}", watch.seconds, floor)
+
+    for precision in ("float32", "bfloat16"):
+        engine = Ours.grpo(replace(work, precision=precision), model, conversations).engine
+        for rows in SMALL_BATCHES:
+            decode(engine, precision, rows)
+        del engine
+        gc.collect()
+
+
+def _cache_prompts(engine: Engine, conversations: list[Messages]) -> None:
+    engine.begin(0)
+    engine.sample(conversations, "actor", 1, 1.0)
 
 
 def _time_ours(sheet: Sheet, engine: Engine, conversations: list[Messages], setup: Callable[[], None]) -> float:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -55,12 +55,25 @@ class OurRun:
 def measure(sheet: Sheet, model: str) -> None:
     """Beside TRL with its default generation."""
     conversations, prompt_tokens = prompts(sheet, model)
-    settings: Any = {f"micro-batches of {rows}": (rows, {}) for rows in sorted(sheet.work.trl_rows)}
+    settings = _micro_batches(sheet.work)
     ours, theirs = _beside_trl(sheet, model, conversations, settings)
     sheet.line("step.floor", ours.seconds, rollout_floor(sheet, Pretrained(model).spec, prompt_tokens, update=True))
     peaks = {name: Figure(name, run.peak_bytes) for name, run in theirs.items()}
     sheet.line("step.memory", ours.peak_bytes, peaks.get(f"TRL, {[*settings][-1]}"))
     sheet.line("step.least_memory", ours.peak_bytes, *peaks.values())
+
+
+def measure_bfloat16(sheet: Sheet, model: str) -> None:
+    """On a CPU: both sides in bf16, and ours in fp32 as well."""
+    conversations, fp32 = prompts(sheet, model)[0], replace(sheet.work, precision="float32")
+    sheet.work = replace(sheet.work, precision="bfloat16")
+    ours, _ = _beside_trl(sheet, model, conversations, _micro_batches(fp32))
+    name, wider = f"{OURS}, fp32", isolated(_run_ours, fp32, model, conversations, {})
+    sheet.line("bfloat16.gain", ours.seconds, sheet.enter(name, wider.seconds))
+
+
+def _micro_batches(work: Workload) -> dict[str, tuple[int, dict[str, Any]]]:
+    return {f"micro-batches of {rows}": (rows, {}) for rows in sorted(work.trl_rows)}
 
 
 def measure_fastest(sheet: Sheet, model: str) -> None:
@@ -92,6 +105,7 @@ def _beside_trl(
             import_module("vllm")  # TRL's own error would not name the missing module
         run = isolated(run_trl, work, model, conversations, rows, options)
         sheet.enter(f"TRL, {setting}", min(run.steps))
+        sheet.note(*run.notes)
         return run
 
     theirs = sheet.attempt("TRL", {name: partial(trl, name, *setting) for name, setting in settings.items()})

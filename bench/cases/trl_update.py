@@ -21,8 +21,10 @@ def measure(sheet: Sheet, model: str) -> None:
         return
     from binac_fast.reuse.grpo_trainer import SharedPrefixGRPOTrainer  # TRL is optional
 
-    ours = run(max(work.trl_rows), subclass=SharedPrefixGRPOTrainer)
-    sheet.enter(f"{OURS}, micro-batches of {max(work.trl_rows)}", ours.update)
+    fitting = max(rows for rows in work.trl_rows if f"TRL, micro-batches of {rows}" in theirs)
+    ours = run(fitting, subclass=SharedPrefixGRPOTrainer)
+    sheet.note(*ours.notes)
+    sheet.enter(f"{OURS}, micro-batches of {fitting}", ours.update)
     for name, stock in theirs.items():
         sheet.agree(f"gradient of {name}", *map(torch.as_tensor, (ours.gradient, stock.gradient)), whole_model=True)
     sheet.line("trl.peer", ours.update, *(sheet.enter(name, stock.update) for name, stock in theirs.items()))

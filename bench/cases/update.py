@@ -1,6 +1,7 @@
 """Bi-NAC's update of actor and critic: forward, loss, backward and AdamW, on trees of random tokens."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,8 @@ from bench.peers.losses import liger_logits_loss, plain_loss
 from bench.peers.models import add_liger, flat, load_base, with_adapters
 from bench.peers.peft_update import PeftUpdate
 from bench.sheet import OURS, Figure, Sheet
-from bench.workloads import Trees
+from bench.timing import release_memory
+from bench.workloads import Trees, Workload
 from binac_fast.engine import Engine
 from binac_fast.experience import Example, Reply, Update
 from binac_fast.model.chat import Context
@@ -26,14 +28,38 @@ from binac_kernels import pack_forest
 ROLES = ("actor", "critic")
 
 
+@dataclass(frozen=True)
+class _Result:
+    updates: list[Update]
+    header: Sequence[int]
+    loss: float
+    gradients: dict[str, Tensor]
+    seconds: float
+    reused_seconds: float
+
+
 def measure(sheet: Sheet, model: str) -> None:
-    work, sizes = sheet.work, sheet.work.trees
-    task = Task([Problem("?")], [], random_reward)
+    """One model and one KV cache are loaded at a time."""
+    ours = _scope_reply(sheet, model)
+    release_memory(sheet.work)
+    sheet.line("update.scope", ours.seconds, _scope_all(sheet, model))
+    release_memory(sheet.work)
+    best = _peer(sheet, model, ours)
+    sheet.line("update.peer", ours.seconds, best)
+    sheet.line("update.reused", ours.reused_seconds, best)
+
+
+def _assemble(work: Workload, model: str, scope: str) -> tuple[Ours, dict[str, list[Reply]], list[Update]]:
+    sizes, task = work.trees, Task([Problem("?")], [], random_reward)
     limits = {"max_new_tokens": max(sizes.attempt, sizes.revision), "max_feedback_tokens": sizes.feedback}
-    ours = Ours(work, model, task, method="binac", adapter_scope="reply", **limits)
+    ours = Ours(work, model, task, method="binac", adapter_scope=scope, **limits)
+    replies = _trees(sizes, ours.engine)
+    return ours, replies, _updates(ours.engine, replies)
+
+
+def _scope_reply(sheet: Sheet, model: str) -> _Result:
+    ours, replies, updates = _assemble(sheet.work, model, "reply")
     engine = ours.engine
-    replies = _trees(sizes, engine)
-    updates = _updates(engine, replies)
 
     def roll_out() -> None:
         """One token of each reply leaves the KV that a rollout would."""
@@ -42,34 +68,34 @@ def measure(sheet: Sheet, model: str) -> None:
             engine.sampler.sample([reply.context for reply in replies[role]], engine.adapters[role], 1, 1.0, engine.rng)
         engine.prefill.computed = 0
 
-    apply = partial(_apply, engine, ours, updates)
-    cold = sheet.time(OURS, apply, partial(engine.begin, 0))
+    cold = sheet.time(OURS, partial(_apply, ours, updates), partial(engine.begin, 0))
     gradients = {role: ours.gradient(role) for role in ROLES}
-    reused = sheet.time(f"{OURS}, KV reused", apply, roll_out)
+    reused = sheet.time(f"{OURS}, KV reused", partial(_apply, ours, updates), roll_out)
     sheet.require("context tokens computed again after the rollout", engine.prefill.computed, 0)
     for role in ROLES:
         sheet.agree(f"{role}'s gradient with KV reused", ours.gradient(role), gradients[role], whole_model=True)
     sheet.line("update.floor", cold.seconds, _floor(sheet, engine, replies))
+    return _Result(updates, engine.chat.header, cold.result, gradients, cold.seconds, reused.seconds)
 
-    plain = Engine(engine.decoder, engine.chat, engine.adapters, "all", ours.assembly.budgets)
+
+def _scope_all(sheet: Sheet, model: str) -> Figure:
+    ours, _, updates = _assemble(sheet.work, model, "all")
     name = f"{OURS}, scope all"
-    scope_all = sheet.time(name, partial(_apply, plain, ours, _updates(plain, replies)), partial(plain.begin, 0))
-    sheet.line("update.scope", cold.seconds, Figure(name, scope_all.seconds))
+    return Figure(name, sheet.time(name, partial(_apply, ours, updates), partial(ours.engine.begin, 0)).seconds)
 
+
+def _peer(sheet: Sheet, model: str, ours: _Result) -> Figure | None:
     def check(name: str, result: tuple[float, dict[str, list[Tensor]]]) -> None:
-        sheet.agree(f"loss of {name}", torch.tensor(cold.result), torch.tensor(result[0]), whole_model=True)
+        sheet.agree(f"loss of {name}", torch.tensor(ours.loss), torch.tensor(result[0]), whole_model=True)
         for role in ROLES:
-            sheet.agree(f"{role}'s gradient of {name}", gradients[role], flat(result[1][role]), whole_model=True)
+            sheet.agree(f"{role}'s gradient of {name}", ours.gradients[role], flat(result[1][role]), whole_model=True)
 
-    base = load_base(work, model)
+    work, base = sheet.work, load_base(sheet.work, model)
     if work.cuda:
         add_liger(base)
-    loss = liger_logits_loss if work.table == "gpu" else plain_loss
-    peer = PeftUpdate(with_adapters(base, ROLES, engine.chat.header), loss)
-    settings = {f"micro-batches of {rows}": partial(peer.apply, updates, rows) for rows in work.peft_rows}
-    best = sheet.best("transformers + PEFT" + " + Liger" * (work.table == "gpu"), settings, check)
-    sheet.line("update.peer", cold.seconds, best)
-    sheet.line("update.reused", reused.seconds, best)
+    peer = PeftUpdate(with_adapters(base, ROLES, ours.header), liger_logits_loss if work.table == "gpu" else plain_loss)
+    settings = {f"micro-batches of {rows}": partial(peer.apply, ours.updates, rows) for rows in work.peft_rows}
+    return sheet.best("transformers + PEFT" + " + Liger" * (work.table == "gpu"), settings, check)
 
 
 def _trees(sizes: Trees, engine: Engine) -> dict[str, list[Reply]]:
@@ -105,10 +131,10 @@ def _updates(engine: Engine, replies: dict[str, list[Reply]]) -> list[Update]:
     return updates
 
 
-def _apply(engine: Engine, ours: Ours, updates: list[Update]) -> float:
+def _apply(ours: Ours, updates: list[Update]) -> float:
     loss = 0.0
     for update in updates:
-        loss += engine.backward(update)["loss"] / update.normaliser
+        loss += ours.engine.backward(update)["loss"] / update.normaliser
         ours.optimizers[update.adapter].apply(update.normaliser, 1)
     return loss
 

@@ -23,6 +23,7 @@ class TrlRun:
     replies: list[tuple[Messages, list[int]]] = field(default_factory=list)  # of the first step
     gradient: np.ndarray | None = None  # of the first step
     peak_bytes: int = 0
+    notes: list[str] = field(default_factory=list)
 
     @property
     def update(self) -> float:
@@ -31,8 +32,8 @@ class TrlRun:
 
 
 class _Observer(TrainerCallback):
-    def __init__(self, work: Workload, model: Any) -> None:
-        self.work, self.model, self.run = work, model, TrlRun()
+    def __init__(self, work: Workload, model: Any, run: TrlRun) -> None:
+        self.work, self.model, self.run = work, model, run
 
     def reward(self, prompts: list[Messages], completion_ids: list[list[int]], **_: Any) -> list[Any]:
         self.run.rollouts.append(now(self.work) - self._start)
@@ -66,8 +67,10 @@ def run_trl(
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    sizes, policy = work.rollouts, with_adapters(load_base(work, model), ["actor"])
-    observer, no_token = _Observer(work, policy), [policy.config.vocab_size]
+    sizes, run = work.rollouts, TrlRun()
+    base = load_base(work, model, None if options.get("use_liger_kernel") else run.notes.append)
+    policy = with_adapters(base, ["actor"])
+    observer, no_token = _Observer(work, policy, run), [policy.config.vocab_size]
     endless = {"ignore_eos": True, "stop_token_ids": []} if options.get("use_vllm") else {"eos_token_id": no_token}
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -78,7 +81,7 @@ def run_trl(
             per_device_train_batch_size=rows,
             gradient_accumulation_steps=sizes.rows // rows,
             gradient_checkpointing=False,
-            bf16=work.cuda,
+            bf16=work.precision == "bfloat16",
             use_cpu=not work.cuda,
             learning_rate=LR,
             max_grad_norm=MAX_GRAD_NORM,
@@ -103,5 +106,5 @@ def run_trl(
         trainer.train()
     if policy.is_gradient_checkpointing:
         raise RuntimeError("TRL turned activation checkpointing on")
-    observer.run.peak_bytes = peak_bytes(work.device)
-    return observer.run
+    run.peak_bytes = peak_bytes(work.device)
+    return run

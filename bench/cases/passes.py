@@ -1,0 +1,38 @@
+"""The passes that the ledger counts, timed beside its estimates for this device's measured rates."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from bench.ledger.counts import Rates
+from bench.ledger.ledger import count_ours
+from bench.ledger.passes import Call, Passes, Sizes
+from bench.machine import bandwidth, gemm_rate
+from bench.sheet import OURS, Sheet
+from bench.timing import Stopwatch
+from binac_fast.model.loading import Pretrained
+from binac_fast.model.runtime import Runtime
+from binac_fast.rollout.decode import ROUND
+
+
+def measure(sheet: Sheet, model: str) -> None:
+    work, files = sheet.work, Pretrained(model)
+    sizes, rates = Sizes(work.trees, 2 * work.trees.count), Rates(gemm_rate(sheet), bandwidth(sheet))
+    counts = count_ours(files.spec, sizes)
+    passes = Passes(files.decoder(Runtime.on(work.device, dtype=work.precision)), sizes)
+
+    def decode_round() -> Call:
+        batch = passes.decode(sizes.decode_rows, torch.cuda.graph_pool_handle() if work.cuda else None)
+        return partial(batch.run, np.full((sizes.decode_rows, ROUND), 0.5, np.float32), ROUND)
+
+    def time(name: str, prepare: Callable[[], Call], passes_a_call: int = 1) -> None:
+        ready: list[Call] = []
+        watch = Stopwatch(work, lambda: ready[-1](), lambda: (ready.clear(), ready.append(prepare()))).start().repeat()
+        seconds = sheet.enter(f"{OURS}, {name}", watch.seconds / passes_a_call).value
+        sheet.line(f"ledger.{name}", seconds, sheet.enter(f"estimate, {name}", counts[name].estimate(rates)))
+
+    time("decode", decode_round, ROUND)
+    time("prefill", passes.prefill)
+    time("update", passes.update)
