@@ -30,6 +30,12 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 -mavx2 -mfma)
   add_kernels(avx512 -mavx512f -mfma)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)  # since GCC 10 and Clang 9
+  if(HAS_AVX512_BF16)
+    add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+    target_compile_definitions(_native PRIVATE HAS_AVX512_BF16)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION binac_kernels)

@@ -81,7 +81,7 @@ class AttentionTask {
   void run() const {
     std::memset(vectors, 0, floats(in, team) * sizeof(float));
     for_queries([&](int64_t query, int64_t row, int64_t head) {
-      const float* q = in.q.at(row, head);
+      const Pointer q = in.q.at(row, head);
       for_vectors(in.q.size, [&](int64_t d, int count) { store(at(vectors, d / kLanes, query), load(q + d, count)); });
     });
     for_squares(in.k, [&](Vec(&keys)[kLanes], float* q, float* dots, int64_t count) {
@@ -94,7 +94,7 @@ class AttentionTask {
       add_products(values, weights, sums, count);
     });
     for_queries([&](int64_t query, int64_t row, int64_t head) {
-      float* out = in.out + (row * in.q.heads + head) * in.q.size;
+      const Pointer out = in.out + (row * in.q.heads + head) * in.q.size;
       for_vectors(in.q.size, [&](int64_t d, int count) { store(out + d, load(at(vectors, d / kLanes, query)), count); });
     });
   }
@@ -124,7 +124,7 @@ class AttentionTask {
         Vec square[kLanes];
         UNROLL for (int j = 0; j < kLanes; ++j) {
           square[j] = load(cache.at(segment.slots[j], kv_head) + d, count);
-          if (d % kLineFloats == 0) prefetch(cache.at(later.slots[j], kv_head) + d);
+          if (d % kLineFloats == 0) prefetch((cache.at(later.slots[j], kv_head) + d).address);
         }
         body(square, at(vectors, d / kLanes, query), at(scores, segment.block, query), segment.rows.size() * group);
       });

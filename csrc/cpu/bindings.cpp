@@ -19,6 +19,10 @@ std::vector<std::pair<std::string, const Kernels*>> supported() {
   std::vector<std::pair<std::string, const Kernels*>> result;
 #ifdef __x86_64__
   __builtin_cpu_init();
+#ifdef HAS_AVX512_BF16
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
+    result.emplace_back("avx512_bf16", &avx512_bf16_kernels);
+#endif
   if (__builtin_cpu_supports("avx512f")) result.emplace_back("avx512", &avx512_kernels);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) result.emplace_back("avx2", &avx2_kernels);
 #endif
@@ -48,12 +52,25 @@ void launch(Kernel kernel, const Arguments&... arguments) {
   kernel(arguments..., threads);
 }
 
-Tensor floats(nb::handle tensor, const char* name, const Shape& shape) {
-  return Tensor(tensor, name, torch().float32, shape).with_dense_rows();
+Tensor dense(nb::handle tensor, const char* name, nb::handle dtype, const Shape& shape) {
+  return Tensor(tensor, name, dtype, shape).with_dense_rows();
 }
 
-Tensor float_rows(nb::handle tensor, const char* name) {
-  return Tensor(tensor, name, torch().float32).with_even_rows();
+Tensor floats(nb::handle tensor, const char* name, const Shape& shape) {
+  return dense(tensor, name, torch().float32, shape);
+}
+
+// These three take fp32 or bf16.
+Tensor numbers(nb::handle tensor, const char* name, const Shape& shape) {
+  return dense(tensor, name, float_type(tensor), shape);
+}
+
+Tensor number_rows(nb::handle tensor, const char* name) {
+  return Tensor(tensor, name, float_type(tensor)).with_even_rows();
+}
+
+Tensor operand(nb::handle tensor, const char* name, const Shape& shape) {
+  return Tensor(tensor, name, float_type(tensor), shape).with_dense_lines();
 }
 
 float checked_softcap(std::optional<float> softcap) {
@@ -73,7 +90,7 @@ bool exact_in_bf16(Matrix weight) {
   for (int64_t i = 0; i < weight.rows && !(seen & 0xffff); ++i)
     for (int64_t j = 0; j < weight.cols; ++j) {
       uint32_t bits;
-      std::memcpy(&bits, weight.at(i, j), sizeof bits);
+      std::memcpy(&bits, weight.at(i, j).address, sizeof bits);
       seen |= bits;
     }
   return !(seen & 0xffff);
@@ -81,34 +98,42 @@ bool exact_in_bf16(Matrix weight) {
 
 // The weight gives the outputs from `first` on.
 PackedWeight pack_weight(nb::handle tensor, int64_t first) {
-  const bool bf16 = nb::getattr(tensor, torch().dtype, nb::none()).is(torch().bfloat16);
-  const Tensor weight(tensor, "weight", bf16 ? torch().bfloat16 : torch().float32, {kAny, kAny});
+  const Tensor weight = operand(tensor, "weight", {kAny, kAny});
   require(weight.size() > 0, "weight must not be empty");
   const Kernels* kernels = active;
-  Packed layout{nullptr, weight.shape[1], first + weight.shape[0], first, bf16 || exact_in_bf16(weight.matrix())};
+  const bool bf16 = weight.bf16() || exact_in_bf16(weight.matrix());
+  Packed layout{nullptr, weight.shape[1], first + weight.shape[0], first, bf16};
   const Tensor storage = Tensor::empty({kernels->packed_floats(layout)});
   layout.data = storage.data();
-  if (bf16) launch(kernels->pack_bf16, weight.matrix<const uint16_t>().transposed(), layout);
-  else launch(kernels->pack, weight.matrix().transposed(), layout);
+  launch(kernels->pack, weight.matrix().transposed(), layout);
   return {kernels, layout, storage.object};
+}
+
+nb::handle checked_type(nb::handle dtype) {
+  require(dtype.is(torch().float32) || dtype.is(torch().bfloat16), "dtype must be torch.float32 or torch.bfloat16");
+  return dtype;
 }
 
 struct PackedLora {
   PackedWeight down;
+  bool bf16;
   std::vector<Packed> ups;
   std::vector<nb::object> storages;
 };
 
-PackedLora pack_lora(nb::handle a, nb::handle b, const Shape& splits, double scale) {
+PackedLora pack_lora(nb::handle a, nb::handle b, const Shape& splits, double scale, nb::handle dtype) {
   require(!splits.empty(), "splits must not be empty");
   const Tensor up(b, "b", torch().float32, {kAny, kAny});
   const Tensor down(a, "a", torch().float32, {int64_t(splits.size()) * up.shape[1], kAny});
-  const nb::object scaled = b.attr("detach")() * nb::float_(scale);
-  PackedLora lora{pack_weight(a, 0), {}, {}};
+  const nb::object scaled = (b.attr("detach")() * nb::float_(scale)).attr("to")(checked_type(dtype));
+  PackedLora lora{pack_weight(a.attr("detach")().attr("to")(dtype), 0), dtype.is(torch().bfloat16), {}, {}};
   int64_t first = 0;
   for (int64_t size : splits) {
     require(size > 0 && size <= up.shape[0] - first, "splits must be positive and add up to the rows of b");
-    const PackedWeight part = pack_weight(scaled.attr("narrow")(0, first, size), first);
+    const int64_t zeros = first % kWidestPanel;
+    nb::object rows = scaled.attr("narrow")(0, first, size);
+    if (zeros) rows = torch().module.attr("constant_pad_nd")(rows, nb::make_tuple(0, 0, zeros, 0));
+    const PackedWeight part = pack_weight(rows, first - zeros);
     lora.ups.push_back(part.layout);
     lora.storages.push_back(part.storage);
     first += size;
@@ -117,42 +142,62 @@ PackedLora pack_lora(nb::handle a, nb::handle b, const Shape& splits, double sca
   return lora;
 }
 
-nb::object linear(nb::handle x_in, const PackedWeight& weight, nb::handle bias_in, const PackedLora* lora) {
+Lora checked_lora(const PackedLora* lora, const PackedWeight& weight, bool bf16) {
+  require(lora, "lora must not hold None");
+  require(lora->down.layout.depth == weight.layout.depth && lora->ups.back().cols == weight.layout.cols,
+          "lora must have the weight's input and output sizes");
+  require(lora->down.kernels == weight.kernels, "lora and the weight must be packed for one instruction set");
+  require(lora->bf16 || !bf16, "lora must be packed in bfloat16, since x is");
+  return {lora->down.layout, lora->ups.data(), int64_t(lora->ups.size())};
+}
+
+std::optional<Tensor> checked_choices(nb::handle choices_in, int64_t rows, int64_t loras) {
+  if (choices_in.is_none()) return require(loras <= 1, "several adapters need choices"), std::nullopt;
+  const Tensor choices = dense(choices_in, "choices", torch().int32, {rows});
+  const int32_t* first = choices.data<int32_t>();
+  require(std::all_of(first, first + rows, [=](int32_t choice) { return choice >= -1 && choice < loras; }),
+          "choices must be -1 or the index of an adapter");
+  return choices;
+}
+
+// The output, and the low-rank product if it is kept.
+nb::tuple linear(nb::handle x_in, const PackedWeight& weight, nb::handle bias_in,
+                 const std::vector<const PackedLora*>& packed, nb::handle choices_in, nb::handle dtype, bool keep_low) {
   const Packed& layout = weight.layout;
-  const Tensor x(x_in, "x", torch().float32, {kAny, layout.depth});
-  std::optional<Tensor> bias;
+  const Tensor x = operand(x_in, "x", {kAny, layout.depth});
+  std::optional<Tensor> bias, low;
   if (!bias_in.is_none()) bias = floats(bias_in, "bias", {layout.cols});
-  Lora adapter{};
-  if (lora) {
-    require(lora->down.layout.depth == layout.depth && lora->ups.back().cols == layout.cols,
-            "lora must have the weight's input and output sizes");
-    require(lora->down.kernels == weight.kernels, "lora and the weight must be packed for one instruction set");
-    adapter = {lora->down.layout, lora->ups.data(), int64_t(lora->ups.size())};
-  }
-  const Tensor out = Tensor::empty({x.shape[0], layout.cols});
-  launch(weight.kernels->linear, x.matrix(), layout, bias ? bias->data() : nullptr, lora ? &adapter : nullptr,
-         out.matrix<float>());
-  return out.object;
+  std::vector<Lora> loras;
+  for (const PackedLora* lora : packed) loras.push_back(checked_lora(lora, weight, x.bf16()));
+  const std::optional<Tensor> choices = checked_choices(choices_in, x.shape[0], loras.size());
+  require(!keep_low || (loras.size() == 1 && !choices), "the low-rank product needs one adapter for all rows");
+  if (keep_low) low = Tensor::empty({x.shape[0], loras[0].down.cols}, x.dtype);
+  const Tensor out = Tensor::empty({x.shape[0], layout.cols}, dtype.is_none() ? x.dtype : checked_type(dtype));
+  launch(weight.kernels->linear,
+         Linear{x.matrix(), layout, bias ? bias->data() : nullptr, loras.data(), int64_t(loras.size()),
+                choices ? choices->data<int32_t>() : nullptr, out.matrix(), low ? low->matrix() : Matrix{}});
+  return nb::make_tuple(out.object, low ? low->object : nb::none());
 }
 
 bool may_overlap(Matrix a, Matrix b) {
   if (!(a.rows && a.cols && b.rows && b.cols)) return false;
-  return a.data <= b.at(b.rows - 1, b.cols - 1) && b.data <= a.at(a.rows - 1, a.cols - 1);
+  const auto end = [](Matrix x) { return (x.at(x.rows - 1, x.cols - 1) + 1).address; };
+  return a.data.address < end(b) && b.data.address < end(a);
 }
 
-bool has_dense_rows(Output out) {
+bool has_dense_rows(Matrix out) {
   return (out.cols == 1 || out.col_stride == 1) && (out.rows == 1 || out.row_stride >= out.cols);
 }
 
 nb::object matmul(nb::handle a_in, nb::handle b_in, nb::handle out_in, bool accumulate) {
-  const Tensor a(a_in, "a", torch().float32, {kAny, kAny}), b(b_in, "b", torch().float32, {a.shape[1], kAny});
+  const Tensor a = operand(a_in, "a", {kAny, kAny}), b = operand(b_in, "b", {a.shape[1], kAny});
   require(!accumulate || !out_in.is_none(), "accumulate needs out");
   const Shape shape{a.shape[0], b.shape[1]};
   const Tensor out = out_in.is_none() ? Tensor::empty(shape) : Tensor(out_in, "out", torch().float32, shape);
   if (out.size() == 0) return out.object;
   require(!may_overlap(out.matrix(), a.matrix()) && !may_overlap(out.matrix(), b.matrix()),
           "out must not overlap a or b");
-  const Output to = out.matrix<float>();
+  const Matrix to = out.matrix();
   if (has_dense_rows(to)) {
     launch(active->matmul, a.matrix(), b.matrix(), to, accumulate);
   } else {
@@ -177,29 +222,29 @@ void check_slots(const Attention& in) {
 nb::object decode_attention(nb::handle q_in, nb::handle k_in, nb::handle v_in, nb::handle table_in,
                             nb::handle lengths_in, float scale, std::optional<float> softcap,
                             std::optional<int64_t> window) {
-  const Tensor q = floats(q_in, "q", {kAny, kAny, kAny});
-  const Tensor k = floats(k_in, "k_cache", {kAny, kAny, q.shape[2]}), v = floats(v_in, "v_cache", k.shape);
-  const Tensor table = Tensor(table_in, "table", torch().int32, {q.shape[0], kAny}).with_dense_rows();
-  const Tensor lengths = Tensor(lengths_in, "lengths", torch().int32, {q.shape[0]}).with_dense_rows();
+  const Tensor q = numbers(q_in, "q", {kAny, kAny, kAny});
+  const Tensor k = numbers(k_in, "k_cache", {kAny, kAny, q.shape[2]}), v = dense(v_in, "v_cache", k.dtype, k.shape);
+  const Tensor table = dense(table_in, "table", torch().int32, {q.shape[0], kAny});
+  const Tensor lengths = dense(lengths_in, "lengths", torch().int32, {q.shape[0]});
   require(k.shape[1] > 0 && q.shape[1] % k.shape[1] == 0, "query heads must be a multiple of the cache's heads");
   require(!window || *window > 0, "window must be positive");
-  const Tensor out = Tensor::empty(q.shape);
+  const Tensor out = Tensor::empty(q.shape, q.dtype);
   const Attention in{q.heads(),
                      k.heads(),
                      v.heads(),
-                     table.matrix<const int32_t>(),
+                     table.strided<int32_t>(),
                      lengths.data<int32_t>(),
                      window.value_or(INT64_MAX),
                      scale,
                      checked_softcap(softcap),
-                     out.data()};
+                     out.pointer()};
   check_slots(in);
   launch(active->decode_attention, in);
   return out.object;
 }
 
 Tensor table_of(nb::handle layout, const char* name, const Shape& shape) {
-  return Tensor(nb::object(layout.attr(name)), name, torch().int32, shape).with_dense_rows();
+  return dense(nb::object(layout.attr(name)), name, torch().int32, shape);
 }
 
 void check_tiles(const TreeAttention& in) {
@@ -235,12 +280,12 @@ struct TreeArguments {
 
   TreeArguments(nb::handle q_in, nb::handle k_in, nb::handle v_in, nb::handle context, nb::handle layout, float scale,
                 std::optional<float> softcap, std::optional<int64_t> window)
-      : q(floats(q_in, "q", {kAny, kAny, kAny})),
-        k(floats(k_in, "k", {q.shape[0], kAny, q.shape[2]})),
-        v(floats(v_in, "v", k.shape)),
+      : q(numbers(q_in, "q", {kAny, kAny, kAny})),
+        k(dense(k_in, "k", q.dtype, {q.shape[0], kAny, q.shape[2]})),
+        v(dense(v_in, "v", q.dtype, k.shape)),
         k_cache(context.is_none() ? Tensor::empty({0, k.shape[1], k.shape[2]})
-                                  : floats(nb::object(context[0]), "k_cache", {kAny, k.shape[1], k.shape[2]})),
-        v_cache(context.is_none() ? k_cache : floats(nb::object(context[1]), "v_cache", k_cache.shape)),
+                                  : dense(nb::object(context[0]), "k_cache", q.dtype, {kAny, k.shape[1], k.shape[2]})),
+        v_cache(context.is_none() ? k_cache : dense(nb::object(context[1]), "v_cache", q.dtype, k_cache.shape)),
         positions(table_of(layout, "positions", {q.shape[0]})),
         ends(table_of(layout, "ends", positions.shape)),
         path_starts(table_of(layout, "path_starts", positions.shape)),
@@ -259,7 +304,7 @@ struct TreeArguments {
           path_starts.data<int32_t>(),
           path_addresses.data<int32_t>(),
           path_ends.data<int32_t>(),
-          tiles.matrix<const int32_t>(),
+          tiles.strided<int32_t>(),
           int32_t(std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX)),
           scale,
           checked_softcap(softcap)};
@@ -271,8 +316,9 @@ struct TreeArguments {
 nb::tuple tree_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle context, nb::handle layout, float scale,
                          std::optional<float> softcap, std::optional<int64_t> window) {
   const TreeArguments tree(q, k, v, context, layout, scale, softcap, window);
-  const Tensor out = Tensor::empty(tree.q.shape), lse = Tensor::empty({tree.q.shape[0], tree.q.shape[1]});
-  launch(active->tree_attention, tree.in, out.data(), lse.data());
+  const Tensor out = Tensor::empty(tree.q.shape, tree.q.dtype);
+  const Tensor lse = Tensor::empty({tree.q.shape[0], tree.q.shape[1]});
+  launch(active->tree_attention, tree.in, out.pointer(), lse.data());
   return nb::make_tuple(out.object, lse.object);
 }
 
@@ -281,47 +327,82 @@ nb::tuple tree_attention_backward(nb::handle d_out_in, nb::handle out_in, nb::ha
                                   std::optional<float> softcap, std::optional<int64_t> window) {
   const TreeArguments tree(q, k, v, context, layout, scale, softcap, window);
   const Shape& shape = tree.q.shape;
-  const Tensor d_out = floats(d_out_in, "d_out", shape), out = floats(out_in, "out", shape);
+  const nb::handle dtype = tree.q.dtype;
+  const Tensor d_out = dense(d_out_in, "d_out", dtype, shape), out = dense(out_in, "out", dtype, shape);
   const Tensor lse = floats(lse_in, "lse", {shape[0], shape[1]});
-  const Tensor dq = Tensor::empty(shape), dk = Tensor::empty(tree.k.shape), dv = Tensor::empty(tree.k.shape);
+  const Tensor dq = Tensor::empty(shape, dtype);
+  const Tensor dk = Tensor::empty(tree.k.shape, dtype), dv = Tensor::empty(tree.k.shape, dtype);
   launch(active->tree_attention_backward, tree.in,
-         TreeGradients{d_out.heads(), out.heads(), lse.matrix(), dq.data(), dk.data(), dv.data()});
+         TreeGradients{d_out.heads(), out.heads(), lse.strided<float>(), dq.pointer(), dk.pointer(), dv.pointer()});
   return nb::make_tuple(dq.object, dk.object, dv.object);
 }
 
-nb::tuple sample(nb::handle logits_in, nb::handle uniform_in, float temperature, std::optional<float> softcap) {
+// From one number, or a tensor with one for each row.
+std::vector<float> temperatures_of(nb::handle temperature, int64_t rows) {
+  const auto checked = [](float value) {
+    return require(std::isfinite(value) && value >= 0, "temperature must be finite and not negative"), value;
+  };
+  const bool one = !nb::isinstance(temperature, torch().tensor) || nb::cast<int>(temperature.attr("ndim")) == 0;
+  if (float value; one && nb::try_cast(temperature, value)) return std::vector<float>(rows, checked(value));
+  const Tensor each = floats(temperature, "temperature", {rows});
+  std::for_each(each.data(), each.data() + rows, checked);
+  return {each.data(), each.data() + rows};
+}
+
+nb::tuple sample(nb::handle logits_in, nb::handle uniform_in, nb::handle temperature,
+                 std::optional<float> softcap) {
   const Tensor logits = floats(logits_in, "logits", {kAny, kAny});
   const Tensor uniform = floats(uniform_in, "uniform", {logits.shape[0]});
   require(logits.shape[1] > 0, "logits must have a column");
-  require(std::isfinite(temperature) && temperature >= 0, "temperature must be finite and not negative");
+  const std::vector<float> temperatures = temperatures_of(temperature, logits.shape[0]);
   require(std::all_of(uniform.data(), uniform.data() + uniform.size(), [](float u) { return u >= 0 && u <= 1; }),
           "uniform must lie between 0 and 1");
   const Tensor tokens = Tensor::empty(uniform.shape, torch().int64), logp = Tensor::empty(uniform.shape);
-  launch(active->sample, Sampling{logits.matrix(), uniform.data(), temperature, checked_softcap(softcap),
+  launch(active->sample, Sampling{logits.strided<float>(), uniform.data(), temperatures.data(), checked_softcap(softcap),
                                   tokens.data<int64_t>(), logp.data()});
   return nb::make_tuple(tokens.object, logp.object);
 }
 
+// A matrix that a kernel writes in place, so that a copy would not do.
+Matrix writable(nb::handle tensor, const char* name, nb::handle dtype, const Shape& shape) {
+  const Matrix matrix = Tensor(tensor, name, dtype, shape).matrix();
+  if (matrix.rows && matrix.cols && !has_dense_rows(matrix))
+    throw std::invalid_argument(std::string(name) + " must have contiguous, separate rows");
+  return matrix;
+}
+
+void absorb(nb::handle logits_in, nb::handle columns_in, nb::handle softmax, nb::handle mix, nb::handle total,
+            float temperature, std::optional<float> softcap) {
+  const Matrix logits = writable(logits_in, "logits", torch().float32, {kAny, kAny});
+  const Tensor columns = dense(columns_in, "columns", torch().int64, {logits.rows});
+  launch(active->absorb,
+         Absorb{logits, columns.data<int64_t>(), writable(softmax, "softmax", torch().float32, {5, logits.rows}),
+                mix.is_none() ? Matrix{} : writable(mix, "mix", float_type(mix), {logits.rows, logits.cols}),
+                total.is_none() ? Matrix{} : writable(total, "total", torch().float32, {logits.rows, kAny}),
+                temperature, checked_softcap(softcap)});
+}
+
 nb::object rotary(nb::handle x_in, nb::handle cos_in, nb::handle sin_in) {
-  const Tensor x = floats(x_in, "x", {kAny, kAny, kAny});
+  const Tensor x = numbers(x_in, "x", {kAny, kAny, kAny});
   require(x.shape[2] % 2 == 0, "the head size must be even");
   const Tensor cos = floats(cos_in, "cos", {x.shape[0], x.shape[2] / 2}), sin = floats(sin_in, "sin", cos.shape);
-  const Tensor out = Tensor::empty(x.shape);
-  launch(active->rotary, x.heads(), cos.matrix(), sin.matrix(), out.data());
+  const Tensor out = Tensor::empty(x.shape, x.dtype);
+  launch(active->rotary, x.heads(), cos.strided<float>(), sin.strided<float>(), out.pointer());
   return out.object;
 }
 
 nb::object rms_norm(nb::handle x_in, nb::handle weight_in, float eps, float offset) {
-  const Tensor x = float_rows(x_in, "x"), weight = floats(weight_in, "weight", {x.shape.back()});
-  const Tensor out = Tensor::empty(x.shape);
-  launch(active->rms_norm, Norm{x.rows(), weight.data(), eps, offset}, out.data());
+  const Tensor x = number_rows(x_in, "x"), weight = numbers(weight_in, "weight", {x.shape.back()});
+  const Tensor out = Tensor::empty(x.shape, x.dtype);
+  launch(active->rms_norm, Norm{x.rows(), weight.pointer(), eps, offset}, out.pointer());
   return out.object;
 }
 
 nb::object rms_norm_backward(nb::handle grad_in, nb::handle x_in, nb::handle weight_in, float eps, float offset) {
-  const Tensor x = float_rows(x_in, "x"), weight = floats(weight_in, "weight", {x.shape.back()});
-  const Tensor grad = Tensor(grad_in, "grad", torch().float32, x.shape).with_even_rows(), out = Tensor::empty(x.shape);
-  launch(active->rms_norm_backward, Norm{x.rows(), weight.data(), eps, offset}, grad.rows(), out.data());
+  const Tensor x = number_rows(x_in, "x"), weight = numbers(weight_in, "weight", {x.shape.back()});
+  const Tensor grad = Tensor(grad_in, "grad", x.dtype, x.shape).with_even_rows();
+  const Tensor out = Tensor::empty(x.shape, x.dtype);
+  launch(active->rms_norm_backward, Norm{x.rows(), weight.pointer(), eps, offset}, grad.rows(), out.pointer());
   return out.object;
 }
 
@@ -338,16 +419,17 @@ Shape gated_shape(Shape shape) {
 }
 
 nb::object gated(nb::handle gate_up_in, const std::string& kind) {
-  const Tensor gate_up = float_rows(gate_up_in, "gate_up"), out = Tensor::empty(gated_shape(gate_up.shape));
-  launch(active->gated, gate_up.rows(), activation(kind), out.data());
+  const Tensor gate_up = number_rows(gate_up_in, "gate_up");
+  const Tensor out = Tensor::empty(gated_shape(gate_up.shape), gate_up.dtype);
+  launch(active->gated, gate_up.rows(), activation(kind), out.pointer());
   return out.object;
 }
 
 nb::object gated_backward(nb::handle grad_in, nb::handle gate_up_in, const std::string& kind) {
-  const Tensor gate_up = float_rows(gate_up_in, "gate_up");
-  const Tensor grad = Tensor(grad_in, "grad", torch().float32, gated_shape(gate_up.shape)).with_even_rows();
-  const Tensor out = Tensor::empty(gate_up.shape);
-  launch(active->gated_backward, gate_up.rows(), grad.rows(), activation(kind), out.data());
+  const Tensor gate_up = number_rows(gate_up_in, "gate_up");
+  const Tensor grad = Tensor(grad_in, "grad", gate_up.dtype, gated_shape(gate_up.shape)).with_even_rows();
+  const Tensor out = Tensor::empty(gate_up.shape, gate_up.dtype);
+  launch(active->gated_backward, gate_up.rows(), grad.rows(), activation(kind), out.pointer());
   return out.object;
 }
 
@@ -362,9 +444,11 @@ void bind_cpu(nb::module_& module) {
   nb::class_<PackedLora>(module, "PackedLora");
   module.def("instruction_sets", &instruction_sets);
   module.def("use_instruction_set", &use_instruction_set);
+  module.def("has_bfloat16", [] { return active->dot_pairs; });
   module.def("pack_weight", [](nb::handle weight) { return pack_weight(weight, 0); });
   module.def("pack_lora", &pack_lora);
-  module.def("linear", &linear, "x"_a, "packed"_a, "bias"_a.none(), "lora"_a.none());
+  module.def("linear", &linear, "x"_a, "packed"_a, "bias"_a.none(), "loras"_a, "choices"_a.none(),
+             "dtype"_a.none(), "keep_low"_a);
   module.def("matmul", &matmul, "a"_a, "b"_a, "out"_a.none(), "accumulate"_a);
   module.def("decode_attention", &decode_attention, "q"_a, "k_cache"_a, "v_cache"_a, "table"_a, "lengths"_a, "scale"_a,
              "softcap"_a.none(), "window"_a.none());
@@ -373,6 +457,8 @@ void bind_cpu(nb::module_& module) {
   module.def("tree_attention_backward", &tree_attention_backward, "d_out"_a, "out"_a, "lse"_a, "q"_a, "k"_a, "v"_a,
              "context"_a.none(), "layout"_a, "scale"_a, "softcap"_a.none(), "window"_a.none());
   module.def("sample", &sample, "logits"_a, "uniform"_a, "temperature"_a, "softcap"_a.none());
+  module.def("absorb", &absorb, "logits"_a, "columns"_a, "softmax"_a, "mix"_a.none(), "total"_a.none(), "temperature"_a,
+             "softcap"_a.none());
   module.def("rotary", &rotary);
   module.def("rms_norm", &rms_norm);
   module.def("rms_norm_backward", &rms_norm_backward);

@@ -7,118 +7,11 @@
 #include "pack.h"
 #include "parallel.h"
 #include "simd.h"
+#include "tile.h"
 
 namespace {
 
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;     // two sums a row fill three quarters of the registers
-constexpr int kStride = kMaxDepth + kLineFloats;     // of copied rows: a constant costs the tile kernel no registers
 constexpr int kLinearRows = 192, kMatmulRows = 528;  // matmul copies each panel too, and spreads that over more rows
-
-enum class Layout { bf16, fp32, narrow };  // narrow: fp32, one vector wide
-
-// Memory that a tile prefetches as it goes.
-struct Ahead {
-  const char* start;
-  int64_t step;  // bytes for each step of depth
-};
-
-// out = addend + a @ panel
-struct Tile {
-  const float *a, *panel;
-  int64_t depth, cols;
-  float* out;
-  int64_t out_stride;
-  const float* addend;  // may be null
-  int64_t addend_stride;
-  Ahead ahead;
-};
-
-template <int Rows, Layout layout>
-void multiply_tile(const Tile& tile) {
-  constexpr int kVectors = layout == Layout::narrow ? 1 : 2;
-  Vec sums[Rows][kVectors];
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = Vec{};
-      prefetch(tile.out + r * tile.out_stride + v * kLanes);
-    }
-
-  const float* panel = tile.panel;
-  const char* ahead = tile.ahead.start;
-  for (const float *a = tile.a, *end = a + tile.depth; a != end; ++a, ahead += tile.ahead.step) {
-    Vec b[2];
-    prefetch(ahead);
-    if constexpr (layout == Layout::bf16) {
-      const Bits pairs = Bits(load(panel));
-      b[0] = Vec(pairs << 16), b[1] = Vec(pairs & 0xffff0000);
-      panel += kLanes;
-    } else {
-      if constexpr (kVectors * kLanes > kLineFloats) prefetch(ahead + 64);
-      UNROLL for (int v = 0; v < kVectors; ++v, panel += kLanes) b[v] = load(panel);
-    }
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(splat(a[r * kStride]), b[v], sums[r][v]);
-  }
-
-  const Tile t = tile;  // the stores below could alias the original
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    const int64_t count = t.cols - v * kLanes;
-    if (count <= 0) break;
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec addend = t.addend ? load(t.addend + r * t.addend_stride + v * kLanes, count) : Vec{};
-      store(t.out + r * t.out_stride + v * kLanes, sums[r][v] + addend, count);
-    }
-  }
-}
-
-template <Layout layout, int... I>
-void multiply_tile(int64_t rows, const Tile& tile, std::integer_sequence<int, I...>) {
-  static constexpr void (*kByRows[])(const Tile&) = {multiply_tile<I + 1, layout>...};
-  kByRows[rows - 1](tile);
-}
-
-// Where a product goes, and what it is added to: nothing (null), a bias (row_stride 0) or the output itself.
-struct Target {
-  Output out;
-  const float* addend;
-  int64_t addend_stride;
-
-  static Target onto(Output out) { return {out, out.data, out.row_stride}; }
-  Target for_block(Range depth) const { return depth.begin == 0 ? *this : onto(out); }
-};
-
-// All rows of the target times one panel. ahead(tile, tiles, the tile's end row) says what each tile prefetches.
-template <class NextAhead>
-void multiply_panel(const float* a, const float* panel, bool bf16, int64_t depth, int64_t col, const Target& to,
-                    NextAhead ahead) {
-  constexpr std::make_integer_sequence<int, kTileRows> kHeights;
-  const int tiles = ceil_div(to.out.rows, kTileRows), least = to.out.rows / tiles, taller = to.out.rows % tiles;
-  const int64_t cols = to.out.cols - col;
-  for (int i = 0, row = 0; i < tiles; ++i) {
-    const int height = least + (i < taller);
-    const float* addend = to.addend ? to.addend + row * to.addend_stride + col : nullptr;
-    const Tile tile{a + row * kStride, panel, depth, cols, to.out.at(row, col), to.out.row_stride,
-                    addend, to.addend_stride, ahead(i, tiles, row + height)};
-    if (bf16) multiply_tile<Layout::bf16>(height, tile, kHeights);
-    else if (cols > kLanes) multiply_tile<Layout::fp32>(height, tile, kHeights);
-    else multiply_tile<Layout::narrow>(height, tile, kHeights);
-    row += height;
-  }
-}
-
-// A panel's tiles share the prefetching of a later one: the next, unless panels are so shallow that it would come
-// too late. `after` is what the caller will need after the last.
-void multiply_packed(const float* a, const Packed& b, Range depth, Range panels, Span after, const Target& to) {
-  const int64_t steps = ceil_div(to.out.rows, kTileRows) * depth.size(), lead = ceil_div(96, depth.size());
-  for (int64_t p = panels.begin; p < panels.end; ++p) {
-    const Span later = p + lead < panels.end ? panel_at(b, depth, p + lead) : after;
-    const int64_t step = std::min<int64_t>(ceil_div(later.size * sizeof(float), steps), 128);
-    const auto ahead = [&](int tile, int, int) {
-      return Ahead{reinterpret_cast<const char*>(later.data) + tile * step * depth.size(), step};
-    };
-    multiply_panel(a, panel_at(b, depth, p).data, b.bf16, depth.size(), p * kPanel, to.for_block(depth), ahead);
-  }
-}
 
 // Threads as a grid over the output's rows and panels.
 struct Grid {
@@ -127,7 +20,7 @@ struct Grid {
 
   // Minimises a thread's work. Fetching a row of `a` costs as much as a panel's arithmetic on it, and fetching a
   // panel as much as `panel_cost` rows' arithmetic.
-  Grid(Output out, int64_t depth, int64_t panel_cost, int most_threads)
+  Grid(Matrix out, int64_t depth, int64_t panel_cost, int most_threads)
       : rows(out.rows),
         panels(ceil_div(out.cols, kPanel)),
         threads(threads_for((rows + panel_cost) * panels * depth, most_threads)) {
@@ -148,75 +41,193 @@ struct Grid {
   }
 };
 
-void add_lora(const Lora& lora, Output hidden, Range panels, Output out, float* a) {
-  const int64_t rank = hidden.cols / lora.parts;
-  for (int64_t part = 0; part < lora.parts; ++part) {
-    const Packed& up = lora.ups[part];
-    const Range mine = panels.within(stored_panels(up));
-    if (mine.size() <= 0) continue;
-    for_depth_blocks(rank, [&](Range depth) {
-      copy(Matrix{hidden.at(0, part * rank + depth.begin), out.rows, depth.size(), hidden.row_stride, 1}, a, kStride);
-      multiply_packed(a, up, depth, mine, {a, 0}, Target::onto(out.block(0, 0, out.rows, up.cols)));
-    });
-  }
+// The panel's tiles share the prefetching of a later one.
+void multiply_packed(Left a, const Panel& b, const Panel& later, const Target& to) {
+  const int64_t steps = ceil_div(to.out.rows, kTileRows) * b.words;
+  const int64_t step = std::min<int64_t>(ceil_div(later.floats() * sizeof(float), steps), b.vectors * sizeof(Vec));
+  multiply_panel(a, b, to, [&](int tile, int, int) {
+    return Ahead{reinterpret_cast<const char*>(later.data) + tile * step * b.words, step};
+  });
 }
 
-// Threads that share rows each compute their LoRA projection: it is a panel or two, and saves them a barrier.
-void linear(Matrix x, const Packed& weight, const float* bias, const Lora* lora, Output out, int threads) {
-  const Grid grid(out, x.cols, 16, threads);
-  const int64_t hidden_cols = lora ? lora->down.cols : 0, hidden_stride = round_up(hidden_cols, kLineFloats);
-  const int64_t own_floats = kLinearRows * (kStride + hidden_stride);
-  float* const memory = scratch(grid.threads * own_floats);
-  grid.run(kLinearRows, [&](Range rows, Range panels, int thread) {
-    float* const a = memory + thread * own_floats;
-    const Output block = out.block(rows.begin, 0, rows.size(), out.cols);
-    const Output hidden{a + kLinearRows * kStride, rows.size(), hidden_cols, hidden_stride, 1};
-    for_depth_blocks(x.cols, [&](Range depth) {
-      const Range next{depth.end, std::min(depth.end + depth.size(), x.cols)};
-      const Span after = next.size() ? panel_at(weight, next, panels.begin) : Span{a, 0};
-      copy(x.block(rows.begin, depth.begin, rows.size(), depth.size()), a, kStride);
-      multiply_packed(a, weight, depth, panels, lora ? panel_at(lora->down, depth, 0) : after, {block, bias, 0});
-      if (lora) multiply_packed(a, lora->down, depth, stored_panels(lora->down), after, {hidden, nullptr, 0});
+// What a thread of `linear` holds for a block of rows, as offsets in floats.
+struct LinearMemory {
+  int64_t low_stride = 0, low, low_copies, with_lora, partial, floats;
+
+  LinearMemory(const Linear& in, const Grid& grid, bool pairs) {
+    const int64_t rows = std::min<int64_t>(grid.rows, kLinearRows);
+    int64_t copies = 0;
+    for (const Lora* lora = in.loras; lora != in.loras + in.lora_count; ++lora) {
+      low_stride = std::max(low_stride, round_up(lora->down.cols, kLineFloats));
+      copies = std::max(copies, lora->parts * DepthBlocks(lora->rank(), pairs).count());
+    }
+    const bool keeps_sums = in.out.data.bf16 && DepthBlocks(in.x.cols, pairs).count() > 1;
+    low = rows * kStride;
+    low_copies = low + rows * low_stride;
+    with_lora = low_copies + copies * rows * kStride;
+    partial = with_lora + rows * kPanel;
+    floats = round_up(partial + keeps_sums * rows * ceil_div(grid.panels, grid.across) * kPanel, kLineFloats);
+  }
+};
+
+// One thread's rows and panels of `linear`. Threads that share rows each compute their low-rank product: it is a panel
+// or two, and saves them a barrier.
+class LinearBlock {
+ public:
+  LinearBlock(const Linear& in, bool pairs, Range rows, Range panels, const LinearMemory& offsets, float* memory)
+      : in(in),
+        rows(rows),
+        all{0, rows.size()},
+        panels(panels),
+        blocks(in.x.cols, pairs),
+        a{memory, pairs},
+        low_copies{memory + offsets.low_copies, pairs},
+        low{memory + offsets.low, rows.size(), offsets.low_stride, offsets.low_stride, 1},
+        with_lora(memory + offsets.with_lora),
+        partial(memory + offsets.partial) {}
+
+  void run() const {
+    for (int64_t block = 0; block < blocks.count(); ++block) {
+      const Range depth = blocks[block];
+      const bool last = block + 1 == blocks.count();
+      a.fill(in.x.block(rows.begin, depth.begin, rows.size(), depth.size()));
+      for_adapters([&](const Lora& lora, Range own) {
+        project_down(lora, own, depth);
+        if (last) copy_low(lora, own);
+      });
+      for (int64_t p = panels.begin; p < panels.end; ++p) {
+        const Target out = Target{in.out, in.bias, 0}.block(rows, p * kPanel);
+        float* const spare = partial + (p - panels.begin) * rows.size() * kPanel;
+        const Matrix sums = in.out.data.bf16 ? dense(spare, out) : out.out;
+        Target to = block == 0 ? out : Target::onto(sums);
+        if (last && in.lora_count) to = add_adapters(p, to);
+        to.out = last ? out.out : sums;
+        const Panel next = p + 1 < panels.end ? panel_at(in.weight, depth, p + 1)
+                                              : panel_at(in.weight, last ? Range{} : blocks[block + 1], panels.begin);
+        multiply_packed(a, panel_at(in.weight, depth, p), next, to);
+      }
+    }
+  }
+
+ private:
+  const Linear& in;
+  const Range rows, all, panels;
+  const DepthBlocks blocks;
+  const Left a, low_copies;
+  const Matrix low;
+  float *const with_lora, *const partial;
+
+  static Matrix dense(float* data, const Target& like) { return {data, like.out.rows, like.out.cols, kPanel, 1}; }
+
+  // Calls body(adapter, rows of the block) for each run of rows that have one adapter.
+  template <class Body>
+  void for_adapters(Body body) const {
+    if (!in.choices) return in.lora_count ? body(*in.loras, all) : void();
+    const int32_t* choices = in.choices + rows.begin;
+    for (int64_t begin = 0, end = 0; begin < all.end; begin = end) {
+      while (end < all.end && choices[end] == choices[begin]) ++end;
+      if (choices[begin] >= 0) body(in.loras[choices[begin]], Range{begin, end});
+    }
+  }
+
+  // Calls body(block of the rank, where that block of the part's low-rank product is copied).
+  template <class Body>
+  void for_rank_blocks(const Lora& lora, int64_t part, Range own, Body body) const {
+    const DepthBlocks ranks(lora.rank(), a.pairs);
+    for (int64_t i = 0; i < ranks.count(); ++i)
+      body(ranks[i], low_copies.from_row((part * ranks.count() + i) * rows.size() + own.begin));
+  }
+
+  void project_down(const Lora& lora, Range own, Range depth) const {
+    const Matrix sums = low.block(0, 0, low.rows, lora.down.cols);
+    const Target to = depth.begin ? Target::onto(sums) : Target{sums, nullptr, 0};
+    for (int64_t p = 0, count = stored_panels(lora.down).end; p < count; ++p) {
+      const Panel next = p + 1 < count ? panel_at(lora.down, depth, p + 1) : panel_at(in.weight, depth, panels.begin);
+      multiply_packed(a.from_row(own.begin), panel_at(lora.down, depth, p), next, to.block(own, p * kPanel));
+    }
+  }
+
+  void copy_low(const Lora& lora, Range own) const {
+    for (int64_t part = 0; part < lora.parts; ++part)
+      for_rank_blocks(lora, part, own, [&](Range ranks, Left copy) {
+        copy.fill(low.block(own.begin, part * lora.rank() + ranks.begin, own.size(), ranks.size()));
+      });
+    if (in.low.data.address && panels.begin == 0)
+      for (int64_t r = own.begin; r < own.end; ++r) convert(low.at(r, 0), in.low.at(rows.begin + r, 0), in.low.cols);
+  }
+
+  // The target's addend plus the adapters' terms, as a new addend.
+  Target add_adapters(int64_t p, const Target& to) const {
+    const Target sums = Target::onto(dense(with_lora, to));
+    if (!to.addend) std::fill_n(with_lora, rows.size() * kPanel, 0.f);
+    else
+      for (int64_t r = 0; r < rows.size(); ++r)
+        for_vectors(to.out.cols, [&](int64_t j, int count) {
+          store(with_lora + r * kPanel + j, load(to.addend + r * to.addend_stride + j, count));
+        });
+    for_adapters([&](const Lora& lora, Range own) {
+      for (int64_t part = 0; part < lora.parts; ++part) {
+        const Packed& up = lora.ups[part];
+        if (p < stored_panels(up).begin || p >= stored_panels(up).end) continue;
+        Target mine = sums.block(own, 0);
+        mine.out.cols = std::min<int64_t>(kPanel, up.cols - p * kPanel);
+        for_rank_blocks(lora, part, own, [&](Range ranks, Left copy) {
+          const Panel next = panel_at(up, ranks, std::min(p + 1, stored_panels(up).end - 1));
+          multiply_packed(copy, panel_at(up, ranks, p), next, mine);
+        });
+      }
     });
-    if (lora) add_lora(*lora, hidden, panels, block, a);
+    return sums;
+  }
+};
+
+void linear(const Linear& in, int threads) {
+  const bool pairs = kDotPairs && in.x.data.bf16 && in.weight.bf16;
+  const Grid grid(in.out, in.x.cols, 16, threads);
+  const LinearMemory offsets(in, grid, pairs);
+  float* const memory = scratch(grid.threads * offsets.floats);
+  grid.run(kLinearRows, [&](Range rows, Range panels, int thread) {
+    LinearBlock(in, pairs, rows, panels, offsets, memory + thread * offsets.floats).run();
   });
 }
 
 void prefetch_share(Matrix block, int64_t index, int64_t count) {
   if (block.col_stride != 1) block = block.transposed();
-  if (block.col_stride != 1) return;
   const Range rows = Range{0, block.rows}.share(index, count);
   for (int64_t i = rows.begin; i < rows.end; ++i) prefetch(block.at(i, 0), block.cols);
 }
 
-void matmul(Matrix a, Matrix b, Output out, bool accumulate, int threads) {
+void matmul(Matrix a, Matrix b, Matrix out, bool accumulate, int threads) {
   if (a.cols == 0) {
-    for (int64_t i = 0; i < out.rows && !accumulate; ++i) std::memset(out.at(i, 0), 0, out.cols * sizeof(float));
+    for (int64_t i = 0; i < out.rows && !accumulate; ++i) std::fill_n(out.at(i, 0).floats(), out.cols, 0.f);
     return;
   }
-  constexpr int64_t kOwnFloats = kMatmulRows * kStride + kMaxDepth * kPanel;
+  constexpr int64_t kOwnFloats = kMatmulRows * kStride + kMaxWords * kPanel;
+  const bool pairs = kDotPairs && a.data.bf16 && b.data.bf16;
+  const DepthBlocks blocks(a.cols, pairs);
   const Grid grid(out, a.cols, 32, threads);
   float* const memory = scratch(grid.threads * kOwnFloats);
   grid.run(kMatmulRows, [&](Range rows, Range panels, int thread) {
-    float *const panel = memory + thread * kOwnFloats, *const a_rows = panel + kMaxDepth * kPanel;
-    const Output block = out.block(rows.begin, 0, rows.size(), out.cols);
-    const Target to = accumulate ? Target::onto(block) : Target{block, nullptr, 0};
-    for_depth_blocks(a.cols, [&](Range depth) {
+    float* const own = memory + thread * kOwnFloats;
+    const Left left{own + kMaxWords * kPanel, pairs};
+    for (int64_t block = 0; block < blocks.count(); ++block) {
+      const Range depth = blocks[block];
+      const Target to = accumulate || block ? Target::onto(out) : Target{out, nullptr, 0};
       const auto source = [&](int64_t p) {
         return b.block(depth.begin, p * kPanel, depth.size(), std::min<int64_t>(kPanel, b.cols - p * kPanel));
       };
-      copy(a.block(rows.begin, depth.begin, rows.size(), depth.size()), a_rows, kStride);
+      left.fill(a.block(rows.begin, depth.begin, rows.size(), depth.size()));
       for (int64_t p = panels.begin; p < panels.end; ++p) {
-        fill_panel(source(p), 0, panel, panel_width(source(p).cols));
+        const Panel panel(own, depth.size(), source(p).cols, pairs);
+        panel.fill(source(p));
         // This many rows can outgrow the second-level cache, so each tile fetches the next one's.
-        const auto ahead = [&](int tile, int tiles, int end_row) {
+        multiply_panel(left, panel, to.block(rows, p * kPanel), [&](int tile, int tiles, int end_row) {
           if (p + 1 < panels.end) prefetch_share(source(p + 1), tile, tiles);
-          const float* next = a_rows + (tile + 1 < tiles ? end_row : 0) * kStride;
-          return Ahead{reinterpret_cast<const char*>(next), kTileRows * kStride * sizeof(float) / kMaxDepth};
-        };
-        multiply_panel(a_rows, panel, false, depth.size(), p * kPanel, to.for_block(depth), ahead);
+          const float* next = left.from_row(tile + 1 < tiles ? end_row : 0).data;
+          return Ahead{reinterpret_cast<const char*>(next), kTileRows * kStride * sizeof(float) / kMaxWords};
+        });
       }
-    });
+    }
   });
 }
 

@@ -6,18 +6,20 @@
 #include "gemm.h"
 #include "pointwise.h"
 #include "sample.h"
+#include "softmax.h"
 #include "tree_attention.h"
 
 const Kernels KERNELS = {
+    kDotPairs,
     packed_floats,
-    pack<const float>,
-    pack<const uint16_t>,
+    pack,
     linear,
     matmul,
     decode_attention,
     tree_attention,
     tree_attention_backward,
     sample,
+    absorb,
     rotary,
     rms_norm,
     rms_norm_backward,

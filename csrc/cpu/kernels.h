@@ -3,26 +3,42 @@
 
 #include <cstdint>
 
-template <class T>
+// To fp32 or bf16 numbers. The kernels widen what they load, compute in fp32, and round what they store.
+struct Pointer {
+  char* address = nullptr;
+  bool bf16 = false;
+
+  Pointer() = default;
+  Pointer(float* floats) : address(reinterpret_cast<char*>(floats)) {}
+  Pointer(void* address, bool bf16) : address(static_cast<char*>(address)), bf16(bf16) {}
+
+  Pointer operator+(int64_t count) const { return {address + count * (bf16 ? 2 : 4), bf16}; }
+  float* floats() const { return reinterpret_cast<float*>(address); }
+  uint16_t* halves() const { return reinterpret_cast<uint16_t*>(address); }
+};
+
+template <class P>
 struct Strided {
-  T* data;
+  P data;
   int64_t rows, cols, row_stride, col_stride;
 
-  T* at(int64_t row, int64_t col) const { return data + row * row_stride + col * col_stride; }
+  P at(int64_t row, int64_t col) const { return data + (row * row_stride + col * col_stride); }
   Strided transposed() const { return {data, cols, rows, col_stride, row_stride}; }
   Strided block(int64_t row, int64_t col, int64_t height, int64_t width) const {
     return {at(row, col), height, width, row_stride, col_stride};
   }
 };
-using Matrix = Strided<const float>;
-using Bf16Matrix = Strided<const uint16_t>;
-using Output = Strided<float>;  // its col_stride is 1
+using Matrix = Strided<Pointer>;
+using Floats = Strided<const float*>;
+using Table = Strided<const int32_t*>;
 
-// A right operand [depth, cols], laid out as [block of depth][panel of columns][depth][panel width].
+constexpr int64_t kWidestPanel = 32;
+
+// A right operand [depth, cols], laid out as [panel of columns][depth][panel width].
 struct Packed {
-  void* data;
+  float* data;
   int64_t depth, cols;
-  int64_t first;  // columns before this one are zero, and whole panels of them are not stored
+  int64_t first;  // a multiple of kWidestPanel; the columns before it are zero, and are not stored
   bool bf16;
 };
 
@@ -31,23 +47,37 @@ struct Lora {
   Packed down;
   const Packed* ups;
   int64_t parts;
+
+  int64_t rank() const { return down.cols / parts; }
+};
+
+// out = x @ weight + bias, plus the term of each row's adapter. If x is bf16, the adapters are too.
+struct Linear {
+  Matrix x;
+  Packed weight;
+  const float* bias;  // may be null
+  const Lora* loras;
+  int64_t lora_count;
+  const int32_t* choices;  // each row's adapter, or -1 for none; if null, every row has the first
+  Matrix out;
+  Matrix low;  // receives x @ down, unless its data is null
 };
 
 // [tokens, heads, head size] with the last stride 1.
 struct Heads {
-  const float* data;
+  Pointer data;
   int64_t tokens, heads, size, token_stride, head_stride;
 
-  const float* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
+  Pointer at(int64_t token, int64_t head) const { return data + (token * token_stride + head * head_stride); }
 };
 
 struct Attention {
   Heads q, k, v;
-  Strided<const int32_t> table;
+  Table table;
   const int32_t* lengths;
   int64_t window;
   float scale, softcap;  // a softcap of 0 is none
-  float* out;
+  Pointer out;
 
   int64_t first_seen(int64_t row) const { return lengths[row] > window ? lengths[row] - window : 0; }
 };
@@ -56,49 +86,59 @@ struct Attention {
 struct TreeAttention {
   Heads q, k, v, k_cache, v_cache;
   const int32_t *positions, *ends, *path_starts, *path_addresses, *path_ends;
-  Strided<const int32_t> tiles;
+  Table tiles;
   int32_t window;
   float scale, softcap;
 };
 
 struct TreeGradients {
   Heads d_out, out;
-  Matrix lse;
-  float *dq, *dk, *dv;
+  Floats lse;
+  Pointer dq, dk, dv;
 };
 
 struct Sampling {
-  Matrix logits;
-  const float* uniform;
-  float temperature, softcap;
+  Floats logits;
+  const float *uniform, *temperatures;
+  float softcap;
   int64_t* tokens;
   float* logp;
 };
 
+// `mix` and `total` may have null data. Only `mix` may be bf16.
+struct Absorb {
+  Matrix logits;
+  const int64_t* columns;
+  Matrix softmax, mix, total;
+  float temperature, softcap;
+};
+
 struct Norm {
   Matrix x;
-  const float* weight;
+  Pointer weight;
   float eps, offset;
 };
 
 enum class Activation { silu, gelu_tanh };
 
-// Only the operands of `pack` and `matmul` may have a col_stride other than 1. The last argument is the thread count.
+// Rows are dense, except that the operands of `pack`, `linear` and `matmul` may have dense columns instead. The last
+// argument is the thread count.
 struct Kernels {
+  bool dot_pairs;  // whether bf16 operands are multiplied without being widened
   int64_t (*packed_floats)(const Packed&);
   void (*pack)(Matrix, const Packed&, int);
-  void (*pack_bf16)(Bf16Matrix, const Packed&, int);
-  void (*linear)(Matrix x, const Packed&, const float* bias, const Lora*, Output, int);
-  void (*matmul)(Matrix a, Matrix b, Output, bool accumulate, int);
+  void (*linear)(const Linear&, int);
+  void (*matmul)(Matrix a, Matrix b, Matrix fp32_out, bool accumulate, int);
   void (*decode_attention)(const Attention&, int);
-  void (*tree_attention)(const TreeAttention&, float* out, float* lse, int);
+  void (*tree_attention)(const TreeAttention&, Pointer out, float* lse, int);
   void (*tree_attention_backward)(const TreeAttention&, const TreeGradients&, int);
   void (*sample)(const Sampling&, int);
-  void (*rotary)(Heads x, Matrix cos, Matrix sin, float* out, int);
-  void (*rms_norm)(const Norm&, float* out, int);
-  void (*rms_norm_backward)(const Norm&, Matrix grad, float* out, int);
-  void (*gated)(Matrix gate_up, Activation, float* out, int);
-  void (*gated_backward)(Matrix gate_up, Matrix grad, Activation, float* out, int);
+  void (*absorb)(const Absorb&, int);
+  void (*rotary)(Heads x, Floats cos, Floats sin, Pointer out, int);
+  void (*rms_norm)(const Norm&, Pointer out, int);
+  void (*rms_norm_backward)(const Norm&, Matrix grad, Pointer out, int);
+  void (*gated)(Matrix gate_up, Activation, Pointer out, int);
+  void (*gated_backward)(Matrix gate_up, Matrix grad, Activation, Pointer out, int);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;

@@ -15,13 +15,12 @@ void for_rows(int64_t rows, int64_t cols, int64_t cost, int threads, Body body) 
   parallel_for(rows, threads_for(rows * cols * cost / kLanes, threads), [&](int64_t row, int) { body(row); });
 }
 
-void rotary(Heads x, Matrix cos, Matrix sin, float* out, int threads) {
+void rotary(Heads x, Floats cos, Floats sin, Pointer out, int threads) {
   const int64_t half = x.size / 2;
   for_rows(x.tokens, x.heads * x.size, 4, threads, [&](int64_t token) {
     for (int64_t head = 0; head < x.heads; ++head) {
-      const float* from = x.at(token, head);
-      float* to = out + (token * x.heads + head) * x.size;
-      for_vectors(half, [&](int64_t i, int count) {
+      const Pointer from = x.at(token, head), to = out + (token * x.heads + head) * x.size;
+      for_vectors(half, [=](int64_t i, int count) INLINED {
         const Vec low = load(from + i, count), high = load(from + half + i, count);
         const Vec c = load(cos.at(token, 0) + i, count), s = load(sin.at(token, 0) + i, count);
         store(to + i, fma(low, c, -(high * s)), count);
@@ -31,36 +30,36 @@ void rotary(Heads x, Matrix cos, Matrix sin, float* out, int threads) {
   });
 }
 
-float inverse_rms(const float* x, int64_t size, float eps) {
+float inverse_rms(Pointer x, int64_t size, float eps) {
   Vec squares{};
   for_vectors(size, [&](int64_t i, int count) { squares = fma(load(x + i, count), load(x + i, count), squares); });
   return 1 / std::sqrt(double{sum_lanes(squares)} / size + eps);
 }
 
-void rms_norm(const Norm& in, float* out, int threads) {
+void rms_norm(const Norm& in, Pointer out, int threads) {
   const int64_t size = in.x.cols;
   for_rows(in.x.rows, size, 4, threads, [&](int64_t row) {
-    const float* x = in.x.at(row, 0);
+    const Pointer x = in.x.at(row, 0);
     const float scale = inverse_rms(x, size, in.eps);
-    for_vectors(size, [&](int64_t i, int count) {
+    for_vectors(size, [=](int64_t i, int count) INLINED {
       store(out + row * size + i, load(x + i, count) * scale * (load(in.weight + i, count) + in.offset), count);
     });
   });
 }
 
 // With g = grad * (offset + weight) and n = x * scale, the gradient is (g - n * mean(g * n)) * scale.
-void rms_norm_backward(const Norm& in, Matrix grad, float* out, int threads) {
+void rms_norm_backward(const Norm& in, Matrix grad, Pointer out, int threads) {
   const int64_t size = in.x.cols;
   for_rows(in.x.rows, size, 8, threads, [&](int64_t row) {
-    const float *x = in.x.at(row, 0), *upstream = grad.at(row, 0);
+    const Pointer x = in.x.at(row, 0), upstream = grad.at(row, 0);
     const float scale = inverse_rms(x, size, in.eps);
-    const auto g = [&](int64_t i, int count) {
+    const auto g = [=](int64_t i, int count) INLINED {
       return load(upstream + i, count) * (load(in.weight + i, count) + in.offset);
     };
     Vec dots{};
     for_vectors(size, [&](int64_t i, int count) { dots = fma(g(i, count), load(x + i, count), dots); });
     const float mean = sum_lanes(dots) * scale / size;
-    for_vectors(size, [&](int64_t i, int count) {
+    for_vectors(size, [=](int64_t i, int count) INLINED {
       store(out + row * size + i, (g(i, count) - load(x + i, count) * scale * mean) * scale, count);
     });
   });
@@ -81,22 +80,21 @@ struct Activated {
   }
 };
 
-void gated(Matrix gate_up, Activation kind, float* out, int threads) {
+void gated(Matrix gate_up, Activation kind, Pointer out, int threads) {
   const int64_t size = gate_up.cols / 2;
   for_rows(gate_up.rows, size, 16, threads, [&](int64_t row) {
-    const float *gate = gate_up.at(row, 0), *up = gate + size;
-    for_vectors(size, [&](int64_t i, int count) {
-      store(out + row * size + i, Activated(load(gate + i, count), kind).value * load(up + i, count), count);
+    const Pointer gate = gate_up.at(row, 0), up = gate + size, to = out + row * size;
+    for_vectors(size, [=](int64_t i, int count) INLINED {
+      store(to + i, Activated(load(gate + i, count), kind).value * load(up + i, count), count);
     });
   });
 }
 
-void gated_backward(Matrix gate_up, Matrix grad, Activation kind, float* out, int threads) {
+void gated_backward(Matrix gate_up, Matrix grad, Activation kind, Pointer out, int threads) {
   const int64_t size = grad.cols;
   for_rows(grad.rows, size, 16, threads, [&](int64_t row) {
-    const float *gate = gate_up.at(row, 0), *up = gate + size, *upstream = grad.at(row, 0);
-    float* to = out + row * 2 * size;
-    for_vectors(size, [&](int64_t i, int count) {
+    const Pointer gate = gate_up.at(row, 0), up = gate + size, upstream = grad.at(row, 0), to = out + row * 2 * size;
+    for_vectors(size, [=](int64_t i, int count) INLINED {
       const Activated activated(load(gate + i, count), kind);
       const Vec g = load(upstream + i, count);
       store(to + i, g * load(up + i, count) * activated.slope, count);

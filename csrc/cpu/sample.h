@@ -42,7 +42,8 @@ int64_t find(const float* weights, int64_t size, double& target) {
 void sample_row(const Sampling& in, int64_t row, float* capped) {
   const int64_t size = in.logits.cols, chunks = ceil_div(size, kChunk);
   const float top = cap_row(in.logits.at(row, 0), size, in.softcap, capped);
-  const float temperature = in.temperature == 0 ? 1 : in.temperature;
+  const bool greedy = in.temperatures[row] == 0;
+  const float temperature = greedy ? 1 : in.temperatures[row];
   const auto weights_at = [&](int64_t i) { return exp_nonpositive((load(capped + i) - top) / temperature); };
 
   float* const chunk_weights = capped + chunks * kChunk;
@@ -54,7 +55,7 @@ void sample_row(const Sampling& in, int64_t row, float* capped) {
   }
 
   int64_t token = 0;
-  if (in.temperature == 0 || total != total) {
+  if (greedy || total != total) {
     // The cap can round two logits to one value, so the largest is sought among the raw ones.
     const float* logits = in.logits.at(row, 0);
     for (int64_t i = 1; i < size; ++i)

@@ -10,7 +10,10 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#include "kernels.h"
+
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {
@@ -22,12 +25,18 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+#ifdef __AVX512BF16__
+constexpr bool kDotPairs = true;
+#else
+constexpr bool kDotPairs = false;
+#endif
 constexpr int kLineFloats = 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 INLINE Vec splat(float x) { return x - Vec{}; }
@@ -67,6 +76,58 @@ INLINE void store(float* to, Vec x, int64_t count) {
 #endif
 }
 
+// To the nearest bf16 number, ties to even. A NaN stays one.
+INLINE Vec rounded(Vec x) {
+  const Bits bits = Bits(x), nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return Vec((x == x ? nearest : bits | 0x400000) & 0xffff0000);
+}
+
+INLINE Vec load(const uint16_t* from) {
+  Halves x;
+  std::memcpy(&x, from, sizeof x);
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+#else
+  return Vec(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+INLINE void store(uint16_t* to, Vec x) {
+#ifdef __AVX512BF16__
+  const Halves halves = Halves(_mm512_cvtneps_pbh(x));
+#else
+  const Halves halves = __builtin_convertvector(Bits(rounded(x)) >> 16, Halves);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// The first `count` of 2 * kLanes bf16 numbers as they lie in memory, and then zeros.
+__attribute__((noinline)) Vec load_some(const uint16_t* from, int64_t count) {
+  Vec x{};
+  std::memcpy(&x, from, count * sizeof *from);
+  return x;
+}
+__attribute__((noinline)) void store_some(uint16_t* to, Vec x, int64_t count) {
+  uint16_t whole[kLanes];
+  store(whole, x);
+  std::memcpy(to, whole, count * sizeof *to);
+}
+
+INLINE Vec load(Pointer from, int64_t count) {
+  if (!from.bf16) return load(from.floats(), count);
+  if (count >= kLanes) return load(from.halves());
+  uint16_t whole[2 * kLanes];
+  const Vec some = load_some(from.halves(), count);
+  std::memcpy(whole, &some, sizeof some);
+  return load(whole);
+}
+INLINE void store(Pointer to, Vec x, int64_t count) {
+  if (!to.bf16) store(to.floats(), x, count);
+  else if (count >= kLanes) store(to.halves(), x);
+  else store_some(to.halves(), x, count);
+}
+
 // Calls body(index, lanes in use) for each vector of a row.
 template <class Body>
 INLINE void for_vectors(int64_t size, Body body) {
@@ -75,10 +136,14 @@ INLINE void for_vectors(int64_t size, Body body) {
   if (i < size) body(i, int(size - i));
 }
 
+INLINE void convert(Pointer from, Pointer to, int64_t size) {
+  for_vectors(size, [=](int64_t i, int count) { store(to + i, load(from + i, count), count); });
+}
+
 // Into the second-level cache.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-INLINE void prefetch(const float* row, int64_t size) {
-  for (int64_t i = 0; i < size; i += kLineFloats) prefetch(row + i);
+INLINE void prefetch(Pointer row, int64_t size) {
+  for (const char *line = row.address, *end = (row + size).address; line < end; line += 64) prefetch(line);
 }
 
 INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -101,6 +166,36 @@ INLINE Vec shuffle(Vec a, Vec b) {
 #else
   return __builtin_shuffle(a, b, Ints{I...});
 #endif
+}
+
+// Words of two bf16 numbers, from fp32 numbers that bf16 holds exactly.
+INLINE Vec paired(Vec first, Vec second) { return Vec(Bits(first) >> 16 | Bits(second)); }
+
+template <int... I>
+INLINE Vec paired_neighbours(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  return paired(shuffle<2 * I...>(a, b), shuffle<2 * I + 1 ...>(a, b));
+}
+
+// Up to 2 * kLanes of `count` numbers as words, and then zeros.
+INLINE Vec load_pairs(Pointer from, int64_t count) {
+  if (from.bf16) return count >= 2 * kLanes ? load(from.floats()) : load_some(from.halves(), count);
+  const Vec second = count > kLanes ? load(from.floats() + kLanes, count - kLanes) : Vec{};
+  return paired_neighbours(rounded(load(from.floats(), count)), rounded(second), Lanes{});
+}
+
+INLINE Vec splat_word(const float* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return Vec(word + Bits{});
+}
+
+// c plus the dot product of a's and b's pair, in each lane. Only where kDotPairs holds.
+template <class V>
+INLINE V dot_pairs([[maybe_unused]] V a, [[maybe_unused]] V b, V c) {
+#ifdef __AVX512BF16__
+  c = _mm512_dpbf16_ps(c, __m512bh(b), __m512bh(a));
+#endif
+  return c;
 }
 
 // Swaps a's odd runs of `Run` lanes with b's even ones.

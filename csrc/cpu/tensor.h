@@ -38,13 +38,20 @@ inline const Torch& torch() {
   return instance;
 }
 
+// The dtype that a tensor of fp32 or bf16 must have. Any other is refused as not being fp32.
+inline nb::handle float_type(nb::handle tensor) {
+  return nb::getattr(tensor, torch().dtype, nb::none()).is(torch().bfloat16) ? torch().bfloat16 : torch().float32;
+}
+
 class Tensor {
  public:
   nb::object object;
+  nb::handle dtype;
   Shape shape, strides;
 
   // Of any shape.
-  Tensor(nb::handle tensor, const char* name, nb::handle dtype) : object(nb::borrow(tensor)), name_(name) {
+  Tensor(nb::handle tensor, const char* name, nb::handle dtype)
+      : object(nb::borrow(tensor)), dtype(dtype), name_(name) {
     if (!nb::isinstance(tensor, torch().tensor)) fail("be a tensor", nb::inst_name(tensor).c_str());
     if (!tensor.attr(torch().dtype).is(dtype)) fail("be " + text(dtype), text(tensor.attr(torch().dtype)));
     if (!nb::cast<bool>(tensor.attr(torch().is_cpu))) fail("be on the CPU", text(tensor.attr(torch().device)));
@@ -61,7 +68,7 @@ class Tensor {
     nb::list sizes;
     for (int64_t size : shape) sizes.append(size);
     Tensor result(torch().empty(sizes, nb::arg("dtype") = dtype, nb::arg("device") = torch().cpu), "result", dtype);
-    prefer_huge_pages(result.data_, result.size() * sizeof(float));
+    prefer_huge_pages(result.data_, result.size() * (result.bf16() ? 2 : 4));
     return result;
   }
 
@@ -79,6 +86,13 @@ class Tensor {
     return std::move(*this).with_dense_rows();
   }
 
+  // Copies a matrix unless its rows or its columns are dense.
+  Tensor with_dense_lines() && {
+    if (shape[0] == 1 && strides[1] != 1) strides[0] = 1;
+    return strides[0] == 1 ? std::move(*this) : std::move(*this).with_dense_rows();
+  }
+
+  bool bf16() const { return dtype.is(torch().bfloat16); }
   int64_t size() const { return product(shape.size()); }
 
   template <class T = float>
@@ -86,16 +100,19 @@ class Tensor {
     return static_cast<T*>(data_);
   }
 
-  template <class T = const float>
-  Strided<T> matrix() const {
+  template <class T>
+  Strided<const T*> strided() const {
     return {data<T>(), shape[0], shape[1], strides[0], strides[1]};
   }
 
+  Pointer pointer() const { return {data_, bf16()}; }
+  Matrix matrix() const { return {pointer(), shape[0], shape[1], strides[0], strides[1]}; }
+
   Matrix rows() const {
-    return {data(), product(shape.size() - 1), shape.back(), shape.size() == 2 ? strides[0] : shape.back(), 1};
+    return {pointer(), product(shape.size() - 1), shape.back(), shape.size() == 2 ? strides[0] : shape.back(), 1};
   }
 
-  Heads heads() const { return {data(), shape[0], shape[1], shape[2], strides[0], strides[1]}; }
+  Heads heads() const { return {pointer(), shape[0], shape[1], shape[2], strides[0], strides[1]}; }
 
  private:
   const char* name_;

@@ -70,13 +70,13 @@ class QueryPanel {
     }
   }
 
-  void forward(float* out, float* lse, float* memory) const {
+  void forward(Pointer out, float* lse, float* memory) const {
     float *const q = memory, *const sums = q + size * kPanel;
     load_heads(in.q, q);
     std::fill_n(sums, size * kPanel, 0.f);
     const Vec lowest = splat(std::numeric_limits<float>::lowest());  // finite, for a lane that sees none of a block
     Vec tops[2] = {lowest, lowest}, totals[2] = {};
-    for_key_blocks([&](const KeyBlock& keys) {
+    for_key_blocks(sums + size * kPanel, [&](const KeyBlock& keys) {
       alignas(64) float scores[kBlock * kPanel];
       dot_products(keys.k, keys.count, size, q, scores);
       for (int v = 0; v < 2; ++v)
@@ -97,7 +97,7 @@ class QueryPanel {
     float lse[kPanel], delta[kPanel];
     for (int lane = 0; lane < kPanel; ++lane)
       lse[lane] = *grad.lse.at(rows[lane], heads[lane]), delta[lane] = deltas[index(lane)];
-    for_key_blocks([&](const KeyBlock& keys) {
+    for_key_blocks(dq + size * kPanel, [&](const KeyBlock& keys) {
       alignas(64) float dots[kBlock * kPanel], d_weights[kBlock * kPanel];
       dot_products(keys.k, keys.count, size, q, dots);
       dot_products(keys.v, keys.count, size, d_out, d_weights);
@@ -124,19 +124,20 @@ class QueryPanel {
     load_panel([&](int lane) { return x.at(rows[lane], heads[lane]); }, count, size, panel);
   }
 
-  void store_heads(const float* panel, float* x) const {
+  void store_heads(const float* panel, Pointer x) const {
     store_panel([&](int lane) { return x + index(lane) * size; }, count, size, panel);
   }
 
   // The ancestors of the first row that the window leaves, and then the panel's own rows.
   template <class Body>
-  void for_key_blocks(Body body) const {
+  void for_key_blocks(float* spare, Body body) const {
     KeyBlock block;
     const auto add = [&](int32_t address, KeyPlace<int32_t> place) {
       if (block.count == kBlock) body(block), block.count = 0;
       const int j = block.count++;
-      block.k[j] = address < 0 ? in.k_cache.at(~address, kv_head) : in.k.at(address, kv_head);
-      block.v[j] = address < 0 ? in.v_cache.at(~address, kv_head) : in.v.at(address, kv_head);
+      const Pointer k = address < 0 ? in.k_cache.at(~address, kv_head) : in.k.at(address, kv_head);
+      const Pointer v = address < 0 ? in.v_cache.at(~address, kv_head) : in.v.at(address, kv_head);
+      block.k[j] = widened(k, size, spare + j * size), block.v[j] = widened(v, size, spare + (kBlock + j) * size);
       block.places[j] = place;
     };
     const int32_t first = rows[0], stop = rows[count - 1] + 1;
@@ -195,7 +196,7 @@ class KeyPanel {
     load_heads(in.k, k);
     load_heads(in.v, v);
     std::fill_n(dk, 2 * size * kPanel, 0.f);
-    for_query_blocks(grad, deltas, [&](const QueryBlock& queries) {
+    for_query_blocks(grad, deltas, dv + size * kPanel, [&](const QueryBlock& queries) {
       alignas(64) float dots[kBlock * kPanel], weights[kBlock * kPanel];
       dot_products(queries.q, queries.count, size, k, dots);
       dot_products(queries.d_out, queries.count, size, v, weights);
@@ -223,14 +224,14 @@ class KeyPanel {
     load_panel([&](int lane) { return x.at(rows.begin + lane, kv_head); }, rows.size(), x.size, panel);
   }
 
-  void store_heads(const float* panel, float* x) const {
+  void store_heads(const float* panel, Pointer x) const {
     const auto vector = [&](int lane) { return x + ((rows.begin + lane) * in.k.heads + kv_head) * in.k.size; };
     store_panel(vector, rows.size(), in.k.size, panel);
   }
 
   // The queries of the panel's rows and their descendants, without the subtrees that lie beyond the window.
   template <class Body>
-  void for_query_blocks(const TreeGradients& grad, const float* deltas, Body body) const {
+  void for_query_blocks(const TreeGradients& grad, const float* deltas, float* spare, Body body) const {
     const int64_t group = in.q.heads / in.k.heads;
     const int32_t stop = *std::max_element(in.ends + rows.begin, in.ends + rows.end);
     const int32_t deepest = *std::max_element(in.positions + rows.begin, in.positions + rows.end);
@@ -243,7 +244,8 @@ class KeyPanel {
       for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         if (block.count == kBlock) body(block), block.count = 0;
         const int i = block.count++;
-        block.q[i] = in.q.at(row, head), block.d_out[i] = grad.d_out.at(row, head);
+        block.q[i] = widened(in.q.at(row, head), in.q.size, spare + i * in.q.size);
+        block.d_out[i] = widened(grad.d_out.at(row, head), in.q.size, spare + (kBlock + i) * in.q.size);
         block.lse[i] = *grad.lse.at(row, head), block.delta[i] = deltas[row * in.q.heads + head];
         block.places[i] = {row, in.positions[row]};
       }
@@ -269,10 +271,10 @@ int tree_threads(const TreeAttention& in, int threads) {
   return threads_for(pairs * in.q.heads * ceil_div(in.q.size, kLanes), threads);
 }
 
-void tree_attention(const TreeAttention& in, float* out, float* lse, int threads) {
+void tree_attention(const TreeAttention& in, Pointer out, float* lse, int threads) {
   threads = tree_threads(in, threads);
   const std::vector<Range> panels = query_panels(in);
-  const int64_t count = panels.size(), own_floats = 2 * in.q.size * kPanel;
+  const int64_t count = panels.size(), own_floats = 2 * in.q.size * (kPanel + kBlock);
   float* const memory = scratch(threads * own_floats);
   parallel_queue(count * in.k.heads, threads, [&](int64_t task, int thread) {
     QueryPanel(in, panels[task % count], task / count).forward(out, lse, memory + thread * own_floats);
@@ -283,7 +285,7 @@ void tree_attention(const TreeAttention& in, float* out, float* lse, int threads
 void fill_deltas(const TreeGradients& grad, float* deltas, int threads) {
   parallel_for(grad.out.tokens, threads, [&](int64_t row, int) {
     for (int64_t head = 0; head < grad.out.heads; ++head) {
-      const float *out = grad.out.at(row, head), *d_out = grad.d_out.at(row, head);
+      const Pointer out = grad.out.at(row, head), d_out = grad.d_out.at(row, head);
       Vec sum{};
       for_vectors(grad.out.size, [&](int64_t d, int n) { sum = fma(load(out + d, n), load(d_out + d, n), sum); });
       deltas[row * grad.out.heads + head] = sum_lanes(sum);
@@ -296,9 +298,9 @@ void tree_attention_backward(const TreeAttention& in, const TreeGradients& grad,
   threads = tree_threads(in, threads);
   const std::vector<Range> panels = query_panels(in);
   const int64_t count = panels.size(), rows = in.q.tokens, kv_heads = in.k.heads;
-  const int64_t key_tasks = ceil_div(rows, kPanel) * kv_heads, own_floats = 4 * in.q.size * kPanel;
-  float *const memory = scratch(threads * own_floats + rows * in.q.heads), *const deltas =
-                                                                               memory + threads * own_floats;
+  const int64_t key_tasks = ceil_div(rows, kPanel) * kv_heads, own_floats = in.q.size * (4 * kPanel + 2 * kBlock);
+  float* const memory = scratch(threads * own_floats + rows * in.q.heads);
+  float* const deltas = memory + threads * own_floats;
   fill_deltas(grad, deltas, threads);
   parallel_queue(key_tasks + count * kv_heads, threads, [&](int64_t task, int thread) {
     float* const own = memory + thread * own_floats;

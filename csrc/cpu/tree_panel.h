@@ -1,5 +1,5 @@
 // The products of tree attention. A panel holds kPanel vectors, one in each lane, as [dimension][kPanel]. The vectors
-// that it meets are read where they lie, a block at a time, and their scores are [vector of the block][kPanel].
+// that it meets are read a block at a time, and their scores are [vector of the block][kPanel].
 #pragma once
 
 #include "pack.h"
@@ -11,15 +11,22 @@ namespace {
 constexpr int kBlock = 48;
 constexpr int kProductRows = kLanes == 16 ? 8 : 6;  // each takes two sums and, in `dot_products`, a pointer
 
+// The vector where it lies if it is fp32, or else a copy in `spare`.
+INLINE const float* widened(Pointer vector, int64_t size, float* spare) {
+  if (!vector.bf16) return vector.floats();
+  convert(vector, spare, size);
+  return spare;
+}
+
 // Fills the first `count` lanes from vector(lane), and the others with zeros.
 template <class Vector>
 void load_panel(Vector vector, int64_t count, int64_t size, float* panel) {
   for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const float* from[kLanes];
-    for (int i = 0; i < kLanes; ++i) from[i] = lane + i < count ? vector(lane + i) : nullptr;
+    Pointer from[kLanes];
+    for (int i = 0; i < kLanes; ++i) from[i] = lane + i < count ? vector(lane + i) : Pointer{};
     for_vectors(size, [&](int64_t d, int width) {
       Vec square[kLanes];
-  UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from[i] ? load(from[i] + d, width) : Vec{};
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = from[i].address ? load(from[i] + d, width) : Vec{};
       transpose(square);
       for (int i = 0; i < width; ++i) store(panel + (d + i) * kPanel + lane, square[i]);
     });
@@ -29,13 +36,13 @@ void load_panel(Vector vector, int64_t count, int64_t size, float* panel) {
 template <class Vector>
 void store_panel(Vector vector, int64_t count, int64_t size, const float* panel) {
   for (int lane = 0; lane < count; lane += kLanes) {
-    float* to[kLanes];
-    for (int i = 0; i < kLanes; ++i) to[i] = lane + i < count ? vector(lane + i) : nullptr;
+    Pointer to[kLanes];
+    for (int i = 0; i < kLanes; ++i) to[i] = lane + i < count ? vector(lane + i) : Pointer{};
     for_vectors(size, [&](int64_t d, int width) {
       Vec square[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < width ? load(panel + (d + i) * kPanel + lane) : Vec{};
       transpose(square);
-      for (int i = 0; i < kLanes && to[i]; ++i) store(to[i] + d, square[i], width);
+      for (int i = 0; i < kLanes && to[i].address; ++i) store(to[i] + d, square[i], width);
     });
   }
 }

@@ -1,11 +1,13 @@
 """The decoder's ops for CPU tensors, in C++ with AVX-512 or AVX2 where the CPU has them.
 
-Activations are fp32, of any strides, and never overwritten. Nothing here records autograd history. The ops run on
+Activations are fp32 or bf16, of any strides, and never overwritten. Sums are fp32, and a result has the dtype of the
+first argument unless it says otherwise. Nothing here records autograd history. The ops run on
 `torch.get_num_threads()` threads; a row's result depends neither on that number nor on the other rows.
 """
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 import binac_kernels._native as native
@@ -14,7 +16,7 @@ from binac_kernels._native import PackedWeight as PackedWeight
 
 
 def instruction_sets() -> list[str]:
-    """Those of `avx512`, `avx2` and `portable` that this CPU runs. The first is the default."""
+    """Those of `avx512_bf16`, `avx512`, `avx2` and `portable` that this CPU runs. The first is the default."""
     return native.instruction_sets()
 
 
@@ -23,26 +25,51 @@ def use_instruction_set(name: str) -> None:
     native.use_instruction_set(name)
 
 
+def has_bfloat16() -> bool:
+    """Whether the instruction set in use multiplies bf16 numbers directly. The others widen them to fp32 first."""
+    return native.has_bfloat16()
+
+
 def pack_weight(weight: Tensor) -> PackedWeight:
     """A copy of an fp32 or bf16 weight [N, K] for `linear`, stored in bf16 where that is exact."""
     return native.pack_weight(weight)
 
 
-def pack_lora(a: Tensor, b: Tensor, splits: Sequence[int], scale: float) -> PackedLora:
+def pack_lora(
+    a: Tensor, b: Tensor, splits: Sequence[int], scale: float, dtype: torch.dtype = torch.float32
+) -> PackedLora:
     """A copy of the adapters of P stacked projections whose output sizes are `splits`; a is [P·r, K] and b [N, r].
 
-    Part p of the output gains `scale * (x @ a[p*r : (p+1)*r].T) @ b[part p].T`.
+    Part p of the output gains `scale * (x @ a[p*r : (p+1)*r].T) @ b[part p].T`. The factors are fp32, and are
+    rounded to `dtype`, which must be bf16 for bf16 activations.
     """
-    return native.pack_lora(a, b, splits, scale)
+    return native.pack_lora(a, b, splits, scale, dtype)
 
 
-def linear(x: Tensor, packed: PackedWeight, bias: Tensor | None = None, lora: PackedLora | None = None) -> Tensor:
-    """x [M, K] @ weight.T, plus bias [N] and the adapters' term → [M, N]."""
-    return native.linear(x, packed, bias, lora)
+def linear(
+    x: Tensor,
+    packed: PackedWeight,
+    bias: Tensor | None = None,
+    lora: PackedLora | Sequence[PackedLora] | None = None,
+    choices: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x [M, K] @ weight.T, plus the fp32 bias [N] and the adapters' term → [M, N], in `dtype` if it is given.
+
+    With int32 `choices` [M], row m has `lora[choices[m]]`, or none for -1. Runs of equal choices are fastest.
+    """
+    loras = [] if lora is None else [lora] if isinstance(lora, PackedLora) else lora
+    return native.linear(x, packed, bias, loras, choices, dtype, False)[0]
+
+
+def linear_and_low(x: Tensor, packed: PackedWeight, bias: Tensor | None, lora: PackedLora) -> tuple[Tensor, Tensor]:
+    """`linear`, and the low-rank product x @ a.T [M, P·r], which the adapters' gradients need."""
+    return native.linear(x, packed, bias, [lora], None, None, True)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, accumulate: bool = False) -> Tensor:
-    """a [M, K] @ b [K, N], written or added to `out`, whose rows or columns must be contiguous."""
+    """a [M, K] @ b [K, N], written or added to the fp32 `out`, whose rows or columns must be contiguous."""
     return native.matmul(a, b, out, accumulate)
 
 
@@ -65,11 +92,13 @@ def decode_attention(
     return native.decode_attention(q, k_cache, v_cache, table, lengths, scale, softcap, window)
 
 
-def sample(logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None = None) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, uniform: Tensor, temperature: float | Tensor, softcap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Invert each row's cumulative distribution at `uniform` [B] → tokens (int64) and their log-probs.
 
-    The softcap comes before the temperature. Temperature 0 is greedy, with log-probs at temperature 1. A row that
-    holds a NaN gives a valid token and a NaN log-prob.
+    Everything is fp32. The softcap comes before the temperature, which is one number or one for each row. Temperature 0
+    is greedy, with log-probs at temperature 1. A row that holds a NaN gives a valid token and a NaN log-prob.
     """
     return native.sample(logits, uniform, temperature, softcap)
 

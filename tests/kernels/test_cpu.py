@@ -27,17 +27,27 @@ def instruction_set(request):
     torch.set_num_threads(threads)
 
 
-def assert_close(actual, expected, tolerance=2e-6):
-    """Relative to the largest expected value."""
-    assert actual.dtype == torch.float32 and not actual.requires_grad
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request):
+    return request.param
+
+
+def randn(*shape, dtype):
+    return torch.randn(*shape).to(dtype)
+
+
+def assert_close(actual, expected, tolerance=2e-6, dtype=torch.float32):
+    """Relative to the largest expected value. A bf16 result may also be rounded, once."""
+    assert actual.dtype == dtype and not actual.requires_grad
     scale = expected.abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * scale)
+    rounding = 2**-8 if dtype == torch.bfloat16 else 0
+    torch.testing.assert_close(actual.double(), expected, rtol=rounding, atol=tolerance * scale)
 
 
 def padded(values):
     """The same values as a view whose rows are surrounded by NaN."""
-    view = torch.full([size + 3 for size in values.shape], NAN)[tuple(slice(1, size + 1) for size in values.shape)]
-    return view.copy_(values)
+    whole = values.new_full([size + 3 for size in values.shape], NAN)
+    return whole[tuple(slice(1, size + 1) for size in values.shape)].copy_(values)
 
 
 def spaced(values):
@@ -61,22 +71,33 @@ LAYOUTS = [fenced, padded, by_columns(fenced), by_columns(padded), spaced]
 
 def random_sizes(count):
     rng = random.Random(0)
-    edges = [(m, 33, 17) for m in range(1, 14)] + [(1, 1, 1), (0, 5, 3), (541, 35, 401), (7, 577, 1153)]
+    edges = [(m, 33, 17) for m in range(1, 14)] + [
+        (1, 1, 1),
+        (0, 5, 3),
+        (541, 35, 401),
+        (7, 577, 1153),
+        (197, 70, 1601),
+    ]
     return edges + [(rng.randint(1, 70), rng.randint(1, 130), rng.randint(1, 800)) for _ in range(count)]
 
 
+def test_only_one_instruction_set_has_bfloat16(request):
+    assert cpu.has_bfloat16() == (request.node.callspec.params["instruction_set"] == "avx512_bf16")
+
+
 @pytest.mark.parametrize("stored", ["fp32", "bf16", "bf16 in fp32"])
-def test_linear(stored):
+def test_linear(stored, dtype):
     rng = random.Random(1)
     for m, n, k in random_sizes(30):
-        x, weight, bias = torch.randn(m, k), torch.randn(n, k), torch.randn(n)
+        x, weight, bias = randn(m, k, dtype=dtype), torch.randn(n, k), torch.randn(n)
         weight = {"fp32": weight, "bf16": weight.bfloat16(), "bf16 in fp32": weight.bfloat16().float()}[stored]
         packed = cpu.pack_weight(rng.choice([fenced, by_columns(fenced), spaced])(weight))
         assert packed.shape == (n, k)
         assert packed.dtype == (torch.float32 if stored == "fp32" else torch.bfloat16)
         expected = x.double() @ weight.double().T
-        assert_close(cpu.linear(rng.choice(LAYOUTS)(x), packed), expected)
-        assert_close(cpu.linear(x, packed, rng.choice(LAYOUTS)(bias)), expected + bias)
+        assert_close(cpu.linear(rng.choice(LAYOUTS)(x), packed), expected, dtype=dtype)
+        assert_close(cpu.linear(x, packed, rng.choice(LAYOUTS)(bias)), expected + bias, dtype=dtype)
+        assert_close(cpu.linear(x, packed, dtype=torch.float32), expected)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -86,30 +107,74 @@ def test_one_inexact_value_keeps_a_weight_in_fp32(layout):
     assert torch.equal(cpu.linear(torch.eye(41), cpu.pack_weight(layout(weight))), weight.T)
 
 
+def test_bf16_results_round_to_nearest_and_keep_nan():
+    values = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -INF, 3.4e38, NAN])
+    values = torch.cat([values, torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)]).repeat(7)
+    actual = cpu.linear(torch.zeros(1, 1), cpu.pack_weight(torch.zeros(49, 1)), values, dtype=torch.bfloat16)
+    torch.testing.assert_close(actual[0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def lora_term(x, a, b, splits, scale):
+    """In fp64, from the factors as they are packed for x's dtype. Also the low-rank product."""
+    low, ups = x.double() @ a.to(x.dtype).double().T, (b * scale).to(x.dtype).double().split(splits)
+    return torch.cat([part @ up.T for part, up in zip(low.chunk(len(splits), 1), ups, strict=True)], 1), low
+
+
+def sparse_integers(*shape):
+    return torch.randint(-2, 3, shape).float() * (torch.rand(shape) < 0.2)
+
+
 @pytest.mark.parametrize("splits", [(64,), (96, 32, 32), (37, 5, 1, 70), (3, 45)])
-@pytest.mark.parametrize(("rows", "rank"), [(1, 1), (16, 16), (203, 7), (5, 401)])
+@pytest.mark.parametrize(("rows", "rank", "depth"), [(1, 1, 397), (16, 16, 801), (203, 7, 397), (5, 801, 397)])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_lora(splits, rows, rank, threads):
+def test_lora(splits, rows, rank, depth, threads, dtype):
+    """In bf16 the low-rank product may be rounded, so there it is made of small integers."""
     torch.set_num_threads(threads)
-    x, weight, bias = torch.randn(rows, 397), torch.randn(sum(splits), 397).bfloat16(), torch.randn(sum(splits))
-    a, b = torch.randn(len(splits) * rank, 397, requires_grad=True), torch.randn(sum(splits), rank, requires_grad=True)
-    delta = torch.cat([up @ down for up, down in zip(b.double().split(splits), a.double().split(rank), strict=True)])
-    actual = cpu.linear(x, cpu.pack_weight(weight), bias, cpu.pack_lora(a, b, splits, 0.3))
-    assert_close(actual, x.double() @ (weight.double() + 0.3 * delta).T + bias)
+    draw = torch.randn if dtype == torch.float32 else sparse_integers
+    x, a = draw(rows, depth).to(dtype), draw(len(splits) * rank, depth).requires_grad_()
+    weight, bias = torch.randn(sum(splits), depth).bfloat16(), torch.randn(sum(splits))
+    b = torch.randn(sum(splits), rank, requires_grad=True)
+    term, low = lora_term(x, a.detach(), b.detach(), splits, 0.3)
+    arguments = x, cpu.pack_weight(weight), bias, cpu.pack_lora(a, b, splits, 0.3, dtype)
+    assert_close(cpu.linear(*arguments), x.double() @ weight.double().T + term + bias, dtype=dtype)
+    actual, actual_low = cpu.linear_and_low(*arguments)
+    assert torch.equal(actual, cpu.linear(*arguments))
+    assert_close(actual_low, low, dtype=dtype)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("run", [1, 29])
+def test_each_row_gets_the_adapter_that_it_chooses(threads, run, dtype):
+    torch.set_num_threads(threads)
+    x, packed, bias = randn(203, 811, dtype=dtype), cpu.pack_weight(torch.randn(75, 811).bfloat16()), torch.randn(75)
+    factors = [(torch.randn(2 * rank, 811), torch.randn(75, rank)) for rank in (3, 40, 16)]
+    factors[2][1].fill_(NAN)  # which must stay in its own rows
+    loras = [cpu.pack_lora(a, b, (33, 42), 0.5, dtype) for a, b in factors]
+    choices = (torch.randperm(203 // run, dtype=torch.int32) % 4 - 1).repeat_interleave(run)
+    actual = cpu.linear(x, packed, bias, loras, fenced(choices))
+    for choice, lora in enumerate([None, *loras], -1):
+        expected = cpu.linear(x[choices == choice], packed, bias, lora)
+        torch.testing.assert_close(actual[choices == choice], expected, rtol=0, atol=0, equal_nan=choice == 2)
 
 
 @pytest.mark.parametrize("a_layout", LAYOUTS)
 @pytest.mark.parametrize("b_layout", LAYOUTS)
-def test_matmul(a_layout, b_layout):
+def test_matmul(a_layout, b_layout, dtype):
     for m, n, k in [*random_sizes(5), (3, 5, 0), (3, 0, 5)]:
-        a, b = torch.randn(m, k), torch.randn(k, n)
+        a, b = randn(m, k, dtype=dtype), randn(k, n, dtype=dtype)
         assert_close(cpu.matmul(a_layout(a), b_layout(b)), a.double() @ b.double())
 
 
+def test_matmul_of_two_dtypes():
+    a, b = torch.randn(13, 37), torch.randn(37, 35).bfloat16()
+    assert_close(cpu.matmul(a, b), a.double() @ b.double())
+    assert_close(cpu.matmul(b.T, a.T), b.double().T @ a.double().T)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS[:4])
-def test_matmul_writes_only_its_output(layout):
+def test_matmul_writes_only_its_output(layout, dtype):
     for m, n, k in [*random_sizes(5), (3, 5, 0), (9, 1, 4)]:
-        a, b, out = torch.randn(m, k), torch.randn(k, n), layout(torch.full((m, n), NAN))
+        a, b, out = randn(m, k, dtype=dtype), randn(k, n, dtype=dtype), layout(torch.full((m, n), NAN))
         assert cpu.matmul(a, b, out) is out
         cpu.matmul(a, b, out, accumulate=True)
         assert_close(out, 2 * a.double() @ b.double())
@@ -118,7 +183,7 @@ def test_matmul_writes_only_its_output(layout):
     assert torch.equal(whole, F.pad(torch.full((7, 37), 3.0), (2, 31, 1, 1)))
 
 
-def cache_with_shared_prefixes(rows, kv_heads, size, window):
+def cache_with_shared_prefixes(rows, kv_heads, size, window, dtype):
     """Slots that no row sees hold NaN, and table entries that none sees are out of range."""
     lengths = torch.randint(1, 91, (rows,), dtype=torch.int32)
     lengths[rows // 2 :: 7] = 0 if rows > 1 else 90
@@ -127,16 +192,16 @@ def cache_with_shared_prefixes(rows, kv_heads, size, window):
     seen = (torch.arange(90) < lengths[:, None]) & (torch.arange(90) >= lengths[:, None] - (window or 90))
     k, v = torch.full((2, rows * 90, kv_heads, size), NAN)
     k[table[seen]], v[table[seen]] = torch.randn(2, int(seen.sum()), kv_heads, size)
-    return k, v, table.masked_fill(~seen, -(2**31)), lengths, seen
+    return k.to(dtype), v.to(dtype), table.masked_fill(~seen, -(2**31)), lengths, seen
 
 
 @pytest.mark.parametrize(
     ("rows", "heads", "kv_heads", "size"), [(1, 1, 1, 3), (19, 9, 3, 64), (5, 4, 4, 27), (35, 8, 1, 136)]
 )
 @pytest.mark.parametrize(("softcap", "window"), [(None, None), (1.5, None), (None, 1), (50.0, 21)])
-def test_decode_attention(rows, heads, kv_heads, size, softcap, window):
-    q = torch.randn(rows, heads, size)
-    k, v, table, lengths, seen = cache_with_shared_prefixes(rows, kv_heads, size, window)
+def test_decode_attention(rows, heads, kv_heads, size, softcap, window, dtype):
+    q = randn(rows, heads, size, dtype=dtype)
+    k, v, table, lengths, seen = cache_with_shared_prefixes(rows, kv_heads, size, window, dtype)
     expected = torch.zeros(q.shape, dtype=torch.float64)
     for row in range(rows):
         keys, values = (x[table[row, seen[row]]].double().repeat_interleave(heads // kv_heads, 1) for x in (k, v))
@@ -145,7 +210,7 @@ def test_decode_attention(rows, heads, kv_heads, size, softcap, window):
         expected[row] = torch.einsum("hp,phd->hd", scores.softmax(-1), values)
     for layout in (fenced, padded, spaced):
         inputs = *map(layout, (q, k, v)), fenced(table), fenced(lengths)
-        assert_close(cpu.decode_attention(*inputs, scale=0.2, softcap=softcap, window=window), expected)
+        assert_close(cpu.decode_attention(*inputs, scale=0.2, softcap=softcap, window=window), expected, dtype=dtype)
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 257, 49_153])
@@ -159,6 +224,15 @@ def test_sample_inverts_the_distribution(vocabulary, temperature, softcap):
     chosen, upper = (x.gather(1, tokens[:, None])[:, 0] for x in (expected, expected.exp().cumsum(-1)))
     assert ((upper - chosen.exp() - 1e-6 <= uniform) & (uniform <= upper + 1e-6)).all()
     torch.testing.assert_close(logp.double(), chosen, rtol=0, atol=5e-6)
+
+
+def test_each_row_is_sampled_at_its_own_temperature():
+    logits, uniform, temperatures = 3 * torch.randn(9, 301), torch.rand(9), torch.tensor([0, 0.3, 1.7]).repeat(3)
+    together = cpu.sample(logits, uniform, spaced(temperatures), 20.0)
+    for row, temperature in enumerate(temperatures):
+        for given in (temperature, temperature.item()):
+            alone = cpu.sample(logits, uniform, given, 20.0)
+            assert all(actual[row] == expected[row] for actual, expected in zip(together, alone, strict=True))
 
 
 def test_greedy_takes_the_first_largest_logit():
@@ -194,35 +268,36 @@ def test_a_broken_row_gives_a_valid_token_and_nan(temperature):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(0, 2, 4), (1, 1, 2), (67, 3, 64), (5, 2, 74)])
-def test_rotary(layout, shape):
-    x, angles = torch.randn(shape), torch.randn(shape[0], shape[2] // 2)
+def test_rotary(layout, shape, dtype):
+    x, angles = randn(shape, dtype=dtype), torch.randn(shape[0], shape[2] // 2)
     turned = torch.complex(*x.double().chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
-    assert_close(cpu.rotary(*map(layout, (x, angles.cos(), angles.sin()))), torch.cat([turned.real, turned.imag], -1))
+    actual = cpu.rotary(*map(layout, (x, angles.cos(), angles.sin())))
+    assert_close(actual, torch.cat([turned.real, turned.imag], -1), dtype=dtype)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(3,), (0, 8), (67, 577), (5, 3, 64)])
 @pytest.mark.parametrize("offset", [0.0, 1.0])
-def test_rms_norm_and_its_gradient(layout, shape, offset):
-    x, grad, weight = torch.randn(shape) / 100, torch.randn(shape), torch.randn(shape[-1])
+def test_rms_norm_and_its_gradient(layout, shape, offset, dtype):
+    x, grad, weight = randn(shape, dtype=dtype) / 100, randn(shape, dtype=dtype), randn(shape[-1], dtype=dtype)
     exact = x.double().requires_grad_()
     expected = F.rms_norm(exact, shape[-1:], offset + weight.double(), 1e-5)
     expected.backward(grad.double())
-    assert_close(cpu.rms_norm(layout(x), layout(weight), 1e-5, offset), expected)
-    assert_close(cpu.rms_norm_backward(layout(grad), layout(x), layout(weight), 1e-5, offset), exact.grad)
+    assert_close(cpu.rms_norm(layout(x), layout(weight), 1e-5, offset), expected, dtype=dtype)
+    assert_close(cpu.rms_norm_backward(layout(grad), layout(x), layout(weight), 1e-5, offset), exact.grad, dtype=dtype)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(0, 4), (67, 2 * 111), (2, 3, 10)])
 @pytest.mark.parametrize("kind", ACTIVATIONS)
-def test_gated_and_its_gradient(layout, shape, kind):
-    gate_up, grad = 3 * torch.randn(shape), torch.randn(*shape[:-1], shape[-1] // 2)
+def test_gated_and_its_gradient(layout, shape, kind, dtype):
+    gate_up, grad = 3 * randn(shape, dtype=dtype), randn(*shape[:-1], shape[-1] // 2, dtype=dtype)
     exact = gate_up.double().requires_grad_()
     gate, up = exact.chunk(2, -1)
     expected = ACTIVATIONS[kind](gate) * up
     expected.backward(grad.double())
-    assert_close(cpu.gated(layout(gate_up), kind), expected)
-    assert_close(cpu.gated_backward(layout(grad), layout(gate_up), kind), exact.grad)
+    assert_close(cpu.gated(layout(gate_up), kind), expected, dtype=dtype)
+    assert_close(cpu.gated_backward(layout(grad), layout(gate_up), kind), exact.grad, dtype=dtype)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
@@ -238,26 +313,26 @@ def test_activations_over_their_range(kind):
     torch.testing.assert_close(slope.double(), exact.grad, rtol=0, atol=5e-7, equal_nan=True)
 
 
-def row_wise_ops():
+def row_wise_ops(dtype):
     """Functions from a choice of rows, out of 211, to their results."""
-    x, weight, uniform = torch.randn(211, 432), torch.randn(333, 432), torch.rand(211)
+    x, weight, uniform = randn(211, 864, dtype=dtype), randn(333, 864, dtype=dtype), torch.rand(211)
     packed = cpu.pack_weight(weight.bfloat16())
-    lora = cpu.pack_lora(torch.randn(16, 432), torch.randn(333, 8), (300, 33), 2.0)
-    k, v, table, lengths, _ = cache_with_shared_prefixes(211, 3, 72, 50)
-    heads = x.view(211, 6, 72)
+    lora = cpu.pack_lora(torch.randn(16, 864), torch.randn(333, 8), (300, 33), 2.0, dtype)
+    k, v, table, lengths, _ = cache_with_shared_prefixes(211, 3, 72, 50, dtype)
+    heads, wide = x.view(211, 12, 72), x.float()
     return [
         lambda rows: cpu.linear(x[rows], packed, None, lora),
         lambda rows: cpu.matmul(x[rows], weight.T),
         lambda rows: cpu.decode_attention(heads[rows], k, v, table[rows], lengths[rows], scale=0.1, window=50),
-        lambda rows: torch.stack(cpu.sample(x[rows], uniform[rows], 0.7), 1),
-        lambda rows: cpu.rotary(heads[rows], x[rows, :36], x[rows, 36:72]),
+        lambda rows: torch.stack(cpu.sample(wide[rows], uniform[rows], 0.7), 1),
+        lambda rows: cpu.rotary(heads[rows], wide[rows, :36], wide[rows, 36:72]),
         lambda rows: cpu.rms_norm_backward(x[rows].cos(), x[rows], weight[0], 1e-6, 1.0),
         lambda rows: cpu.gated(x[rows], "silu"),
     ]
 
 
-def test_a_row_depends_on_neither_its_batch_nor_the_threads():
-    for op in row_wise_ops():
+def test_a_row_depends_on_neither_its_batch_nor_the_threads(dtype):
+    for op in row_wise_ops(dtype):
         torch.set_num_threads(1)
         whole = op(slice(None))
         for threads in (2, 6):
@@ -267,7 +342,7 @@ def test_a_row_depends_on_neither_its_batch_nor_the_threads():
 
 
 def test_python_threads_can_call_at_once():
-    ops = row_wise_ops()
+    ops = row_wise_ops(torch.bfloat16)
     expected = [op(slice(None)) for op in ops]
     with ThreadPoolExecutor(4) as pool:
         actual = pool.map(lambda op: op(slice(None)), ops * 4)

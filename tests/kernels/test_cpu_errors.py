@@ -16,6 +16,10 @@ def linear(x=None, **arguments):
     return cpu.linear(ones(2, 3) if x is None else x, cpu.pack_weight(ones(4, 3)), **arguments)
 
 
+def lora():
+    return cpu.pack_lora(ones(2, 3), ones(4, 2), (4,), 1)
+
+
 def attend(**changes):
     caches = {"k_cache": ones(5, 2, 8), "v_cache": ones(5, 2, 8)}
     arguments = {"q": ones(1, 4, 8), "table": ints([[0, 4]]), "lengths": ints([2]), "scale": 1.0}
@@ -44,6 +48,17 @@ CASES = [
     ("splits must be positive", lambda: cpu.pack_lora(ones(4, 3), ones(4, 2), (-1, 5), 1)),
     ("input and output sizes", lambda: linear(lora=cpu.pack_lora(ones(2, 3), ones(5, 2), (5,), 1))),
     ("input and output sizes", lambda: linear(lora=cpu.pack_lora(ones(2, 4), ones(4, 2), (4,), 1))),
+    ("lora must be packed in bfloat16", lambda: linear(ones(2, 3).bfloat16(), lora=lora())),
+    ("several adapters need choices", lambda: linear(lora=[lora(), lora()])),
+    ("lora must not hold None", lambda: linear(lora=[None], choices=ints([0, 0]))),
+    ("choices must be -1 or the index", lambda: linear(lora=[lora()], choices=ints([0, 1]))),
+    ("choices must be -1 or the index", lambda: linear(lora=[lora()], choices=ints([-2, 0]))),
+    ("choices must have shape [2]", lambda: linear(lora=[lora()], choices=ints([0]))),
+    ("dtype must be torch.float32 or torch.bfloat16", lambda: linear(dtype=torch.float16)),
+    ("out must be torch.float32", lambda: cpu.matmul(ones(2, 3), ones(3, 4), ones(2, 4).bfloat16())),
+    ("v_cache must be torch.float32", lambda: attend(v_cache=ones(5, 2, 8).bfloat16())),
+    ("temperature must have shape [1]", lambda: cpu.sample(ones(1, 3), ones(1), ones(2))),
+    ("temperature must be finite", lambda: cpu.sample(ones(1, 3), ones(1), ones(1) * math.nan)),
     ("x must have shape [*, 3], not [2, 4]", lambda: linear(ones(2, 4))),
     ("x must be a tensor, not list", lambda: linear([[1.0, 2.0, 3.0]])),
     ("x must be on the CPU, not meta", lambda: linear(ones(2, 3, device="meta"))),
@@ -89,11 +104,11 @@ def test_bad_input_is_named(message, call):
 @pytest.mark.skipif(len(cpu.instruction_sets()) < 2, reason="needs two instruction sets")
 def test_layouts_of_two_instruction_sets_do_not_mix():
     cpu.use_instruction_set("portable")
-    weight, lora = cpu.pack_weight(ones(40, 3)), cpu.pack_lora(ones(2, 3), ones(4, 2), (4,), 1)
+    weight, other = cpu.pack_weight(ones(40, 3)), lora()
     cpu.use_instruction_set(cpu.instruction_sets()[0])
     assert torch.equal(cpu.linear(ones(2, 3), weight), torch.full((2, 40), 3.0))
     with pytest.raises(ValueError, match="one instruction set"):
-        linear(lora=lora)
+        linear(lora=other)
 
 
 def test_results_ignore_the_default_device():

@@ -1,4 +1,4 @@
-"""Tree attention in C++, for fp32 tensors on a CPU. Its arguments are those of `tree_torch`."""
+"""Tree attention in C++, for fp32 and bf16 tensors on a CPU. Its arguments are those of `tree_torch`."""
 
 import binac_kernels._native as native
 

@@ -6,14 +6,16 @@ from torch import Tensor
 from binac_kernels import cpu
 
 
-def operand(matrix: Tensor) -> Tensor:
-    """`matrix` in the dtype that `gemm` multiplies in: only CUDA has half-precision GEMMs with an fp32 result."""
-    return matrix if matrix.is_cuda else matrix.float()
+def operand_dtype(a: Tensor, b: Tensor, backend: str) -> torch.dtype:
+    """What `gemm` multiplies them in. On a CPU, only our own GEMM takes bf16 to an fp32 result."""
+    ours = a.is_cpu and a.dtype == b.dtype == torch.bfloat16 and backend != "torch"
+    return a.dtype if a.is_cuda or ours else torch.float32
 
 
 def gemm(a: Tensor, b: Tensor, out: Tensor, backend: str, accumulate: bool = False) -> Tensor:
     """Write or add `a @ b` to the fp32 `out`."""
-    a, b = operand(a), operand(b)
+    dtype = operand_dtype(a, b, backend)
+    a, b = a.to(dtype), b.to(dtype)
     if a.is_cpu and backend != "torch":
         cpu.matmul(a, b, out, accumulate)
         return out

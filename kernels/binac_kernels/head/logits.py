@@ -5,9 +5,9 @@ from torch import Tensor
 
 from binac_kernels.checks import shape_of
 from binac_kernels.head.checks import head_operands
-from binac_kernels.head.gemm import gemm
+from binac_kernels.head.gemm import gemm, operand_dtype
 
-WIDENED_ROWS = 2048  # of a half-precision weight at a time, on a CPU
+WIDENED_ROWS = 2048  # of a weight that must be widened, at a time
 
 
 def head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 @torch.library.custom_op("binac::head_logits", mutates_args=())
 def _head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     logits = _empty_logits(hidden, weight)
-    if weight.is_cuda or weight.dtype == torch.float32:
+    if weight.dtype == operand_dtype(hidden, weight, "auto"):
         return gemm(hidden, weight.T, logits, "auto")
     for tile, out in zip(weight.split(WIDENED_ROWS), logits.split(WIDENED_ROWS, dim=1), strict=True):
         gemm(hidden, tile.T, out, "auto")

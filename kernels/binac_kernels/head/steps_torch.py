@@ -1,4 +1,4 @@
-"""The two steps of the sweep in torch ops. On a CPU a tile is small enough to stay in cache between them."""
+"""The two steps of the sweep in torch ops."""
 
 import math
 

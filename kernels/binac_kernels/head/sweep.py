@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from binac_kernels.backend import uses_triton
-from binac_kernels.head import steps_torch
-from binac_kernels.head.gemm import gemm, operand
+from binac_kernels.head import steps_native, steps_torch
+from binac_kernels.head.gemm import gemm, operand_dtype
 from binac_kernels.head.layout import ABSENT, IGNORE, MAX_TILE_WIDTH, Scores, Softmax
 from binac_kernels.head.objective import Policy
 
@@ -35,14 +35,14 @@ class Sweep:
         scores = hidden.new_empty(len(Scores._fields), tokens, dtype=torch.float32)
         direction = hidden.new_zeros(tokens if grad else 0, size, dtype=torch.float32)
         height, width = self._tile_shape(hidden, weight)
-        tile = _Tile(self, hidden, height * width, with_mix=grad)
+        tile = _Tile(self, hidden, weight, height * width, with_mix=grad)
         for first in range(0, tokens, height):
             rows = slice(first, first + height)
-            block, wanted = operand(hidden[rows]).contiguous(), targets[rows]
+            block, wanted = hidden[rows].to(tile.dtype).contiguous(), targets[rows]
             total = direction[rows] if grad else None
             softmax = _start_softmax(scores.new_full((len(block),), ABSENT))
             for start in range(0, len(weight), width):
-                words = operand(weight[start : start + width])
+                words = weight[start : start + width].to(tile.dtype)
                 mix = tile.absorb(block, words, wanted - start, softmax, total)
                 if mix is not None and total is not None:
                     gemm(mix, words, total, self.backend, accumulate=True)
@@ -71,13 +71,13 @@ class Sweep:
         log_rest, target_slope = saved.log_rest.masked_fill(idle, 0), saved.target_slope.masked_fill(idle, 0)
         result = weight.new_empty(weight.shape)
         height, width = self._tile_shape(hidden, weight)
-        tile = _Tile(self, hidden, height * width, with_mix=True)
+        tile = _Tile(self, hidden, weight, height * width, with_mix=True)
         for start in range(0, len(weight), width):
-            words = operand(weight[start : start + width])
+            words = weight[start : start + width].to(tile.dtype)
             total = words.new_zeros(words.shape, dtype=torch.float32)
             for first in range(0, len(hidden), height):
                 rows = slice(first, first + height)
-                block, columns = operand(hidden[rows]).masked_fill(idle[rows, None], 0), targets[rows] - start
+                block, columns = hidden[rows].to(tile.dtype).masked_fill(idle[rows, None], 0), targets[rows] - start
                 # No logit of the rest exceeds this peak, so `mix` comes back normalised.
                 mix = tile.absorb(block, words, columns, _start_softmax(log_rest[rows]), None)
                 assert mix is not None
@@ -103,10 +103,10 @@ class Sweep:
 class _Tile:
     """The buffers of one tile, reused for all of them."""
 
-    def __init__(self, sweep: Sweep, hidden: Tensor, size: int, with_mix: bool) -> None:
+    def __init__(self, sweep: Sweep, hidden: Tensor, weight: Tensor, size: int, with_mix: bool) -> None:
         self.sweep = sweep
-        self.steps: ModuleType = steps_torch
-        mix_dtype = operand(hidden[:0]).dtype
+        self.steps: ModuleType = steps_native if hidden.is_cpu and sweep.backend == "auto" else steps_torch
+        self.dtype = mix_dtype = operand_dtype(hidden, weight, sweep.backend)
         if uses_triton(sweep.backend, hidden):
             from binac_kernels.head import steps_triton
 
