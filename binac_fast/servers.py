@@ -30,8 +30,13 @@ def read_key(variable: str) -> str:
 
 
 def open_client(url: str, key: str) -> "OpenAI":
-    """Left to itself, the library would send this server the user's OpenAI key, organisation and project."""
+    """Left to itself, the library would send this server whatever the user's OPENAI_* variables hold."""
     import openai
 
-    withheld: dict[str, Any] = {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
-    return openai.OpenAI(base_url=url, api_key=key or "no-key-given", default_headers=withheld)
+    class Client(openai.OpenAI):
+        @property
+        def default_headers(self) -> dict[str, Any]:
+            json = "application/json"
+            return {"Accept": json, "Content-Type": json, "Authorization": f"Bearer {self.api_key}"}
+
+    return Client(base_url=url, api_key=key or "no-key-given")
