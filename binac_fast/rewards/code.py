@@ -2,28 +2,24 @@
 
 import json
 import os
-import re
 import site
 import subprocess
 import sys
 import tempfile
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.rewards.columns import Texts, rows
-from binac_fast.rewards.score import Failure, Results, Score
+from binac_fast.rewards.programs import find_program
+from binac_fast.rewards.score import Failure, Results, Score, Verdict
 from binac_fast.rewards.workers import in_parallel
 
 CPU_SECONDS = 10  # per reply, for all of its tests
 
-_FENCE = re.compile(r"``` ?[\w+]*[ \t\r]*\n(.*?)(?:^[ \t]*```|```[ \t\r]*$|\Z)", re.S | re.M)
-_DEFINITION = re.compile(r"^(?:(?:async +)?def +(\w+)|class +(\w+)|(\w+) *= *lambda\b)", re.M)
-_IMPORTS = re.compile(r"(?:\s*+(?:import |from [\w.]+ import |#).*+)++\s*")
 # The sandbox is imported as a top-level package, so nothing else of the project is loaded or left on the path.
 _LAUNCH = (
     "import sys; sys.path.append({here!r}); from sandbox.supervisor import main; sys.path[-1:] = {packages!r}; "
@@ -44,16 +40,17 @@ def code_reward(
     test_list: Sequence[Sequence[str] | None],
     test_setup_code: Sequence[str | None] | None = None,
     unsafe: bool = False,
+    starter_code: Sequence[str | None] | None = None,
     **_: Any,
 ) -> Results[Score]:
-    """1 where a reply's code passes all of its asserts, else 0."""
+    """1 where a reply's code passes all of its asserts, else 0. `starter_code` runs before it."""
 
     def score(run: _Run) -> Score:
         passed, total = run.failures.count(""), len(run.failures)
-        return Score(passed == total, run.parsed or passed == total, f"{passed} of {total} tests passed.")
+        return Score(passed == total, run.parsed or passed == total, Verdict(f"{passed} of {total} tests passed."))
 
-    runs = _run_all(rows(completions, test_list=test_list, test_setup_code=test_setup_code), unsafe)
-    return Results(score(run) if isinstance(run, _Run) else run for run in runs)
+    table = rows(completions, test_list=test_list, test_setup_code=test_setup_code, starter_code=starter_code)
+    return Results(score(run) if isinstance(run, _Run) else run for run in _run_all(table, unsafe))
 
 
 def code_diagnostics(
@@ -63,14 +60,14 @@ def code_diagnostics(
     unsafe: bool = False,
 ) -> list[str]:
     """What a user would see on running each reply against its visible tests."""
-    table = rows(completions, visible_tests=visible_tests, test_setup_code=test_setup_code)
+    table = rows(completions, visible_tests=visible_tests, test_setup_code=test_setup_code, starter_code=None)
     return [_describe(run, tests) for run, tests in zip(_run_all(table, unsafe), visible_tests, strict=True)]
 
 
 @cache
 def require_sandbox() -> None:
     """Raise UserError unless this machine can confine generated code."""
-    run = _run("def one(): return 1", ["assert one() == 1"], "", confined=True)
+    run = _run(("def one(): return 1", True), ["assert one() == 1"], "", confined=True)
     if reason := run.reason if isinstance(run, Failure) else run.failures[0]:
         raise UserError(
             f"generated code cannot be confined here ({reason}); the sandbox needs Landlock (Linux 5.13) and "
@@ -79,10 +76,11 @@ def require_sandbox() -> None:
 
 
 def _describe(run: _Run | Failure | None, tests: Sequence[str]) -> str:
+    """Each outcome stands before its test, so that it survives when the text is shortened."""
     if not isinstance(run, _Run):
-        return "No test could be run."
+        return "No test could be run." if tests else ""
     lines = [
-        f"{test}\n  {'failed: the code ' + failure if failure else 'passed'}"
+        f"{'failed: the code ' + failure if failure else 'passed'}\n  {test}"
         for test, failure in zip(tests, run.failures, strict=True)
     ]
     return "\n".join([*lines, f"Output:\n{run.output}"] if run.output else lines)
@@ -92,23 +90,27 @@ def _run_all(table: list[tuple[Any, ...]], unsafe: bool) -> list[_Run | Failure 
     confined = unsafe is not True  # a data set's column of that name must not lift the sandbox
     if confined:
         require_sandbox()
-    for _, tests, setup in table:
+    for _, tests, setup, starter in table:
         if tests is not None and (isinstance(tests, str) or not all(isinstance(test, str) for test in tests)):
             raise UserError("each completion's tests must be a list of strings")
-        if not isinstance(setup, str | None):
-            raise UserError("each completion's `test_setup_code` must be one string")
+        if not isinstance(setup, str | None) or not isinstance(starter, str | None):
+            raise UserError("each completion's `test_setup_code` and `starter_code` must be one string")
 
-    def run(row: tuple[Any, ...]) -> _Run | Failure | None:
-        reply, tests, setup = row
-        return None if tests is None else _run(reply, list(tests), setup or "", confined)
+    def job(reply: str, tests: Sequence[str], setup: str, starter: str) -> Callable[[], _Run | Failure]:
+        program = find_program(reply, " ".join([setup, *tests]), starter)  # on this thread: parsing is not thread-safe
+        return partial(_run, program, list(tests), setup, confined)
 
-    return in_parallel(run, table)
+    jobs = [
+        None if tests is None else job(reply, tests, setup or "", starter or "")
+        for reply, tests, setup, starter in table
+    ]
+    return in_parallel(lambda run: run() if run else None, jobs)
 
 
-def _run(reply: str, tests: list[str], setup: str, confined: bool) -> _Run | Failure:
+def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool) -> _Run | Failure:
     if not any(test.strip() for test in tests):
         return Failure("the problem has no tests")
-    code, parsed = _find_code(reply, " ".join([setup, *tests]))
+    code, parsed = program
     launch = _LAUNCH.format(
         here=str(Path(__file__).parent),
         packages=site.getsitepackages(),
@@ -143,21 +145,3 @@ def _library_path() -> str:
 
 def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
-
-
-def _find_code(reply: str, tests: str) -> tuple[str, bool]:
-    """The reply's program, and whether it defines a name that the tests use.
-
-    That is the last block with such a definition, after any earlier blocks that only hold its helpers or imports.
-    """
-    tested = set(re.findall(r"\w+", tests))
-    fenced = [textwrap.dedent(match[1]) for match in _FENCE.finditer(reply)]
-    program: list[str] = []
-    for block in reversed([reply.partition("\n```")[0], *fenced] if "```" in reply else [reply]):
-        names = {"".join(groups) for groups in _DEFINITION.findall(block)}
-        if program:
-            later = "\n".join(program)
-            names &= (set(re.findall(r"\w+", later)) | tested) - {"".join(g) for g in _DEFINITION.findall(later)}
-        if (names or _IMPORTS.fullmatch(block)) if program else names & tested:
-            program.insert(0, block)
-    return ("\n".join(program), True) if program else ([reply, *fenced][-1], False)

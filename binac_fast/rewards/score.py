@@ -1,8 +1,9 @@
 """What graders return."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -13,11 +14,19 @@ class Score(float):
     parsed: bool  # False: the reply holds no answer that the grader could find
     feedback: str
     error: str  # the reply made the grader give up: it is scored, and counted as an error too
+    correct: bool  # what accuracy counts; a value of at least 1 unless given
 
-    def __new__(cls, value: float, parsed: bool = True, feedback: str = "", error: str = "") -> Self:
+    def __new__(
+        cls, value: float, parsed: bool = True, feedback: str = "", error: str = "", correct: bool | None = None
+    ) -> Self:
         score = super().__new__(cls, value)
         score.parsed, score.feedback, score.error = parsed, feedback, error
+        score.correct = score >= 1 if correct is None else bool(correct)
         return score
+
+
+class Verdict(str):
+    """A built-in grader's feedback. It tells whether the reply is right, so Bi-NAC's critic never reads it."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,29 @@ class Results(list[T | None]):
         items = list(items)
         super().__init__(None if isinstance(item, Failure) else item for item in items)
         self.errors = {i: item.reason for i, item in enumerate(items) if isinstance(item, Failure)}
+        if self.errors:
+            for failed in list(_watchers.values()):
+                failed.append(self)
+
+
+_watchers: dict[int, list[Results[Any]]] = {}
+
+
+@contextmanager
+def watching_failures() -> Iterator[list[Results[Any]]]:
+    """The results with a failure that any thread makes meanwhile: a wrapper's own list has lost their reasons."""
+    failed: list[Results[Any]] = []
+    _watchers[id(failed)] = failed
+    try:
+        yield failed
+    finally:
+        del _watchers[id(failed)]
 
 
 def errors_of(results: object) -> dict[int, str]:
     return results.errors if isinstance(results, Results) else {}
+
+
+def encodable(text: str) -> str:
+    """With ? for each lone surrogate, which no tokeniser, request or log can take."""
+    return text.encode(errors="replace").decode()

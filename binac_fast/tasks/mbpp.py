@@ -1,9 +1,12 @@
 """Short Python programs. The prompt and the critic get the first test; the score needs all of them."""
 
+import ast
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from binac_fast.data import RowError
 from binac_fast.data.columns import Role
@@ -16,6 +19,7 @@ from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.task import Task, TaskOptions
 
 _TEST_IDS = range(11, 511)
+_ASSERT = re.compile(r"\bassert \S[^`\n]*[^`\s.]")
 
 
 def load(options: TaskOptions) -> Task:
@@ -26,7 +30,16 @@ def load(options: TaskOptions) -> Task:
 
 
 def pose(question: str) -> Problem:
-    return Problem(f"{question}\n\nGive the complete solution in one ```python code block.")
+    """The asserts that a free question holds are its visible tests."""
+    return Problem(_request(question), {"visible_tests": _ASSERT.findall(question)})
+
+
+def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
+    return code_diagnostics(list(replies), [p.columns.get("visible_tests", []) for p in problems], unsafe=unsafe)
+
+
+def _request(question: str) -> str:
+    return f"{question}\n\nGive the complete solution in one ```python code block."
 
 
 def _diagnose(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
@@ -43,6 +56,12 @@ def _visible(tests: list[str]) -> list[str]:
 
 
 def _parser(records: Sequence[Fields]) -> Parser:
+    if records and "tests" not in records[0]:
+        if not records[0].keys() >= {"script", "entry_point"}:
+            raise RowError(
+                "there are no tests: give a column test_list, or test with entry_point; see --column tests=NAME"
+            )
+        return _function_entry
     # Both published files hold all splits, told apart by id. Other files number their rows too, so know them by a task.
     published = any(_id(fields) == 11 and "remove_Occ(" in str(fields["tests"]) for fields in records)
     return partial(_entry, published=published)
@@ -51,9 +70,48 @@ def _parser(records: Sequence[Fields]) -> Parser:
 def _entry(fields: Fields, published: bool) -> Entry:
     question = as_text(fields["prompt"], "prompt")
     tests = [as_text(test, "test") for test in as_list(fields["tests"], "list of tests")]
+    if tests and not is_empty(fields.get("script")):
+        tests.append(_script(fields))
     if len(set(tests)) < (1 if published else 2):  # MBPP's task 37 has one test three times
         raise RowError("at least two different tests are needed: the first is shown, the others stay hidden")
-    setup = _setup(fields)
+    prompt = _request(f"{question}\nIt must pass this test, and others like it:\n{tests[0]}")
+    split = ("test" if _id(fields) in _TEST_IDS else "train") if published else None
+    return Entry(Problem(prompt, _checked(_setup(fields), tests)), fingerprint(question), split)
+
+
+def _function_entry(fields: Fields) -> Entry:
+    """HumanEval's form: the prompt starts the function, after any imports and helpers, and every test is hidden."""
+    question, name = as_text(fields["prompt"], "prompt"), as_text(fields["entry_point"], "entry point")
+    helpers = _helpers(question, name)
+    if helpers is None:
+        wording = f"{question}\nName the function `{name}`."
+    else:
+        wording = f"Complete the function `{name}`.\n\n```python\n{question}\n```"
+    columns = _checked("\n".join(filter(None, [_setup(fields), helpers])), [_script(fields)])
+    starter = "" if helpers is None else question
+    return Entry(Problem(_request(wording), columns | {"starter_code": starter}), fingerprint(question))
+
+
+def _helpers(prompt: str, name: str) -> str | None:
+    """The prompt's code but for the function, as tests may use it. None if the prompt is no such code."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(prompt).body
+    except (SyntaxError, ValueError):
+        return None
+    others = [statement for statement in statements if getattr(statement, "name", None) != name]
+    return "\n".join(map(ast.unparse, others)) if len(others) < len(statements) else None
+
+
+def _script(fields: Fields) -> str:
+    """A whole program of tests. One that defines `check` expects to be called with the function."""
+    script, name = as_text(fields["script"], "test"), fields.get("entry_point")
+    uncalled = re.search(r"^def check\(", script, re.M) and not re.search(r"^check\(", script, re.M)
+    return f"{script}\n\ncheck({name})" if uncalled and not is_empty(name) else script
+
+
+def _checked(setup: str, tests: list[str]) -> dict[str, Any]:
+    """The columns that `code_reward` reads."""
     try:
         with warnings.catch_warnings(action="ignore"):  # MBPP has escapes such as "\\d" outside raw strings
             parse_tests(setup, tests)
@@ -61,9 +119,7 @@ def _entry(fields: Fields, published: bool) -> Entry:
         raise RowError(f"a test or the set-up is not valid Python: {error.msg}") from None
     except ValueError as error:
         raise RowError(str(error)) from None
-    prompt = pose(f"{question}\nIt must pass this test, and others like it:\n{tests[0]}").prompt
-    split = ("test" if _id(fields) in _TEST_IDS else "train") if published else None
-    return Entry(Problem(prompt, {"test_list": tests, "test_setup_code": setup}), fingerprint(question), split)
+    return {"test_list": tests, "test_setup_code": setup}
 
 
 def _setup(fields: Fields) -> str:
@@ -79,7 +135,9 @@ def _id(fields: Fields) -> int | None:
 LAYOUT = Layout(
     {
         "prompt": PROMPT,
-        "tests": Role(("test_list", "tests")),
+        "tests": Role(("test_list", "tests"), required=False),
+        "script": Role(("test",), required=False),
+        "entry_point": Role(("entry_point",), required=False),
         "setup": Role(("test_setup_code",), required=False),
         "imports": Role(("test_imports",), required=False),
         "id": Role(("task_id",), required=False),

@@ -275,6 +275,7 @@ def test_broken_tests_are_errors_not_zeros():
     scores = code_reward([ADD] * 4, tests, ["", "", "import no_such_module", ""])
     assert scores == [None] * 4 and set(scores.errors) == {0, 1, 2}
     assert "SyntaxError" in scores.errors[1] and "no_such_module" in scores.errors[2]
+    assert "no_such_module" in code_reward([ADD], [[f"import no_such_module\n{TESTS[0]}"]]).errors[0]
     with pytest.raises(UserError, match="list of strings"):
         code_reward([ADD], [TESTS[0]])
 
@@ -300,7 +301,7 @@ def test_parsed_and_feedback_name_no_test():
 
 def test_diagnostics_show_outcomes_and_output():
     assert explain("def add(a, b):\n    print('got', a)\n    return 3") == (
-        "assert add(1, 2) == 3\n  passed\nassert add(20, 22) == 42\n  failed: the code returned 3\n"
+        "passed\n  assert add(1, 2) == 3\nfailed: the code returned 3\n  assert add(20, 22) == 42\n"
         "Output:\ngot 1\ngot 20\n"
     )
     assert "SyntaxError: '(' was never closed" in explain("def add(")

@@ -28,12 +28,14 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
     namespace = new_namespace()
     trees = parse_tests(setup, tests)
     setup_code, *test_codes = [compile(tree, "<test>", "exec") for tree in trees]
-    modules, wanted = _free_names(ast.Module([node for tree in trees for node in tree.body], []))
+    modules, wanted = _free_names(trees)
     namespace |= {name: import_module(_MODULES[name]) for name in modules}
     namespace |= _TRUSTED
-    imports = [node for node in trees[0].body if isinstance(node, ast.Import | ast.ImportFrom)]
+    imports = _imports(trees[:1])
     classes = [node for node in trees[0].body if isinstance(node, ast.ClassDef)]
     exec(ast.unparse(ast.Module([*imports], [])), namespace)
+    for node in _imports(trees[1:]):  # a package that is missing would else fail every reply
+        exec(ast.unparse(node), {})
     if not solution.is_ready():
         raise RuntimeError("the solution's process did not start")
     solution.ask("run", ast.unparse(ast.Module([*imports, *classes], [])))  # the rest may hold expected values
@@ -78,9 +80,13 @@ def parse_tests(setup: str, tests: list[str]) -> list[ast.Module]:
     return trees
 
 
-def _free_names(tree: ast.Module) -> tuple[set[str], set[str]]:
+def _imports(trees: list[ast.Module]) -> list[ast.stmt]:
+    return [node for tree in trees for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def _free_names(trees: list[ast.Module]) -> tuple[set[str], set[str]]:
     """The modules that the tests use without importing them, and the names that they expect of the solution."""
-    nodes = list(ast.walk(tree))
+    nodes = [node for tree in trees for node in ast.walk(tree)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
     bound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
     bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -91,6 +97,7 @@ def _free_names(tree: ast.Module) -> tuple[set[str], set[str]]:
     if wanted := free - modules - _TRUSTED.keys():
         return modules, wanted
     # The function under test has a builtin's name, as in `assert sum(10, 15) == 6`: it is the innermost call.
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    # The first test tells; a later one may be a whole script, which calls builtins of its own.
+    calls = [node for tree in trees[:2] for node in ast.walk(tree) if isinstance(node, ast.Call)]
     innermost = [call for call in calls if sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1]
     return modules, free & {getattr(call.func, "id", "") for call in innermost}
