@@ -8,6 +8,8 @@ from binac_fast.model.chat import Context
 from binac_fast.problem import Grade, Messages
 from binac_kernels.head import Objective
 
+Metrics = dict[str, Sequence[float | None]]  # None: not known for that reply
+
 
 @dataclass(frozen=True, eq=False)
 class Reply:
@@ -20,6 +22,11 @@ class Reply:
     logp: Sequence[float] | None = None  # the ratio's denominator; None makes the ratio 1
     cut_off: bool = False
     version: int | None = None  # of the adapter that sampled it in this very context
+
+    @property
+    def full_text(self) -> str:
+        """What graders read: with the start that the context wrote, such as the tag that opens a thought."""
+        return self.context.opening + self.text
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +71,7 @@ class Sample:
 @dataclass
 class Rollout:
     samples: list[Sample] = field(default_factory=list)
-    metrics: dict[str, list[float]] = field(default_factory=dict)  # each is logged as its mean over all ranks
+    metrics: Metrics = field(default_factory=dict)  # each is logged as its mean over all ranks
     updates: list[Update] = field(default_factory=list)  # in order; every rank returns the same adapters
 
 

@@ -9,7 +9,7 @@ from binac_fast.environments.environment import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards import Complete
-from binac_fast.rewards.grader import describe
+from binac_fast.rewards.calling import describe
 from binac_fast.rewards.score import Failure, errors_of
 
 
@@ -19,7 +19,7 @@ def blaming(kind: type) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"environment {kind.__name__} raised {describe(error)}") from error
 
 

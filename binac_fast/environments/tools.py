@@ -9,6 +9,7 @@ from typing import ClassVar
 from pydantic import ValidationError, validate_call
 
 from binac_fast.environments.environment import Environment, Outcome
+from binac_fast.rewards.columns import final_text
 
 CALL = re.compile(r'\{\s*"(?:name|arguments)"')
 FORMAT = '{"name": "TOOL", "arguments": {"PARAMETER": VALUE}}'
@@ -33,11 +34,14 @@ class ToolEnvironment(Environment):
         """The episode's reward, from the final answer and whatever the tools did."""
 
     def step(self, action: str) -> Outcome:
-        start = CALL.search(action)
+        said = final_text(action)
+        if action and not said:  # cut off inside a thought
+            return Outcome(done=True, success=False)
+        start = CALL.search(said)
         if start is None:
-            return Outcome(reward=self.grade(action), done=True)
+            return Outcome(reward=self.grade(said), done=True)
         try:
-            return Outcome(self._call(action[start.start() :]))
+            return Outcome(self._call(said[start.start() :]))
         except ValidationError as error:
             faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
             return Outcome(f"Error: {'; '.join(faults)}")

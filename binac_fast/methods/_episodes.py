@@ -10,8 +10,10 @@ from binac_fast.environments.environment import Outcome
 from binac_fast.environments.session import Session, step_together
 from binac_fast.experience import Reply, Sample
 from binac_fast.methods._base import Method
+from binac_fast.methods._groups import is_right
+from binac_fast.methods._templates import as_turn
 from binac_fast.problem import Grade, Messages, Problem
-from binac_fast.rewards.score import Failure
+from binac_fast.rewards.score import Failure, encodable
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Player:
                 replies = self.act(list(states.values()), temperature)
                 start = time.perf_counter()
                 outcomes = step_together(
-                    [sessions[n] for n in states], [reply.text for reply in replies], self.assessor.complete
+                    [sessions[n] for n in states], [reply.full_text for reply in replies], self.assessor.complete
                 )
                 self.assessor.seconds += time.perf_counter() - start
                 moves = zip(states, replies, outcomes, strict=True)
@@ -81,10 +83,10 @@ class Player:
         return self.policy.sample(states, "actor", self.method.config.max_new_tokens, temperature)
 
     def action(self, reply: Reply) -> str:
-        return self.policy.shorten(reply.text, self.limits.action_tokens)
+        return as_turn(reply, self.policy, self.limits.action_tokens)
 
     def _observation(self, text: str) -> str:
-        return self.policy.shorten(text, self.limits.observation_tokens)
+        return self.policy.shorten(encodable(text), self.limits.observation_tokens)
 
     def _opening(self, problem: Problem, session: Session) -> Messages:
         *earlier, last = problem.messages
@@ -110,10 +112,10 @@ class Player:
 
     def _single_turns(self, problems: Sequence[Problem], temperature: float, training: bool) -> list[Episode]:
         turns = self.method.attempt(problems, temperature)
-        notes = self.assessor.diagnose(problems, turns, training=True) if training else [""] * len(turns)
+        notes = self.method.diagnose(problems, turns, training=True) if training else [""] * len(turns)
         episodes = [Episode([turn]) for turn in turns]
         for episode, turn, note in zip(episodes, turns, notes, strict=True):
-            if turn.grade and turn.grade.reward is not None:
-                outcome = turn.grade.reward, self._observation(note), turn.grade.correct
-                episode.transitions.append(Transition(turn.reply.messages, self.action(turn.reply), *outcome))
+            if turn.grade and turn.grade.reward is not None and turn.grade.correct is not None:
+                result = turn.grade.reward, self._observation(note), is_right(turn)
+                episode.transitions.append(Transition(turn.reply.messages, self.action(turn.reply), *result))
         return episodes

@@ -5,11 +5,14 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from binac_fast.assessor import Assessor
 from binac_fast.experience import Sample
+from binac_fast.methods._base import Method
+from binac_fast.methods._groups import is_right
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.columns import final_text
 from binac_fast.rewards.score import errors_of
@@ -51,19 +54,19 @@ STYLES = {
 
 
 def worded(
-    assessor: Assessor, style: Style, problems: Sequence[Problem], answers: Sequence[Sample], variants: np.ndarray
+    method: Method[Any], style: Style, problems: Sequence[Problem], answers: Sequence[Sample], variants: np.ndarray
 ) -> list[str | None]:
-    """None for an answer that has no reward. Praise carries no diagnostics, since it must suit any problem."""
-    failed = [n for n, answer in enumerate(answers) if answer.grade and not answer.grade.correct]
-    notes = assessor.diagnose([problems[n] for n in failed], [answers[n] for n in failed], training=True)
+    """None for an answer that was not graded. Praise carries no diagnostics, since it must suit any problem."""
+    failed = [n for n, answer in enumerate(answers) if is_right(answer) is False]
+    notes = method.diagnose([problems[n] for n in failed], [answers[n] for n in failed], training=True)
     note_on = dict(zip(failed, notes, strict=True))
     texts: list[str | None] = []
     for n, answer in enumerate(answers):
         grade = answer.grade
-        if grade is None or grade.reward is None:
+        if grade is None or grade.correct is None:
             texts.append(None)
             continue
-        phrases = style.right if grade.correct else style.wrong if grade.parsed else style.unclear
+        phrases = style.right if is_right(answer) else style.wrong if grade.parsed else style.unclear
         texts.append(f"{phrases[variants[n] % len(phrases)]} {note_on.get(n, '')}".strip())
     return texts
 
@@ -83,10 +86,10 @@ def judged(
 
 
 def _request(style: Style, problem: Problem, answer: Sample) -> Messages:
-    material = {"question": problem.prompt, "response": answer.reply.text}
+    material = {"question": problem.prompt, "response": final_text(answer.reply.full_text)}
     if problem.columns.get("answer") is not None:
         material["reference answer"] = str(problem.columns["answer"])
-    elif answer.grade and answer.grade.reward is not None:
-        material["automatic check"] = "passed" if answer.grade.correct else "failed"
+    elif is_right(answer) is not None:
+        material["automatic check"] = "passed" if is_right(answer) else "failed"
     content = f"{INSTRUCTION.format(voice=style.voice)}\n\n{json.dumps(material, ensure_ascii=False, indent=1)}"
     return [{"role": "user", "content": content}]

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from binac_fast.experience import Sample
+from binac_fast.experience import Metrics, Sample
 
 T = TypeVar("T")
 Scores = Sequence[float | None]
@@ -20,6 +20,12 @@ def groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 def rewards(samples: Iterable[Sample]) -> list[float | None]:
     return [None if sample.grade is None else sample.grade.reward for sample in samples]
+
+
+def is_right(sample: Sample) -> bool | None:
+    """Whether training may take the reply for a right one; None if that is not known."""
+    grade = sample.grade
+    return None if grade is None or grade.correct is None else grade.correct and grade.parsed
 
 
 def known(scores: Iterable[float | None]) -> list[float]:
@@ -47,6 +53,14 @@ def leave_one_out(scores: Scores, size: int) -> list[float | None]:
     return baselines
 
 
-def reward_metrics(scores: Scores, size: int) -> dict[str, list[float]]:
-    tied = [float(deviation(group) == 0) for group in groups(scores, size)]
-    return {"reward": known(scores), "frac_reward_zero_std": tied}
+def mean_rewards(samples: Sequence[Sample]) -> Metrics:
+    """The reward, and under TRL's name each function's part in it."""
+    tables = [sample.grade.scores for sample in samples if sample.grade]
+    names = dict.fromkeys(name for table in tables for name in table)
+    parts = {f"rewards/{name}/mean": [table[name] for table in tables if name in table] for name in names}
+    return {"reward": known(rewards(samples)), **parts}
+
+
+def reward_metrics(samples: Sequence[Sample], size: int) -> Metrics:
+    tied = [float(deviation(group) == 0) for group in groups(rewards(samples), size)]
+    return {**mean_rewards(samples), "frac_reward_zero_std": tied}

@@ -3,6 +3,8 @@
 import re
 
 from binac_fast.config import Length
+from binac_fast.experience import Policy, Reply
+from binac_fast.rewards.columns import final_text
 
 FIELD = re.compile(r"\{(\w+)\}")
 RETOKENISING = 8  # text can come to a few more tokens than it was sampled in
@@ -10,6 +12,16 @@ RETOKENISING = 8  # text can come to a few more tokens than it was sampled in
 
 def fill(template: str, **values: str) -> str:
     return FIELD.sub(lambda match: values.get(match[1], match[0]), template).strip()
+
+
+def quoted(reply: Reply) -> str:
+    """A reply as another's prompt quotes it: without its thought, unless it got no further."""
+    return final_text(reply.full_text) or reply.text
+
+
+def as_turn(reply: Reply, policy: Policy, limit: int) -> str:
+    """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
+    return reply.context.opening + policy.shorten(reply.text, limit)
 
 
 def filled_length(template: str, length: Length, **tokens: int) -> int:

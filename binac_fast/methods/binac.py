@@ -10,8 +10,18 @@ from pydantic import model_validator
 from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
 from binac_fast.experience import Example, Rollout, Sample, Update
 from binac_fast.methods._base import Method, accuracies
-from binac_fast.methods._groups import Scores, groups, known, leave_one_out, mean, repeat, reward_metrics, rewards
-from binac_fast.methods._templates import RETOKENISING, fill, filled_length, turn_overhead
+from binac_fast.methods._groups import (
+    Scores,
+    groups,
+    known,
+    leave_one_out,
+    mean,
+    mean_rewards,
+    repeat,
+    reward_metrics,
+    rewards,
+)
+from binac_fast.methods._templates import RETOKENISING, as_turn, fill, filled_length, quoted, turn_overhead
 from binac_fast.problem import Messages, Problem
 from binac_kernels.head import Objective
 
@@ -86,8 +96,7 @@ class Binac(Method[BinacConfig]):
         i, j, k = config.group_size, config.feedbacks, config.revisions
         each = repeat(problems, i)
         attempts = self.attempt(each, config.temperature)
-        diagnostics = self.assessor.diagnose(each, attempts, training=True)
-        feedbacks = self._critique(each, attempts, diagnostics, j, config.critic_temperature)
+        feedbacks = self._critique(each, attempts, j, config.critic_temperature, training=True)
         revisions = self._revise(repeat(each, j * k), repeat(feedbacks, k), config.temperature)
 
         first, final = rewards(attempts), rewards(revisions)
@@ -107,38 +116,41 @@ class Binac(Method[BinacConfig]):
         normaliser = len(problems) * config.max_new_tokens
         return Rollout(
             samples=[*attempts, *feedbacks, *revisions],
-            metrics=reward_metrics(final, j * k) | {"attempt_reward": known(first), "utility": utilities},
+            metrics=reward_metrics(revisions, j * k) | {"attempt_reward": known(first), "utility": utilities},
             updates=[Update(adapter, examples, normaliser, objective) for adapter, examples in trained.items()],
         )
 
     def evaluate(self, problems: Sequence[Problem]) -> Rollout:
         config, temperature = self.config, self.config.evaluation_temperature
         attempts = answers = self.attempt(problems, temperature)
-        result = Rollout(list(attempts), {"attempt_accuracy": accuracies(attempts)})
+        result = Rollout(list(attempts), self.accuracy("attempt_accuracy", attempts))
         for number in range(1, config.eval_rounds + 1):  # every answer is revised, right or wrong
-            diagnostics = self.assessor.diagnose(problems, answers, training=False)
-            feedbacks = self._critique(problems, answers, diagnostics, 1, temperature)
+            feedbacks = self._critique(problems, answers, 1, temperature)
             answers = self._revise(problems, feedbacks, temperature)
             result.samples += feedbacks + answers
             if config.eval_rounds > 1:
-                result.metrics[f"round_{number}_accuracy"] = accuracies(answers)
+                result.metrics |= self.accuracy(f"round_{number}_accuracy", answers)
             if config.eval_controls and number == 1:
                 for name, texts in _controls(problems, feedbacks).items():
                     control = self._revise(problems, feedbacks, temperature, texts, role=f"{name}_revision")
                     result.samples += control
-                    result.metrics[f"{name}_accuracy"] = accuracies(control)
-        pairs = list(zip(accuracies(attempts), accuracies(answers), strict=True))
-        result.metrics["accuracy"] = accuracies(answers)
-        result.metrics["fixed"] = [float(after > before) for before, after in pairs]
-        result.metrics["broken"] = [float(after < before) for before, after in pairs]
+                    result.metrics |= self.accuracy(f"{name}_accuracy", control)
+        result.metrics |= self.accuracy("accuracy", answers) | mean_rewards(answers)
+        result.metrics["attempt_reward"] = known(rewards(attempts))
+        pairs = zip(accuracies(attempts), accuracies(answers), strict=True)
+        if changes := [after - before for before, after in pairs if before is not None and after is not None]:
+            result.metrics["fixed"] = [float(change > 0) for change in changes]
+            result.metrics["broken"] = [float(change < 0) for change in changes]
         return result
 
     def solve(self, problem: Problem) -> list[Sample]:
         config, temperature = self.config, self.config.evaluation_temperature
         turns = super().solve(problem)
         for _ in range(config.eval_rounds):
-            (feedback,) = self._critique([problem], turns[-1:], [""], 1, temperature)
-            messages = self._follow_up(problem, turns[-1], config.revision_template, feedback=feedback.reply.text)
+            (feedback,) = self._critique([problem], turns[-1:], 1, temperature)
+            messages = self._follow_up(
+                problem, turns[-1], config.revision_template, feedback=self._advice(quoted(feedback.reply))
+            )
             (reply,) = self.policy.sample([messages], "actor", config.max_new_tokens, temperature)
             turns += [feedback, Sample("revision", reply, parent=feedback)]
         return turns
@@ -147,11 +159,11 @@ class Binac(Method[BinacConfig]):
         self,
         problems: Sequence[Problem],
         answers: Sequence[Sample],
-        diagnostics: list[str],
         times: int,
         temperature: float,
+        training: bool = False,
     ) -> list[Sample]:
-        config = self.config
+        config, diagnostics = self.config, self.diagnose(problems, answers, training=training)
         notes = [self.policy.shorten(text, config.max_diagnostic_tokens) for text in diagnostics]
         conversations = [
             self._follow_up(problem, answer, config.critique_template, diagnostics=note)
@@ -173,20 +185,25 @@ class Binac(Method[BinacConfig]):
         """Revise the answers that the feedbacks are on, by their text or by `instead`."""
         config, conversations = self.config, []
         for problem, feedback, text in zip(
-            problems, feedbacks, instead or [f.reply.text for f in feedbacks], strict=True
+            problems, feedbacks, instead or [quoted(f.reply) for f in feedbacks], strict=True
         ):
             assert feedback.parent is not None
-            text = self.policy.shorten(text, config.max_feedback_tokens + RETOKENISING)
+            text = self._advice(text)
             conversations.append(self._follow_up(problem, feedback.parent, config.revision_template, feedback=text))
         revisions = self.answer(role, problems, conversations, "actor", temperature)
         parents = feedbacks if instead is None else [feedback.parent for feedback in feedbacks]
         return [replace(revision, parent=parent) for revision, parent in zip(revisions, parents, strict=True)]
 
+    def _advice(self, feedback: str) -> str:
+        return self.policy.shorten(feedback, self.config.max_feedback_tokens + RETOKENISING)
+
     def _follow_up(self, problem: Problem, answer: Sample, template: str, **values: str) -> Messages:
         """The problem and the answer come first in both roles' conversations, so their KV is shared."""
-        attempt = self.policy.shorten(answer.reply.text, self.config.max_new_tokens + RETOKENISING)
+        limit = self.config.max_new_tokens + RETOKENISING
+        turn = as_turn(answer.reply, self.policy, limit)
+        attempt = self.policy.shorten(quoted(answer.reply), limit) if "{attempt}" in template else ""
         request = fill(template, problem=problem.messages[-1]["content"], attempt=attempt, **values)
-        return [*problem.messages, {"role": "assistant", "content": attempt}, {"role": "user", "content": request}]
+        return [*problem.messages, {"role": "assistant", "content": turn}, {"role": "user", "content": request}]
 
     def _utilities(self, problems: list[Problem], attempts: list[Sample], revisions: list[Sample]) -> list[float]:
         """U(f, a) of each revision: its change in reward, under `influence` as far as the feedback caused it."""
@@ -238,7 +255,7 @@ def _controls(problems: Sequence[Problem], feedbacks: Sequence[Sample]) -> dict[
     controls = {"no_feedback": [NO_FEEDBACK] * len(problems)}
     copies = sum(problem is problems[0] for problem in problems)  # a problem's samples are adjacent
     if copies < len(problems):
-        controls["swapped_feedback"] = [f.reply.text for f in [*feedbacks[copies:], *feedbacks[:copies]]]
+        controls["swapped_feedback"] = [quoted(f.reply) for f in [*feedbacks[copies:], *feedbacks[:copies]]]
     return controls
 
 

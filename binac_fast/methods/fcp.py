@@ -12,10 +12,10 @@ from binac_fast.config import Config, Count, Length, Size, setting
 from binac_fast.curriculum import draw, fingerprint
 from binac_fast.errors import UserError
 from binac_fast.experience import Example, Policy, Reply, Rollout, Sample, Update
-from binac_fast.methods._base import Method, accuracies, cross_entropy
+from binac_fast.methods._base import Method, cross_entropy
 from binac_fast.methods._fcp_feedback import ABOUT_LENGTH, STYLES, judged, worded
 from binac_fast.methods._fcp_triples import read_triples
-from binac_fast.methods._groups import groups, repeat, reward_metrics, rewards
+from binac_fast.methods._groups import groups, is_right, mean_rewards, repeat, reward_metrics
 from binac_fast.methods._templates import filled_length
 from binac_fast.problem import Messages, Problem
 from binac_fast.tasks import wordings
@@ -69,6 +69,7 @@ class FcpConfig(Config):
 
 class Fcp(Method[FcpConfig]):
     Config = FcpConfig
+    reads_verdicts = True
 
     def __init__(self, config: FcpConfig, policy: Policy, assessor: Assessor, world: World) -> None:
         super().__init__(config, policy, assessor, world)
@@ -95,7 +96,7 @@ class Fcp(Method[FcpConfig]):
             conversations = [conditioned(problem, condition) for problem in problems]
             samples = self.answer(f"{prefix}attempt", problems, conversations, "actor", config.evaluation_temperature)
             result.samples += samples
-            result.metrics[f"{prefix}accuracy"] = accuracies(samples)
+            result.metrics |= self.accuracy(f"{prefix}accuracy", samples) | ({} if prefix else mean_rewards(samples))
         return result
 
     def solve(self, problem: Problem) -> list[Sample]:
@@ -150,7 +151,7 @@ class Fcp(Method[FcpConfig]):
         wishes = ["" if offline else self._conditions[int(rng.integers(len(self._conditions)))] for _ in problems]
         conversations = repeat(map(conditioned, problems, wishes), size)
         attempts = self.answer("attempt", each, conversations, None if offline else "actor", config.temperature)
-        rollout = Rollout(list(attempts), reward_metrics(rewards(attempts), size))
+        rollout = Rollout(list(attempts), reward_metrics(attempts, size))
         variants = rng.integers(2**31, size=len(problems)).repeat(size)  # one wording a problem, so contexts are shared
         if offline and config.offline_pairs:
             kept = _pairs(attempts, size)
@@ -158,7 +159,7 @@ class Fcp(Method[FcpConfig]):
         if config.feedback_source == "judge":
             texts = judged(self.assessor, self.style, each, attempts)
         else:
-            texts = worded(self.assessor, self.style, each, attempts, variants)
+            texts = worded(self, self.style, each, attempts, variants)
 
         replies, praise = [], []
         for problem, attempt, full in zip(each, attempts, texts, strict=True):
@@ -167,7 +168,7 @@ class Fcp(Method[FcpConfig]):
                 replies.append(self.policy.move(attempt.reply, conditioned(problem, text)))
                 said = replace(self.policy.write(problem.messages, text, "actor"), adapter=None)
                 rollout.samples.append(Sample("feedback", said, parent=attempt))
-                praise += [text] if attempt.grade and attempt.grade.correct else []
+                praise += [text] if is_right(attempt) else []
         if offline:
             self._remember(praise)
         return rollout, replies
@@ -195,7 +196,7 @@ def _pairs(attempts: Sequence[Sample], size: int) -> list[int]:
     """The places of a right and a wrong response in each group that has both. Only the feedback tells them apart."""
     kept: list[int] = []
     for group in groups(list(enumerate(attempts)), size):
-        by_verdict = {s.grade.correct: n for n, s in group if s.grade and s.grade.reward is not None}
+        by_verdict = {is_right(sample): n for n, sample in group if is_right(sample) is not None}
         kept += by_verdict.values() if len(by_verdict) == 2 else ()
     return kept
 

@@ -13,8 +13,8 @@ from binac_fast.config import Config, Count, Length, Positive, setting
 from binac_fast.errors import UserError
 from binac_fast.experience import Example, Policy, Reply, Rollout, Sample, Update
 from binac_fast.methods._base import Method
-from binac_fast.methods._groups import groups, known, mean, repeat, reward_metrics, rewards
-from binac_fast.methods._templates import fill, filled_length
+from binac_fast.methods._groups import groups, is_right, known, mean, repeat, reward_metrics, rewards
+from binac_fast.methods._templates import fill, filled_length, quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.world import World
 from binac_kernels.head import Objective
@@ -60,6 +60,7 @@ class GolfConfig(Config):
 
 class Golf(Method[GolfConfig]):
     Config = GolfConfig
+    reads_verdicts = True
 
     def __init__(self, config: GolfConfig, policy: Policy, assessor: Assessor, world: World) -> None:
         super().__init__(config, policy, assessor, world)
@@ -81,7 +82,7 @@ class Golf(Method[GolfConfig]):
             injections.append([replace(s, grade=None) for s in mixed if s.role == "injected"])  # logs count it once
         refinements = [sample for group in second.values() for sample in group]
         objective = Objective(0.0, config.epsilon, config.upper_epsilon, config.beta, shaping=config.shaping)
-        metrics = reward_metrics(rewards(attempts), size) | {
+        metrics = reward_metrics(attempts, size) | {
             "refinement_reward": known(rewards(refinements)),
             "frac_all_failed": [float(all(map(_failed, group))) for group in first],
             "frac_injected": [float(len(injected)) for injected in injections],
@@ -96,7 +97,7 @@ class Golf(Method[GolfConfig]):
         """A group of refinements for each problem that has a failure, by the problem's index."""
         distinct = [{sample.reply.text: sample for sample in group if _failed(sample)} for group in first]
         failures = [(index, sample) for index, texts in enumerate(distinct) for sample in texts.values()]
-        notes = self.assessor.diagnose([problems[i] for i, _ in failures], [s for _, s in failures], training=True)
+        notes = self.diagnose([problems[i] for i, _ in failures], [s for _, s in failures], training=True)
         entries: dict[int, list[tuple[Sample, str]]] = {}
         for (index, sample), note in zip(failures, notes, strict=True):
             entries.setdefault(index, []).append((sample, self._critique(problems[index], sample, note)))
@@ -124,7 +125,8 @@ class Golf(Method[GolfConfig]):
             return fill(FAILURE, attempt=attempt.strip(), critique=critique)
 
         (attempt, critique), *others = sorted(
-            ((sample.reply.text, critique) for sample, critique in pairs), key=lambda pair: policy.length(entry(*pair))
+            ((quoted(sample.reply), critique) for sample, critique in pairs),
+            key=lambda pair: policy.length(entry(*pair)),
         )
         room = max(budget - policy.length(entry("", critique)) - 1, 0)
         failures = policy.shorten(entry(policy.shorten(attempt, room), critique), budget)
@@ -139,7 +141,7 @@ class Golf(Method[GolfConfig]):
     def _inject(self, group: Sequence[Sample], refinements: Sequence[Sample], rng: np.random.Generator) -> list[Sample]:
         """The group, with a right refinement in a failure's place if its mean reward is under the threshold."""
         mixed, centre = list(group), mean(rewards(group))
-        right = [sample for sample in refinements if sample.grade and sample.grade.correct]
+        right = [sample for sample in refinements if is_right(sample)]
         if right and centre is not None and centre < self.config.threshold:
             place = rng.choice([index for index, sample in enumerate(group) if _failed(sample)])
             chosen = right[rng.integers(len(right))]
@@ -163,7 +165,7 @@ class Golf(Method[GolfConfig]):
 
 
 def _failed(sample: Sample) -> bool:
-    return sample.grade is not None and sample.grade.reward is not None and not sample.grade.correct
+    return is_right(sample) is False
 
 
 def _verdict(failure: Sample) -> str:

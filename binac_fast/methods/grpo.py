@@ -54,7 +54,7 @@ class Grpo(Method[GrpoConfig]):
         update = Update(
             "actor", examples, normaliser, objective, by_sequence, weighted_kl=config.use_bias_correction_kl
         )
-        return Rollout(samples, reward_metrics(scores, config.group_size), [update] * config.num_iterations)
+        return Rollout(samples, reward_metrics(samples, config.group_size), [update] * config.num_iterations)
 
     def _advantages(self, scores: Scores) -> list[float]:
         scaling = self.config.scale_rewards

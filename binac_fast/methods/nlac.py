@@ -12,12 +12,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from binac_fast.config import Config, Count, Length, Positive, Size, setting
-from binac_fast.experience import Example, Reply, Rollout, Sample, Update
+from binac_fast.experience import Example, Metrics, Reply, Rollout, Sample, Update
 from binac_fast.methods._base import Method, cross_entropy
 from binac_fast.methods._episodes import Episode, Limits, Player, Transition, follow
-from binac_fast.methods._groups import groups, repeat
+from binac_fast.methods._groups import groups, mean_rewards, repeat
 from binac_fast.methods._replay import Replay
-from binac_fast.methods._templates import FIELD, RETOKENISING, fill, filled_length, turn_overhead
+from binac_fast.methods._templates import FIELD, RETOKENISING, fill, filled_length, quoted, turn_overhead
 from binac_fast.methods._verdicts import log_odds, read_verdict, verdict_metrics, with_verdict
 from binac_fast.problem import Messages, Problem
 from binac_fast.tasks import is_multi_turn
@@ -111,6 +111,7 @@ class NlacConfig(Config):
 class Nlac(Method[NlacConfig]):
     Config = NlacConfig
     multi_turn = True
+    reads_verdicts = True
 
     @cached_property
     def replay(self) -> Replay:
@@ -155,7 +156,7 @@ class Nlac(Method[NlacConfig]):
         ]
         odds = log_odds(self.policy, [transition.then(self.config.successor_template) for transition, _ in ended])
         rollout = _summary(episodes)
-        rollout.metrics["accuracy"] = [float(bool(episode.success)) for episode in episodes]
+        rollout.metrics |= self.accuracy("accuracy", [episode.turns[-1] for episode in episodes])
         every_odds = list(chain(*self.world.gather(odds)))
         wins = list(chain(*self.world.gather([won for _, won in ended])))
         if self.world.leads:  # the AUC pairs actions across the ranks, and is counted once
@@ -180,7 +181,7 @@ class Nlac(Method[NlacConfig]):
         # At any temperature but 1, each backup would push the verdicts' odds further from even.
         foreseen = self._critique(actions, "future", "target", 1.0)
         rollout.samples += actions + foreseen
-        texts = (self._bounded(future.reply.text) for future in foreseen)
+        texts = (self._bounded(quoted(future.reply)) for future in foreseen)
         futures = [next(texts) if t.success is None else ENDINGS[t.success] for t in batch]
 
         requests = [transition.then(config.successor_template) for transition in batch]
@@ -191,7 +192,7 @@ class Nlac(Method[NlacConfig]):
             ]
             written = self.policy.sample(merges, "target", config.max_feedback_tokens, config.temperature)
             rollout.samples += [Sample("backup", reply) for reply in written]
-            accounts = [reply.text for reply in written]
+            accounts = list(map(quoted, written))
         else:
             accounts = [_merge(*pair) for pair in zip(batch, futures, strict=True)]
         targets = [
@@ -209,7 +210,7 @@ class Nlac(Method[NlacConfig]):
         config, n = self.config, self.config.refinements
         drafts = [Sample("draft", reply) for reply in self.player.act(states, config.temperature)]
         critiques = self._critique(drafts, "feedback", "critic", config.temperature)
-        requests = [self._refinement_request(d.reply, c.reply.text) for d, c in zip(drafts, critiques, strict=True)]
+        requests = [self._refinement_request(d.reply, quoted(c.reply)) for d, c in zip(drafts, critiques, strict=True)]
         refined = self.player.act(repeat(requests, n), config.temperature)
         rollout.samples += drafts + critiques
         rollout.samples += [
@@ -282,12 +283,13 @@ def _tidy(account: str) -> str:
 
 def _summary(episodes: Sequence[Episode]) -> Rollout:
     ended = [episode for episode in episodes if episode.success is not None]
-    metrics: dict[str, list[float]] = {
+    turns = [turn for episode in episodes for turn in episode.turns]
+    metrics: Metrics = mean_rewards(turns) | {
         "reward": [episode.reward for episode in ended],
         "episodes/turns": [len(episode.turns) for episode in ended],
         "episodes/truncated_ratio": [episode.truncated for episode in ended],
     }
-    return Rollout([turn for episode in episodes for turn in episode.turns], metrics)
+    return Rollout(turns, metrics)
 
 
 METHOD = Nlac

@@ -1,5 +1,6 @@
 """Reading the keywords of TRL's convention."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,17 @@ from binac_fast.problem import Messages
 
 Texts = Sequence[str | Messages]
 
+_OPENING = re.compile(r"""(?<!["'`])<think>""")  # in quotes it is only spoken of
+
 
 def last_text(turns: str | Messages) -> str:
     return turns if isinstance(turns, str) else turns[-1].get("content") or ""
 
 
 def final_text(completion: str | Messages) -> str:
-    """A reply without its thinking, in which nothing counts as an answer."""
+    """A reply without its thinking, in which nothing counts as an answer. One that ends inside a thought has none."""
     text = last_text(completion).rpartition("</think>")[2]
-    return "" if text.lstrip().startswith("<think>") else text
+    return "" if _OPENING.search(text) else text
 
 
 def rows(completions: Texts, **columns: Sequence[Any] | None) -> list[tuple[Any, ...]]:

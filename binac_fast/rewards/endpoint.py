@@ -1,19 +1,32 @@
 """A client for any server that speaks OpenAI's chat completions."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages
-from binac_fast.rewards.score import Failure, Results
+from binac_fast.rewards.columns import final_text
+from binac_fast.rewards.score import Failure, Results, encodable
 from binac_fast.servers import check_url, open_client, read_key
 
 KEY_VARIABLE = "BINAC_JUDGE_API_KEY"
+PATIENCE = 8  # unanswered calls in a row, after which the rest of a batch is not sent
 # A server would read these spellings as the tokens that end a turn. A zero-width space keeps them text.
 _CONTROL_TOKEN = re.compile(
     r"<(?=[|｜]|/?s>|[be]os>|\w{1,20}\|>|(?:start|end)_of_\w+>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
 )
+_UNSUPPORTED = re.compile("unsupported|not support", re.I)
+
+
+class CutOff(str):
+    """A reply that reached the limit of tokens."""
+
+
+@dataclass(frozen=True)
+class _Unanswered(Failure):
+    """The server's fault, and not that of one request."""
 
 
 class Endpoint:
@@ -34,38 +47,89 @@ class Endpoint:
         self.url, self.model, self.concurrency, self.max_tokens = url, model, concurrency, max_tokens
         self._timeout = timeout
         self._client = open_client(url, read_key(KEY_VARIABLE)).with_options(timeout=timeout, max_retries=retries)
+        self._sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0}
 
     def __call__(self, conversations: list[Messages]) -> Results[str]:
-        with ThreadPoolExecutor(self.concurrency) as threads:
-            return Results(threads.map(lambda turns: self._ask(self._client, turns, self.max_tokens), conversations))
+        unanswered: list[Failure] = []
+
+        def ask(turns: Messages) -> str | Failure:
+            if len(unanswered) >= PATIENCE:
+                return Failure(unanswered[0].reason)
+            reply = self._ask(self._client, turns)
+            if isinstance(reply, _Unanswered):
+                unanswered.append(reply)
+            elif len(unanswered) < PATIENCE:
+                unanswered[:] = []
+            return reply
+
+        with ThreadPool(self.concurrency) as threads:  # an executor would make a stop wait for the calls that hang
+            return Results(threads.imap(ask, conversations))
 
     def check(self) -> None:
         """Raise UserError unless the server answers one small request at the first try."""
-        once = self._client.with_options(max_retries=0)
-        reply = self._ask(once, [{"role": "user", "content": "Say yes."}], 16)
-        if isinstance(reply, Failure):
-            raise UserError(f"the judge {self.model} at {self.url} is not usable: {reply.reason}")
+        if reason := self._probe(self._client.with_options(max_retries=0)):
+            raise UserError(self._unusable(reason))
 
-    def _ask(self, client: Any, turns: Messages, max_tokens: int) -> str | Failure:
+    def outage(self, replies: Results[str]) -> str:
+        """Why no further call is worth making after these replies, or "". A failure costs one more small request."""
+        reasons = list(replies.errors.values())
+        if len(replies) > 1 and reasons.count(self._out_of_tokens.reason) == len(replies):
+            return self._unusable(reasons[0])
+        reason = self._probe(self._client) if reasons else ""
+        return reason and self._unusable(reason)
+
+    @property
+    def _out_of_tokens(self) -> Failure:
+        return Failure(f"it thought for all of its {self.max_tokens} tokens; raise --judge-max-tokens")
+
+    def _unusable(self, reason: str) -> str:
+        return f"the judge {self.model} at {self.url} is not usable: {reason}"
+
+    def _probe(self, client: Any) -> str:
+        reply = self._ask(client, [{"role": "user", "content": "Say yes."}])
+        return reply.reason if isinstance(reply, Failure) else ""
+
+    def _ask(self, client: Any, turns: Messages) -> str | Failure:
         import openai
 
         messages = [turn | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", turn["content"])} for turn in turns]
         try:
-            response = client.chat.completions.create(
-                model=self.model, messages=messages, max_tokens=max_tokens, temperature=0
-            )
-            return self._redact(response.choices[0].message.content or "")
+            return self._read(self._create(client, messages).choices[0])
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The body is left out: servers quote parts of the key in it.
-            return Failure(f"HTTP {error.status_code}: the server refused the key in {KEY_VARIABLE}")
+            return _Unanswered(f"HTTP {error.status_code}: the server refused the key in {KEY_VARIABLE}")
         except openai.APIStatusError as error:
-            return Failure(f"HTTP {error.status_code}: {' '.join(self._redact(error.response.text).split())[:200]}")
+            if "output limit was reached" in error.response.text:  # OpenAI's word for a thought that was cut off
+                return self._out_of_tokens
+            kind = _Unanswered if error.status_code >= 500 else Failure
+            return kind(f"HTTP {error.status_code}: {' '.join(self._redact(error.response.text).split())[:200]}")
         except openai.APITimeoutError:
-            return Failure(f"no answer within {self._timeout:g} s")
+            return _Unanswered(f"no answer within {self._timeout:g} s")
         except openai.APIConnectionError as error:
-            return Failure(f"the connection failed ({self._redact(str(error.__cause__))})")
+            return _Unanswered(f"the connection failed ({self._redact(str(error.__cause__))})")
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
             return Failure("the server's answer is not a chat completion")
+
+    def _create(self, client: Any, messages: Messages) -> Any:
+        """OpenAI's reasoning models refuse `max_tokens` and any temperature, and say so one at a time."""
+        import openai
+
+        sampling = self._sampling
+        while True:
+            try:
+                return client.chat.completions.create(model=self.model, messages=messages, **sampling)
+            except openai.BadRequestError as error:
+                refused = [name for name in sampling.keys() & {"max_tokens", "temperature"} if name in error.message]
+                if not refused or not _UNSUPPORTED.search(error.message):
+                    raise
+                renamed = {"max_completion_tokens": self.max_tokens} if "max_tokens" in refused else {}
+                sampling = self._sampling = {k: v for k, v in sampling.items() if k not in refused} | renamed
+
+    def _read(self, choice: Any) -> str | Failure:
+        text = encodable(self._redact(choice.message.content or ""))
+        if choice.finish_reason != "length":
+            return text
+        return CutOff(text) if final_text(text).strip() else self._out_of_tokens
 
     def _redact(self, text: str) -> str:
         key = self._client.api_key

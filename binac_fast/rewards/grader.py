@@ -1,22 +1,14 @@
-"""Calling reward functions as TRL does, and weighing their results."""
+"""Weighing the results of reward functions, and telling from them whether a reply is right."""
 
-import asyncio
-import inspect
 import math
-import os
-import threading
-import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from copy import deepcopy
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Grade, Problem
-from binac_fast.rewards.score import Failure, Score, errors_of
-
-RewardFunction = Callable[..., Any]
+from binac_fast.rewards.calling import Caller, Result, RewardFunction, unwrapped
+from binac_fast.rewards.score import Failure, Score, Verdict, encodable
 
 
 @dataclass
@@ -28,22 +20,37 @@ class TrainerState:
 
 
 class Grader:
-    """The weighted sum of reward functions in TRL's convention."""
+    """The weighted sum of reward functions. `accuracy` names the one that says whether a reply is right."""
 
-    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None = None) -> None:
-        self.functions = list(functions)
-        self.weights = [1.0] * len(self.functions) if weights is None else list(weights)
-        if not self.functions:
+    def __init__(
+        self,
+        functions: Sequence[RewardFunction],
+        weights: Sequence[float] | None = None,
+        names: Sequence[str] | None = None,
+        accuracy: str | None = None,
+    ) -> None:
+        self.weights = [1.0] * len(functions) if weights is None else list(weights)
+        if not functions:
             raise UserError("there is no reward function")
-        if len(self.weights) != len(self.functions) or not all(map(math.isfinite, self.weights)):
-            raise UserError(f"{len(self.functions)} reward functions need one finite weight each, got {self.weights}")
+        if len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights)):
+            raise UserError(f"{len(functions)} reward functions need one finite weight each, got {self.weights}")
+        self.names = _distinct(names or list(map(_name, functions)))
+        if accuracy is not None and accuracy not in self.names:
+            raise UserError(f"--accuracy-reward {accuracy} is none of the reward functions: {', '.join(self.names)}")
+        self.accuracy = [accuracy] if accuracy else _deciding(dict(zip(self.names, functions, strict=True)))
         self.state = TrainerState()
         self.metrics: dict[str, list[float]] = {}  # what the last call's functions gave to `log_metric`
+        self._callers = list(map(Caller, functions, self.names))
+        self._shared: dict[str, Any] = {
+            "trainer_state": self.state,
+            "log_metric": self._log_metric,
+            "log_extra": lambda column, values: None,  # TRL's table of completions has no counterpart here
+        }
 
     def check(self, problem: Problem) -> None:
         """Raise UserError if a function needs a column that the problem lacks. Calls none of them."""
-        for function in self.functions:
-            _accepted(function, self._keywords([problem], [""], None))
+        for caller in self._callers:
+            caller.check(problem, **self._shared)
 
     def __call__(
         self, problems: Sequence[Problem], replies: Sequence[str], reply_ids: Sequence[Sequence[int]] | None = None
@@ -51,111 +58,46 @@ class Grader:
         self.metrics = {}
         if not problems:
             return []
-        # Each function gets its own lists, since some edit them.
-        table = [_call(function, self._keywords(problems, replies, reply_ids)) for function in self.functions]
+        table = [caller(problems, replies, reply_ids, **self._shared) for caller in self._callers]
         return [self._combine(results) for results in zip(*table, strict=True)]
 
-    def _keywords(
-        self, problems: Sequence[Problem], replies: Sequence[str], reply_ids: Sequence[Sequence[int]] | None
-    ) -> dict[str, Any]:
-        names = dict.fromkeys(name for problem in problems for name in problem.columns)
-        return {name: [problem.columns.get(name) for problem in problems] for name in names} | {
-            "prompts": [deepcopy(problem.prompt) for problem in problems],
-            "completions": [
-                reply if isinstance(problem.prompt, str) else [{"role": "assistant", "content": reply}]
-                for problem, reply in zip(problems, replies, strict=True)
-            ],
-            "completion_ids": None if reply_ids is None else [list(ids) for ids in reply_ids],
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: self.metrics.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: None,  # TRL's table of completions has no counterpart here
-        }
+    def _log_metric(self, name: str, value: float) -> None:
+        if name == "step":
+            raise UserError("a reward gives log_metric the name 'step', which the log has itself; choose another")
+        self.metrics.setdefault(encodable(str(name)), []).append(float(value))
 
-    def _combine(self, results: Sequence[Score | Failure | None]) -> Grade:
+    def _combine(self, results: Sequence[Result]) -> Grade:
         if reasons := [result.reason for result in results if isinstance(result, Failure)]:
-            return Grade(None, error="; ".join(reasons))  # a sum that lacks a term is not comparable with its group
-        terms = [(w, score) for w, score in zip(self.weights, results, strict=True) if isinstance(score, Score)]
-        if not terms:
+            return Grade(None, error=encodable("; ".join(reasons)))  # a sum that lacks a term fits in no group
+        scores = {name: result for name, result in zip(self.names, results, strict=True) if isinstance(result, Score)}
+        if not scores:
             return Grade(None)
-        scores = [score for _, score in terms]
+        weights = dict(zip(self.names, self.weights, strict=True))
+        deciding = [scores[name] for name in self.accuracy if name in scores]
+        words = [score.feedback for score in scores.values() if score.feedback]
         return Grade(
-            reward=math.fsum(weight * score for weight, score in terms),
-            correct=scores[0] >= 1,
-            parsed=scores[0].parsed,
-            error="; ".join(score.error for score in scores if score.error),
-            feedback="\n".join(score.feedback for score in scores if score.feedback),
+            reward=math.fsum(weights[name] * score for name, score in scores.items()),
+            correct=all(score.correct for score in deciding) if deciding else None,
+            parsed=all(score.parsed for score in deciding or scores.values()),
+            error=encodable("; ".join(score.error for score in scores.values() if score.error)),
+            feedback=encodable("\n".join(text for text in words if not isinstance(text, Verdict))),
+            verdict=encodable("\n".join(text for text in words if isinstance(text, Verdict))),
+            scores={name: float(score) for name, score in scores.items()},
         )
 
 
-def describe(error: BaseException) -> str:
-    """An exception from a user's code on one line, with the place where it was raised."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
-    return " ".join(f"{type(error).__name__}: {error}{where}".split())
-
-
 def _name(function: RewardFunction) -> str:
-    if isinstance(function, partial):
-        return _name(function.func)
+    function = unwrapped(function)
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _accepted(function: RewardFunction, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that the function takes."""
-    parameters = inspect.signature(function).parameters
-    for name, parameter in parameters.items():
-        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if not variadic and parameter.default is parameter.empty and name not in keywords:
-            raise UserError(f"reward {_name(function)} needs a column `{name}`; it is given {', '.join(keywords)}")
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
+def _distinct(names: Sequence[str]) -> list[str]:
+    return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
-def _call(function: RewardFunction, keywords: dict[str, Any]) -> list[Score | Failure | None]:
-    name, count = _name(function), len(keywords["completions"])
-    keywords = _accepted(function, keywords)
-    try:
-        results = function(**keywords)
-        if inspect.isawaitable(results):
-            results = asyncio.run_coroutine_threadsafe(_wait(results), _event_loop(os.getpid())).result()
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"reward {name} raised {describe(error)}") from error
-    values = results.tolist() if hasattr(results, "tolist") else results
-    if not isinstance(values, list | tuple):
-        raise UserError(f"reward {name} must return a list with one reward per completion, not {type(values).__name__}")
-    if len(values) != count:
-        raise UserError(f"reward {name} returned {len(values)} rewards for {count} completions")
-    errors = errors_of(results)
-    return [Failure(f"{name}: {errors[i]}") if i in errors else _score(value, name) for i, value in enumerate(values)]
-
-
-def _score(value: Any, name: str) -> Score | None:
-    number, feedback = value, None
-    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], str):
-        number, feedback = value
-    if number is None:
-        return None
-    try:
-        finite = math.isfinite(number)
-    except (TypeError, ValueError, OverflowError):
-        finite = False
-    if not finite:
-        shown = " ".join(repr(value).split())[:60]
-        raise UserError(f"reward {name} returned {shown}; expected a finite number, None or (number, feedback)")
-    score = number if isinstance(number, Score) else Score(number)
-    return Score(score, score.parsed, feedback or score.feedback, score.error and f"{name}: {score.error}")
-
-
-async def _wait(results: Awaitable[Any]) -> Any:
-    return await results
-
-
-@cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop per process: an async client stays bound to the loop that first ran it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def _deciding(functions: dict[str, RewardFunction]) -> list[str]:
+    """The only function; of several, the built-in graders, and the judge where there is no other of them."""
+    if len(functions) == 1:
+        return list(functions)
+    built_in = [name for name, f in functions.items() if str(unwrapped(f).__module__).startswith("binac_fast.")]
+    return [name for name in built_in if _name(functions[name]).lower() != "judge"] or built_in

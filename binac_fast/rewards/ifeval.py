@@ -6,7 +6,7 @@ from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.rewards.columns import Texts, last_text, rows
-from binac_fast.rewards.score import Failure, Results, Score
+from binac_fast.rewards.score import Failure, Results, Score, Verdict
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
 Names = Sequence[Sequence[str] | None]
@@ -18,7 +18,7 @@ _pool = Pool("binac_fast.rewards.ifeval_check")
 def ifeval_reward(
     completions: Texts, instruction_id_list: Names, kwargs: Arguments, prompts: Texts | None = None, **_: Any
 ) -> Results[Score]:
-    """1 where a reply meets all of its constraints (IFEval's strict prompt-level accuracy), else 0."""
+    """1 where a reply has words and meets all of its constraints. `correct` is IFEval's strict prompt-level metric."""
     require_checker()
     table = rows(completions, instruction_id_list=instruction_id_list, kwargs=kwargs, prompts=prompts)
     return Results(in_parallel(lambda row: _grade(*row), table))
@@ -29,7 +29,7 @@ def ifeval_diagnostics(
 ) -> list[str]:
     """The constraints that each reply breaks."""
     scores = ifeval_reward(completions, instruction_id_list, kwargs, prompts)
-    return ["The constraints could not be checked." if s is None or s.error else s.feedback for s in scores]
+    return ["The constraints could not be checked." if s is None or s.error else str(s.feedback) for s in scores]
 
 
 def require_checker() -> None:
@@ -48,5 +48,7 @@ def _grade(reply: str, names: Any, arguments: Any, prompt: Any) -> Score | Failu
         return Score(0.0, error=str(error))
     if isinstance(broken, Failure):
         return broken
-    feedback = "\n- ".join(["Broken constraints:", *broken]) if broken else "No constraint is broken."
-    return Score(not broken, parsed=bool(reply.strip()), feedback=feedback)
+    worded = any(map(str.isalpha, reply))
+    faults = broken if worded else ["The reply must have words.", *broken]
+    feedback = "\n- ".join(["Broken constraints:", *faults]) if faults else "No constraint is broken."
+    return Score(not faults, parsed=worded, feedback=Verdict(feedback), correct=not broken)

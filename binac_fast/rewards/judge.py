@@ -7,7 +7,8 @@ from typing import Any
 
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import Texts, final_text, rows
-from binac_fast.rewards.score import Failure, Results, Score, errors_of
+from binac_fast.rewards.endpoint import CutOff
+from binac_fast.rewards.score import Failure, Results, Score, Verdict, errors_of
 
 Complete = Callable[[list[Messages]], list[str | None]]  # a reply to each conversation; None where the call failed
 
@@ -17,6 +18,7 @@ _VERDICT = (
     'Then end with one line: "{label}: pass" if the response {standard}, or "{label}: fail" if it does not. '
     "A response that offers several final answers fails."
 )
+_TOO_LONG = "the judge was cut off before the end of its reply; raise --judge-max-tokens"
 
 
 class Judge:
@@ -28,15 +30,19 @@ class Judge:
     def __call__(
         self, prompts: Texts, completions: Texts, answer: Sequence[Any] | None = None, **_: Any
     ) -> Results[Score]:
+        table = rows(completions, prompts=prompts, answer=answer)
         requests, labels = [], []
-        for reply, prompt, reference in rows(completions, prompts=prompts, answer=answer):
-            sections = {"task": _transcript(prompt), "response": reply}
-            standard = "does the task correctly and well"
-            if reference is not None:
-                sections["reference"], standard = str(reference), "agrees with the reference answer"
-            labels.append(_label(sections))
-            requests.append(_request(sections, f"{_CRITIQUE} {_VERDICT.format(label=labels[-1], standard=standard)}"))
-        return Results(map(_read_verdict, self._ask(requests), labels))
+        for reply, prompt, reference in table:
+            if reply.strip():
+                sections = {"task": _transcript(prompt), "response": reply}
+                standard = "does the task correctly and well"
+                if reference is not None:
+                    sections["reference"], standard = str(reference), "agrees with the reference answer"
+                labels.append(_label(sections))
+                instruction = f"{_CRITIQUE} {_VERDICT.format(label=labels[-1], standard=standard)}"
+                requests.append(_request(sections, instruction))
+        verdicts = map(_read_verdict, self._ask(requests), labels)
+        return Results(next(verdicts) if reply.strip() else Score(0.0, parsed=False) for reply, *_ in table)
 
     def critique(self, prompts: Texts, completions: Texts) -> Results[str]:
         """A critique of each reply, written without a gold answer."""
@@ -47,9 +53,17 @@ class Judge:
         replies = self._complete(requests) if requests else []
         errors = errors_of(replies)
         return [
-            final_text(reply or "").strip() or Failure(errors.get(i, "the judge gave no reply"))
+            Failure(errors[i]) if i in errors else _spoken(reply or "")
             for i, (reply, _) in enumerate(zip(replies, requests, strict=True))
         ]
+
+
+def _spoken(reply: str) -> str | Failure:
+    text = final_text(reply).strip()
+    if not text:
+        thinking = "<think>" in reply and "</think>" not in reply
+        return Failure(_TOO_LONG if thinking else "the judge gave no reply")
+    return CutOff(text) if isinstance(reply, CutOff) else text
 
 
 def _transcript(prompt: str | Messages) -> str:
@@ -76,8 +90,10 @@ def _request(sections: dict[str, str], instruction: str) -> Messages:
 def _read_verdict(reply: str | Failure, label: str) -> Score | Failure:
     if isinstance(reply, Failure):
         return reply
+    if isinstance(reply, CutOff):  # it may all be a thought, which the server's template opened
+        return Failure(_TOO_LONG)
     pattern = re.compile(rf"[*#\" ]{{0,4}}\b{label}[*: ]+(pass|fail)(?:ed)?[*.\" \r]*$", re.I | re.M | re.A)
     verdicts = {verdict.lower() for verdict in pattern.findall(reply)}
     if len(verdicts) != 1:
         return Failure("the judge's reply holds no single verdict")
-    return Score(verdicts == {"pass"}, feedback=pattern.sub("", reply).strip())
+    return Score(verdicts == {"pass"}, feedback=Verdict(pattern.sub("", reply).strip()))

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 from binac_fast.errors import UserError
+from binac_fast.rewards.calling import RewardFunction, describe
 from binac_fast.rewards.choice import choice_reward
 from binac_fast.rewards.code import code_reward
-from binac_fast.rewards.grader import RewardFunction, describe
 from binac_fast.rewards.ifeval import ifeval_reward
 from binac_fast.rewards.math import math_reward
 
@@ -35,20 +35,22 @@ def load_reward(name: str) -> RewardFunction:
 
 
 def import_file(file: str, role: str) -> ModuleType:
-    """Run a user's file once, under a name that hides no real module."""
+    """Run a user's file once for each content, under a name that hides no real module."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"{role} file {file} does not exist")
-    name = f"binac_{role}_{zlib.crc32(bytes(path)):08x}"
+    source = path.read_bytes()
+    name = f"binac_{role}_{zlib.crc32(bytes(path) + source):08x}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files beside it
     try:
-        spec.loader.exec_module(module)
+        # Not the loader: its cached bytecode would miss an edit within the same second.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise UserError(f"{role} file {path} failed to load: {describe(error)}") from error

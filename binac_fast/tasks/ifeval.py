@@ -20,14 +20,14 @@ _WHOLE = re.compile(r"(\d{1,9})(?:\.0+)?")
 
 def load(options: TaskOptions) -> Task:
     require_checker()
-    return replace(load_layout(LAYOUT, options, ifeval_reward), diagnose=_diagnose)
+    return replace(load_layout(LAYOUT, options, ifeval_reward), diagnose=diagnose)
 
 
-def _diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
+def diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
     return ifeval_diagnostics(
         completions=list(replies),
-        instruction_id_list=[problem.columns["instruction_id_list"] for problem in problems],
-        kwargs=[problem.columns["kwargs"] for problem in problems],
+        instruction_id_list=[problem.columns.get("instruction_id_list") for problem in problems],
+        kwargs=[problem.columns.get("kwargs") for problem in problems],
         prompts=[problem.messages[-1]["content"] for problem in problems],
     )
 

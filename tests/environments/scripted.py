@@ -6,6 +6,7 @@ from binac_fast.assessor import Assessor
 from binac_fast.experience import Reply
 from binac_fast.methods._episodes import Limits, Player
 from binac_fast.methods.nlac import Nlac
+from binac_fast.model.chat import Context
 from binac_fast.settings import make_config
 from binac_fast.tasks import Task
 from binac_fast.world import World
@@ -22,7 +23,7 @@ class Scripted:
         return [self.write(messages, self.script(messages, adapter), adapter) for messages in conversations]
 
     def write(self, messages, text, adapter):
-        return Reply(messages, None, [*map(ord, text), 0], text, adapter)
+        return Reply(messages, Context((), 0), [*map(ord, text), 0], text, adapter)
 
     def move(self, reply, messages):
         return replace(reply, messages=messages)

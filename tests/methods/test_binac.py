@@ -13,6 +13,7 @@ from binac_fast.experience import Reply
 from binac_fast.methods._groups import leave_one_out
 from binac_fast.methods._templates import fill
 from binac_fast.methods.binac import Binac
+from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
 from binac_fast.settings import make_config
 from binac_fast.tasks import Task
@@ -57,7 +58,9 @@ class Game:
         replies = []
         for messages in conversations:
             choice = next(self.choices)
-            reply = Reply(messages, None, [choice], f"{self.state(messages)[0]} {choice}", adapter, temperature)
+            reply = Reply(
+                messages, Context((), 0), [choice], f"{self.state(messages)[0]} {choice}", adapter, temperature
+            )
             replies.append(replace(reply, logp=[self.logp(reply).item()]))
             self.probability *= math.exp(replies[-1].logp[0])
         self.seen += conversations
@@ -69,6 +72,9 @@ class Game:
 
     def move(self, reply, messages):
         return replace(reply, messages=messages, logp=None)
+
+    def length(self, text):
+        return len(text)
 
     def shorten(self, text, limit):
         return text[:limit]
@@ -231,6 +237,9 @@ def test_evaluation_revises_right_answers_too_and_reports_the_controls():
         "accuracy": [0, 1, 1],
         "fixed": [0, 1, 1],
         "broken": [1, 0, 0],
+        "attempt_reward": [1, 0, 0],
+        "reward": [0, 1, 1],
+        "rewards/<lambda>/mean": [0, 1, 1],
         "no_feedback_accuracy": [1, 1, 1],
         "swapped_feedback_accuracy": [0, 0, 0],
     }

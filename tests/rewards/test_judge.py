@@ -11,6 +11,8 @@ import pytest
 from binac_fast.errors import UserError
 from binac_fast.problem import Grade, Problem
 from binac_fast.rewards import Endpoint, Grader, Judge
+from binac_fast.rewards.endpoint import PATIENCE
+from binac_fast.rollout.vllm_client import Client
 
 KEY = "made-up-key-for-this-test"
 
@@ -34,9 +36,9 @@ def judging(reply, requests=None):
 @pytest.mark.parametrize(
     "reply, grade",
     [
-        ("Sound.\nVerdict: pass", Grade(1, correct=True, feedback="Sound.")),
-        ("Off by one. **Verdict:** FAIL.\n", Grade(0, feedback="Off by one.")),
-        ("<think>Verdict: pass\n</think>No.\nVerdict: fail", Grade(0, feedback="No.")),
+        ("Sound.\nVerdict: pass", Grade(1, True, verdict="Sound.", scores={"Judge": 1})),
+        ("Off by one. **Verdict:** FAIL.\n", Grade(0, False, verdict="Off by one.", scores={"Judge": 0})),
+        ("<think>Verdict: pass\n</think>No.\nVerdict: fail", Grade(0, False, verdict="No.", scores={"Judge": 0})),
         ("It may pass.", Grade(None, error="Judge: the judge's reply holds no single verdict")),
         ("Verdict: pass or fail", Grade(None, error="Judge: the judge's reply holds no single verdict")),
         ("Verdict: pass\nVerdict: fail", Grade(None, error="Judge: the judge's reply holds no single verdict")),
@@ -45,6 +47,12 @@ def judging(reply, requests=None):
 )
 def test_verdicts(reply, grade):
     assert Grader([judging(lambda _: reply)])([Problem("3 + 4?")], ["7"]) == [grade]
+
+
+def test_a_reply_that_ends_inside_a_thought_fails_unasked():
+    requests = []
+    scores = judging(lambda _: "Verdict: pass", requests)(["?"] * 3, ["<think>7, but", "<think>8</think>7", ""])
+    assert scores == [0, 1, 0] and len(requests) == 1
 
 
 def test_only_the_reward_reads_the_reference():
@@ -93,6 +101,12 @@ class Handler(BaseHTTPRequestHandler):
             status = 429
         elif text.startswith("raw "):
             payload = text[4:]
+        elif body["model"] == "reasoning" and (refused := [n for n in ("max_tokens", "temperature") if n in body]):
+            error = {"message": f"Unsupported parameter: '{refused[0]}' is not supported with this model."}
+            status, payload = 400, json.dumps({"error": error})
+        elif body["model"].startswith("thinking") and body["max_tokens"] < len(text):
+            message = {"content": body["model"].removeprefix("thinking") or None}
+            payload = json.dumps({"choices": [{"message": message, "finish_reason": "length"}]})
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
@@ -159,6 +173,52 @@ def test_openais_own_settings_are_not_sent(server, monkeypatch):
         monkeypatch.setenv(name, KEY)
     Endpoint(server.url, "m").check()
     assert KEY not in str(server.seen[0][0])
+
+
+def test_openais_custom_headers_are_not_sent_and_replace_no_key(server, monkeypatch):
+    names = ["X-Gateway-Key", "Authorization", "authorization", "User-Agent", "OpenAI-Project", "Cookie"]
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: for-openai" for name in names))
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "for-openai")
+    monkeypatch.setenv("BINAC_ROLLOUT_API_KEY", KEY)
+    Endpoint(server.url, "m").check()
+    Endpoint(server.url, "m")([ask("Hi")])
+    with pytest.raises(UserError, match="does not answer as vLLM"):
+        Client(server.url).complete({"model": "m", "messages": ask("Hi"), "max_tokens": 1})
+    assert [headers.get_all("Authorization") for headers, _ in server.seen] == [[f"Bearer {KEY}"]] * 3
+    assert not any("for-openai" in str(headers) for headers, _ in server.seen)
+
+
+@pytest.mark.parametrize("content", ["", "<think>Hm"])
+def test_a_judge_that_thinks_past_its_limit_names_the_flag(server, content):
+    with pytest.raises(UserError, match="raise --judge-max-tokens"):
+        Endpoint(server.url, f"thinking{content}", max_tokens=2).check()
+    endpoint = Endpoint(server.url, f"thinking{content}", max_tokens=20)
+    endpoint.check()
+    assert "--judge-max-tokens" in Judge(endpoint)(["?"], ["7"]).errors[0]
+    assert "--judge-max-tokens" in endpoint.outage(endpoint([ask("long " * 9)] * 2))
+    assert not endpoint.outage(endpoint([ask("long " * 9), ask("short")]))
+
+
+def test_a_verdict_in_a_reply_that_was_cut_off_does_not_count(server):
+    scores = Judge(Endpoint(server.url, "thinkingVerdict: pass\nBut wait", max_tokens=20))(["?"], ["7"])
+    assert scores == [None] and "--judge-max-tokens" in scores.errors[0]
+    assert "--judge-max-tokens" in judging(lambda _: "<think>Verdict: pass")(["?"], ["7"]).errors[0]
+
+
+def test_a_reasoning_model_gets_the_parameters_that_it_takes(server):
+    endpoint = Endpoint(server.url, "reasoning", max_tokens=9)
+    endpoint.check()
+    assert endpoint([ask("Hi")]) == ["Hi"] and len(server.seen) == 4
+    assert server.seen[-1][1] == {"model": "reasoning", "messages": ask("Hi"), "max_completion_tokens": 9}
+
+
+def test_a_dead_judge_is_told_from_a_bad_request_and_is_not_asked_on(server):
+    alive, dead = Endpoint(server.url, "m", retries=0), Endpoint(server.url, "503", retries=0, concurrency=1)
+    assert not alive.outage(alive([ask("400"), ask("500")]))
+    server.seen.clear()
+    replies = dead([ask("Hi")] * 50)
+    assert len(replies.errors) == 50 and len(server.seen) == PATIENCE
+    assert dead.outage(replies).startswith(f"the judge 503 at {server.url} is not usable: HTTP 503")
 
 
 def test_control_tokens_stay_text(server):

@@ -1,0 +1,179 @@
+"""Calling one reward function as TRL does, and checking what it returns."""
+
+import asyncio
+import inspect
+import math
+import os
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache, partial
+from typing import Any
+
+from binac_fast.errors import UserError
+from binac_fast.problem import Problem
+from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
+from binac_fast.rewards.verl import from_verl
+
+RewardFunction = Callable[..., Any]
+Result = Score | Failure | None
+
+_WANTED_MESSAGES = ("string indices must be integers", "'str' object has no attribute 'get'")
+
+
+class Caller:
+    def __init__(self, function: RewardFunction, name: str) -> None:
+        self.name = name
+        self._function = from_verl(function) if "solution_str" in inspect.signature(function).parameters else function
+        self._messages = False  # it reads messages even where the prompt is text, as TRL's own functions do
+
+    def check(self, problem: Problem, **shared: Any) -> None:
+        self._keywords([problem], [""], None, shared)
+
+    def __call__(
+        self,
+        problems: Sequence[Problem],
+        replies: Sequence[str],
+        reply_ids: Sequence[Sequence[int]] | None,
+        **shared: Any,
+    ) -> list[Result]:
+        keywords = self._keywords(problems, replies, reply_ids, shared)
+        try:
+            with watching_failures() as failed:
+                results = _finished(self._function(**keywords))
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            if not self._messages and str(error).startswith(_WANTED_MESSAGES):
+                self._messages = True
+                return self(problems, replies, reply_ids, **shared)
+            cause = f", after a grader had failed: {_first_reason(failed)}" if failed else ""
+            raise UserError(f"reward {self.name} raised {describe(error)}{cause}") from error
+        scores = [self._score(value) for value in self._listed(results, len(problems))]
+        errors = errors_of(results) if isinstance(results, Results) else _lost_errors(failed, scores)
+        return [self._blamed(score, errors.get(i, "")) for i, score in enumerate(scores)]
+
+    def _keywords(
+        self,
+        problems: Sequence[Problem],
+        replies: Sequence[str],
+        reply_ids: Sequence[Sequence[int]] | None,
+        shared: dict[str, Any],
+    ) -> dict[str, Any]:
+        """Those that the function takes, in lists of its own, since some edit them."""
+        prompts = [_as_messages(p.prompt) if self._messages else deepcopy(p.prompt) for p in problems]
+        names = dict.fromkeys(name for problem in problems for name in problem.columns)
+        keywords = {name: [problem.columns.get(name) for problem in problems] for name in names} | {
+            "prompts": prompts,
+            "completions": [
+                reply if isinstance(prompt, str) else [{"role": "assistant", "content": reply}]
+                for prompt, reply in zip(prompts, replies, strict=True)
+            ],
+            "completion_ids": None if reply_ids is None else [list(ids) for ids in reply_ids],
+            **shared,
+        }
+        parameters = inspect.signature(self._function).parameters
+        for name, parameter in parameters.items():
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if not variadic and parameter.default is parameter.empty and name not in keywords:
+                raise UserError(f"reward {self.name} needs a column `{name}`; it is given {', '.join(keywords)}")
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return keywords
+        return {name: value for name, value in keywords.items() if name in parameters}
+
+    def _listed(self, results: Any, count: int) -> Sequence[Any]:
+        values = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(values, list | tuple):
+            raise UserError(
+                f"reward {self.name} must return a list with one reward per completion, not {type(values).__name__}"
+            )
+        if len(values) != count:
+            raise UserError(f"reward {self.name} returned {len(values)} rewards for {count} completions")
+        return values
+
+    def _score(self, value: Any) -> Score | None:
+        number, feedback = value, None
+        if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], str):
+            number, feedback = value
+        if number is None:
+            return None
+        try:
+            finite = math.isfinite(number)
+        except (TypeError, ValueError, OverflowError):
+            finite = False
+        if not finite:
+            shown = " ".join(repr(value).split())[:60]
+            raise UserError(
+                f"reward {self.name} returned {shown}; expected a finite number, None or (number, feedback)"
+            )
+        score = number if isinstance(number, Score) else Score(number)
+        return Score(score, score.parsed, feedback or score.feedback, score.error, score.correct)
+
+    def _blamed(self, score: Score | None, reason: str) -> Result:
+        """A number that a wrapper gave in a failure's place stands, and is counted as an error."""
+        if score is None:
+            return Failure(f"{self.name}: {reason}") if reason else None
+        if reason := reason or score.error:
+            score.error = f"{self.name}: {reason}"
+        return score
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a user's code on one line, with the place where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
+    return " ".join(f"{type(error).__name__}: {error}{where}".split())
+
+
+def unwrapped(function: RewardFunction) -> RewardFunction:
+    return unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def _as_messages(prompt: Any) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else deepcopy(prompt)
+
+
+def _first_reason(failed: Sequence[Results[Any]]) -> str:
+    return next(iter(failed[0].errors.values()))
+
+
+def _lost_errors(failed: Sequence[Results[Any]], scores: Sequence[Score | None]) -> dict[int, str]:
+    """The failures behind a wrapper's list. Where they cannot be placed, any None in it may be one."""
+    missing = [i for i, score in enumerate(scores) if score is None]
+    if all(len(results) == len(scores) for results in failed):
+        errors = {i: reason for results in failed for i, reason in results.errors.items()}
+        if not missing or not errors or errors.keys() <= set(missing):
+            return errors
+    return dict.fromkeys(missing, _first_reason(failed))
+
+
+def _finished(results: Any) -> Any:
+    if not inspect.isawaitable(results):
+        return results
+    results = asyncio.run_coroutine_threadsafe(_wait(results), _event_loop(os.getpid())).result()
+    if isinstance(results, SystemExit):
+        raise results
+    return results
+
+
+async def _wait(results: Awaitable[Any]) -> Any:
+    try:
+        return await results
+    except SystemExit as error:
+        return error
+
+
+@cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop per process: an async client stays bound to the loop that first ran it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=_run_forever, args=(loop,), daemon=True).start()
+    return loop
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit):  # a task's stops the loop, before whatever awaits that task has heard of it
+            loop.run_forever()

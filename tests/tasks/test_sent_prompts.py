@@ -1,0 +1,148 @@
+"""What reaches the model in real runs, and what is logged of its replies. Only the replies' texts are scripted."""
+
+from dataclasses import replace
+
+import pytest
+
+import binac_fast
+from binac_fast import api
+from binac_fast.engine import Engine
+from binac_fast.errors import UserError
+from binac_fast.runs.folder import read_log
+from binac_fast.tasks import TASKS, is_multi_turn
+
+MARK = "Notes follow:"
+VISIBLE = "assert double(1) == 2"
+CODE = "```python\ndef double(x): return 2\n```"
+GPQA = {"Question": "q", "Incorrect Answer 2": "y", "Incorrect Answer 3": "z"}
+NO_COMMA = {"prompt": "Greet me.", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+
+
+def mbpp(hidden, visible=VISIBLE):
+    return {"text": "Double it.", "test_list": [visible, f"assert double(5) == {hidden}"]}
+
+
+# A task's reply, a row on which that is right, the same row with another secret, and all that the critic may be told.
+CASES = {
+    "custom": ("7", {"prompt": "q", "answer": "7"}, {"prompt": "q", "answer": "8"}, ""),
+    "math": ("7", {"problem": "q", "answer": "7"}, {"problem": "q", "answer": "8"}, ""),
+    "gsm8k": ("7", {"question": "q", "answer": "#### 7"}, {"question": "q", "answer": "#### 8"}, ""),
+    "choice": ("Answer: A", *({"question": "q", "choices": ["x", "y"], "answer": c} for c in "AB"), ""),
+    "gpqa": ("Answer: A", *(GPQA | {"Correct Answer": a, "Incorrect Answer 1": b} for a, b in ("wx", "xw")), ""),
+    "mbpp": (CODE, mbpp(2), mbpp(10), f"passed\n  {VISIBLE}"),
+    "ifeval": (
+        "Hi, you",
+        NO_COMMA,
+        NO_COMMA,
+        "Broken constraints:\n- In your entire response, refrain from the use of any commas.",
+    ),
+}
+GENERATED = [name for name in TASKS if name not in {*CASES, "secret"} and not is_multi_turn(name)]
+
+
+@pytest.fixture
+def play(tiny_model, tmp_path, write, monkeypatch):
+    """Trains for a step, with evaluations. `play.sent` holds each conversation that the model was given."""
+    sample = Engine.sample
+
+    def scripted(self, conversations, adapter, max_tokens, temperature):
+        run.sent += [(adapter, messages) for messages in conversations]
+        text = run.reply if adapter == "actor" else "Hm." if adapter else "THE JUDGE SAYS"
+        replies = sample(self, conversations, adapter, 1, temperature)
+        return [replace(r, text=text, context=replace(r.context, opening=run.opening)) for r in replies]
+
+    def run(task, reply, row=None, opening="", **settings):
+        run.sent, run.reply, run.opening, run.count = [], reply, opening, run.count + 1
+        if row:
+            wording = next(name for name in ("prompt", "problem", "question", "Question", "text") if name in row)
+            settings |= {"data": write([row]), "eval_data": write([row | {wording: "Another."}], "test.jsonl")}
+        if settings.setdefault("method", "binac") == "binac":
+            settings = {"critique_template": f"{MARK}{{diagnostics}}", "revisions": 1} | settings
+        sizes = {"steps": 1, "problems": 1, "group_size": 2, "eval_size": 1, "max_new_tokens": 48, "lora_rank": 2}
+        out = tmp_path / f"run{run.count}"
+        return binac_fast.train(
+            quiet=True, model=str(tiny_model()), task=task, out=out, device="cpu", **sizes | settings
+        )
+
+    run.count = 0
+    run.notes = lambda: {messages[-1]["content"].removeprefix(MARK) for who, messages in run.sent if who == "critic"}
+    monkeypatch.setattr(Engine, "sample", scripted)
+    return run
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_no_prompt_depends_on_the_secret_and_the_critic_reads_the_same_in_training_and_evaluation(play, task):
+    reply, row, other, notes = CASES[task]
+    if task == "ifeval":
+        pytest.importorskip("lm_eval")
+    play(task, reply, other)
+    before = play.sent
+    play(task, reply, row, reward_feedback="always")
+    assert play.sent == before and play.notes() == {notes}
+
+
+@pytest.mark.parametrize("task", GENERATED)
+def test_a_generated_task_tells_the_critic_nothing(play, task):
+    run = play(task, "7")
+    api.solve("What is 3 + 4?", run.path, quiet=True)
+    assert play.notes() == {""}
+
+
+def test_solve_gives_the_critic_what_training_did(play):
+    run = play("mbpp", CODE, mbpp(10), judge_critiques=True, judge_max_tokens=4)
+    trained = play.notes()
+    play.sent = []
+    api.solve(f"Double it. It must pass `{VISIBLE}`.", run.path, quiet=True)
+    assert play.notes() == trained == {f"passed\n  {VISIBLE}\nTHE JUDGE SAYS"}
+
+
+def test_a_wrapper_passes_on_no_verdict_and_golf_may_read_one(play, write):
+    wrapper = (
+        "from binac_fast.rewards import code_reward\ndef f(**k): return [(s, s.feedback) for s in code_reward(**k)]"
+    )
+    play("mbpp", CODE, mbpp(10), reward=[write(wrapper, "wrapper.py") + ":f"])
+    assert "tests passed" not in str(play.sent)
+    play("mbpp", CODE, mbpp(10), method="golf")
+    assert "1 of 2 tests passed." in str(play.sent)
+
+
+def test_a_long_assert_crowds_out_neither_its_outcome_nor_the_judge(play):
+    row = mbpp(10, f"assert double(len({list(range(40))})) == 80")
+    play("mbpp", CODE, row, max_diagnostic_tokens=48, judge_critiques=True, judge_max_tokens=4)
+    (notes,) = play.notes()
+    assert notes.startswith("failed: the code returned 2") and notes.endswith("\nTHE JUDGE SAYS") and "80" not in notes
+
+
+@pytest.mark.parametrize("task", ["math", "choice", "mbpp"])
+def test_a_reply_cut_off_inside_the_thought_that_the_header_opened_scores_zero(play, task):
+    reply, row, *_ = CASES[task]
+    texts = (reply, f"</think>\n{reply}", f"</think>\n{reply}\n<think>But")
+    runs = [play(task, text, row, "<think>\n", method="grpo", steps=0) for text in texts]
+    assert [run.evaluations[0]["accuracy"] for run in runs] == [0, 1, 0]
+
+
+def test_a_full_stop_passes_ifeval_as_published_and_teaches_nothing(play):
+    pytest.importorskip("lm_eval")
+    run = play("ifeval", ".", NO_COMMA, method="fcp", offline_steps=0)
+    assert (run.evaluations[0]["accuracy"], run.metrics[0]["reward"]) == (1, 0)
+    (feedback,) = {line["reply"] for line in read_log(run.path, "samples") if line["role"] == "feedback"}
+    assert "must have words" in feedback and "Correct" not in feedback
+
+
+def test_accuracy_with_several_functions(play, write):
+    file = write(
+        "def format(completions): return [1] * len(completions)\ndef correct(prompts): return [0] * len(prompts)",
+        "rw.py",
+    )
+    row, settings = CASES["custom"][1], {"reward": [f"{file}:format", f"{file}:correct"], "reward_weights": [0.25, 1]}
+    run = play("custom", "8", row, **settings)
+    for line in (run.metrics[0], run.evaluations[0]):
+        assert (line["reward"], line["rewards/format/mean"], line["rewards/correct/mean"]) == (0.25, 1, 0)
+        assert not any("accuracy" in name for name in line)
+    for name in ("correct", "rw.py:correct"):
+        assert api.evaluate(run.path, accuracy_reward=name, quiet=True).metrics["accuracy"] == 0
+    assert play("custom", "8", row, reward=[f"{file}:format", "math_reward"]).evaluations[0]["accuracy"] == 0
+    with pytest.raises(UserError, match="none of the reward functions: format, correct"):
+        play("custom", "8", row, accuracy_reward="right", **settings)
+    with pytest.raises(UserError, match="golf must know which replies are right; give --accuracy-reward"):
+        play("custom", "8", row, method="golf", **settings)
