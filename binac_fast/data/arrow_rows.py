@@ -1,11 +1,11 @@
-"""Parquet files, and the Arrow batches in which `datasets` keeps a Hub set."""
+"""Parquet files, and the Arrow batches in which `datasets` keeps a data set."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from binac_fast.data.table import Row, TypedFloat, check_size
+from binac_fast.data.table import Row, TypedFloat, check_source
 from binac_fast.errors import UserError
 
 BATCH = 1000
@@ -17,17 +17,22 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 
     try:
         with pq.ParquetFile(path) as file:
-            check_size(str(path), rows=file.metadata.num_rows)
+            check_source(str(path), rows=file.metadata.num_rows)
             yield from arrow_rows(_batches(file, str(path)), file.schema_arrow, str(path))
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def dataset_rows(dataset: Any, name: str) -> Iterator[Row]:
+    check_source(name, rows=len(dataset), size=dataset.data.nbytes)
+    return arrow_rows(dataset.iter(BATCH), dataset.data.schema, name)
 
 
 def _batches(file: Any, name: str) -> Iterator[dict[str, list[Any]]]:
     size = 0
     for batch in file.iter_batches(BATCH):
         size += batch.nbytes  # decoded, which a small file can exceed many times over
-        check_size(name, size=size)
+        check_source(name, size=size)
         yield batch.to_pydict()
 
 

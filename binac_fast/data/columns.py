@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from binac_fast.data.table import Row, Table
+from binac_fast.data.values import structured
 from binac_fast.errors import UserError
 
 
@@ -14,6 +15,7 @@ class Role:
     names: tuple[str, ...]  # the usual ones; two of them in one table are ambiguous
     fallbacks: tuple[str, ...] = ()  # looked for only when none of `names` is there
     required: bool = True
+    nested: str | None = None  # a key inside a column's objects, as a last resort
 
 
 def find_column(table: Table, role: str, usual: Role, chosen: str | None) -> str | None:
@@ -23,6 +25,8 @@ def find_column(table: Table, role: str, usual: Role, chosen: str | None) -> str
     found = candidates(table, usual)
     if len(found) > 1:
         raise UserError(f"{table.name}: {_list(found)} could each be the {role}; choose with --column {role}=NAME")
+    if not found and usual.nested and cell(table.rows[0], usual.nested) is not None:
+        return usual.nested
     if not found and usual.required:
         raise UserError(
             f"{table.name} has no {role} column (such as {', '.join(usual.names[:3])}); "
@@ -44,6 +48,7 @@ def cell(row: Row, column: str) -> Any:
         return row.values[column]
     value: Any = row.values
     for key in column.split("."):
+        value = structured(value)
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
 

@@ -1,14 +1,17 @@
 """A Hub data set, OWNER/NAME[:CONFIG][:SPLIT], to rows."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from binac_fast.data.arrow_rows import BATCH, arrow_rows
-from binac_fast.data.csv_rows import csv_rows
-from binac_fast.data.files import read_text
-from binac_fast.data.table import Row, check_size
+from binac_fast.data.arrow_rows import dataset_rows
+from binac_fast.data.files import TEXT_READERS, file_rows, kind_of
+from binac_fast.data.table import Row, check_source
 from binac_fast.errors import UserError
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([\w.+-]+))?")
@@ -19,10 +22,23 @@ def hub_rows(source: str, default_split: str) -> Iterator[Row]:
     import datasets
 
     repository, config, split = _parse(source)
+    record = _record(source, default_split)
     try:
-        builder = datasets.load_dataset_builder(repository, config)
-        for part in _splits(builder, source, split, default_split):
-            yield from _split_rows(builder, part, f"{repository}:{builder.config.name}:{part}")
+        try:
+            builder = datasets.load_dataset_builder(repository, config)
+        except Exception:
+            if not _downloaded(record):
+                raise
+            builder = None
+        if not (builder and builder.config.data_files) and (files := _downloaded(record)):  # offline
+            yield from chain.from_iterable(file_rows(paths, name, name) for name, paths in files.items())
+            return
+        names = {f"{repository}:{builder.config.name}:{s}": s for s in _splits(builder, source, split, default_split)}
+        files = {name: _text_files(builder, part, name) for name, part in names.items()}
+        if all(files.values()):
+            _remember(record, files)
+        for name, part in names.items():
+            yield from file_rows(files[name], name, name) if files[name] else _prepared_rows(builder, part, name)
     except UserError:
         raise
     except Exception as error:  # datasets passes on the errors of its HTTP client, of Arrow and of its own
@@ -48,22 +64,43 @@ def _splits(builder: Any, source: str, asked: str | None, default: str) -> list[
     return wanted
 
 
-def _split_rows(builder: Any, split: str, name: str) -> Iterator[Row]:
+def _text_files(builder: Any, split: str, name: str) -> list[Path]:
+    """The split's files, if we can read them ourselves: datasets would take 007 for 7, and 1.10 for 1.1."""
     import datasets
 
     if stated := (builder.info.splits or {}).get(split):  # by the set's card, so known before any download
-        check_size(name, rows=stated.num_examples, size=stated.num_bytes)
-    files = (builder.config.data_files or {}).get(split)
-    if files and all(file.endswith(".csv") for file in files):  # datasets would read 007 as 7 and NA as missing
-        paths = [Path(path) for path in datasets.DownloadManager().download(list(files))]
-        check_size(name, size=sum(path.stat().st_size for path in paths))
-        for path in paths:
-            yield from csv_rows(read_text(path), name)
-        return
+        check_source(name, rows=stated.num_examples, size=stated.num_bytes)
+    files = list((builder.config.data_files or {}).get(split) or ())
+    if not files or getattr(builder.config, "field", None) or not all(kind_of(f) in TEXT_READERS for f in files):
+        return []
+    return [Path(path) for path in datasets.DownloadManager().download(files)]
+
+
+def _prepared_rows(builder: Any, split: str, name: str) -> Iterator[Row]:
     builder.download_and_prepare()
-    dataset = builder.as_dataset(split)
-    check_size(name, rows=len(dataset), size=dataset.data.nbytes)
-    yield from arrow_rows(dataset.iter(BATCH), dataset.data.schema, name)
+    return dataset_rows(builder.as_dataset(split), name)
+
+
+def _record(source: str, default_split: str) -> Path:
+    """Where a source's downloaded text files are listed. Offline, datasets finds only what it has converted."""
+    import datasets
+
+    key = hashlib.sha256(ascii((source, default_split)).encode()).hexdigest()[:32]
+    return Path(datasets.config.HF_DATASETS_CACHE, "binac_fast", f"{key}.json")
+
+
+def _remember(record: Path, files: dict[str, list[Path]]) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(files, default=str))
+
+
+def _downloaded(record: Path) -> dict[str, list[Path]]:
+    try:
+        files = {name: list(map(Path, paths)) for name, paths in json.loads(record.read_text()).items()}
+    except (OSError, ValueError):
+        return {}
+    return files if all(path.is_file() for paths in files.values() for path in paths) else {}
 
 
 def _explain(repository: str, error: Exception) -> str:

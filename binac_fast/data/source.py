@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from binac_fast.data.files import SUFFIXES, path_rows
+from binac_fast.data.files import SUFFIXES, kind_of, path_rows
 from binac_fast.data.hub import HUB_ID, hub_rows
 from binac_fast.data.table import Table, collect
 from binac_fast.errors import UserError
@@ -13,9 +13,9 @@ def read_table(source: str, default_split: str = "train") -> Table:
     path = Path(source).expanduser()
     try:
         if source and path.exists():
-            return collect(source, path_rows(path), editable=True)
+            return collect(source, path_rows(path, default_split), editable=True)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or source}: {error.strerror or error}") from None
-    if not HUB_ID.fullmatch(source) or path.suffix.lower() in SUFFIXES:
+    if not HUB_ID.fullmatch(source) or kind_of(path.name) in SUFFIXES:
         raise UserError(f"no such file: {source!r} (a Hub data set is written OWNER/NAME[:CONFIG][:SPLIT])")
     return collect(source, hub_rows(source, default_split), editable=False)

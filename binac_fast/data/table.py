@@ -8,8 +8,12 @@ from binac_fast.errors import UserError
 
 MAX_BYTES = 2**30
 MAX_ROWS = 1_000_000
+# A source may exceed the two limits above this many times over if its distinct rows do not. Some repeat each problem
+# for as many epochs.
+MAX_EXCESS = 4
 MAX_COLUMNS = 256
 MAX_TEXT = 1_000_000  # characters in one value
+_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__"}  # these differ between copies of a problem
 
 
 class Row(NamedTuple):
@@ -41,24 +45,54 @@ class Table:
     rows: list[Row]
     columns: list[str]  # of all rows together; a JSON row may lack some
     editable: bool  # False for the Hub, where the user cannot mend a bad row
+    repeats: int = 0  # rows left out as copies, to stay within the limits
 
 
 def collect(name: str, rows: Iterable[Row], *, editable: bool) -> Table:
+    """All rows if they are within the limits, else one of each."""
     kept: list[Row] = []
+    distinct: dict[int, Row] = {}
     columns: dict[str, Any] = {}
+    count = size = distinct_size = 0
     for row in rows:
-        kept.append(row)
+        text = repr(_unnumbered(row.values))
+        count, size = count + 1, size + len(text)
+        if distinct.setdefault(hash(text), row) is row:
+            distinct_size += len(text)
+            _check_size(name, len(distinct), distinct_size)
+        check_source(name, rows=count)
+        if count <= MAX_ROWS and size <= MAX_BYTES:
+            first = distinct[hash(text)]
+            kept.append(Row(row.origin, first.values) if first.values == row.values else row)
         columns.update(row.values)
-        check_size(name, rows=len(kept))
         if len(columns) > MAX_COLUMNS:
             raise UserError(f"{row.origin}: more than {MAX_COLUMNS} columns, which is the limit")
-    if not kept:
+    if not count:
         raise UserError(f"{name} has no rows of data")
-    return Table(name, kept, list(columns), editable)
+    kept = kept if len(kept) == count else list(distinct.values())
+    return Table(name, kept, list(columns), editable, count - len(kept))
 
 
-def check_size(name: str, *, rows: int = 0, size: int = 0) -> None:
+def check_source(name: str, *, rows: int = 0, size: int = 0) -> None:
+    """Of rows that are read a few at a time, and may turn out to be copies."""
+    _check_size(name, rows / MAX_EXCESS, size / MAX_EXCESS)
+
+
+def check_text(name: str, size: int) -> None:
+    """Of text, which is read whole."""
+    _check_size(name, 0, size)
+
+
+def _check_size(name: str, rows: float, size: float) -> None:
     if rows > MAX_ROWS:
         raise UserError(f"{name} has more than {MAX_ROWS:,} rows, which is the limit; pass a sample of it")
     if size > MAX_BYTES:
         raise UserError(f"{name} holds more than {MAX_BYTES / 2**30:g} GiB, which is the limit; pass a sample of it")
+
+
+def _unnumbered(values: dict[str, Any], nested: bool = False) -> list[Any]:
+    return [
+        (key, _unnumbered(value, True) if isinstance(value, dict) and not nested else value)
+        for key, value in values.items()
+        if key not in _ROW_NUMBERS
+    ]

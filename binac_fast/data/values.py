@@ -1,4 +1,4 @@
-"""A cell as text, a list or a prompt. Anything that would have to be guessed is a RowError."""
+"""A cell as text or a list. Anything that would have to be guessed is a RowError."""
 
 import ast
 import math
@@ -9,15 +9,16 @@ from typing import Any
 
 from binac_fast.data.json_rows import DECODER
 from binac_fast.data.table import MAX_TEXT, DecimalComma, RowError
-from binac_fast.problem import Messages
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# "\frac" with one backslash is valid JSON: a form feed, then "rac".
+# "\frac" with one backslash is valid JSON: a form feed, then "rac". A tab at the start of a line may be indentation.
 _EATEN_BACKSLASH = re.compile(
-    r"\f(?:rac|orall)|\x08[a-z]{2}|\t(?:(?:imes|heta|riangle)\b|(?:ext|extbf|frac)\{)|\r(?:ight|ho\b)"
+    r"\f(?:rac|orall|box|lat)|\x08[a-z]{2}|\r(?:ight|(?:ho|angle|floor|ceil|vert|Vert|m)(?![A-Za-z]))"
+    r"|\t(?:(?:imes|heta|riangle)(?![A-Za-z])|(?:ext(?:bf|it|rm|sf|tt)?|frac|binom|ilde)\{)"
+    r"|(?<![\n\t])\t(?:(?:anh?|au)(?= ?[-+\\^_({$}\d]| [A-Za-z]\b|\Z)|o(?= ?[\\\d]))"
+    r"|\n(?:eq|abla|otin)(?![A-Za-z])(?! *[=(.,])"
 )
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|ERROR!|#{2,})")
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 
 def is_empty(value: Any) -> bool:
@@ -39,12 +40,16 @@ def as_text(value: Any, what: str) -> str:
         raise RowError(f"the {what} is longer than {MAX_TEXT:,} characters, which is the limit")
     if found := _NOT_TEXT.search(text):
         raise RowError(f"the {what} holds {found[0]!a}, which is not text")
-    if found := _EATEN_BACKSLASH.search(text):
-        raise RowError(f"the {what} holds {found[0]!r}: LaTeX that lost its backslash; in JSON, write it as \\\\")
+    require_backslashes(text, what)
     text = text.strip()
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise RowError(f"the {what} is a spreadsheet error, {text}")
     return text
+
+
+def require_backslashes(text: str, what: str, eaten: re.Pattern[str] = _EATEN_BACKSLASH) -> None:
+    if found := eaten.search(text):
+        raise RowError(f"the {what} holds {found[0]!r}: LaTeX that lost its backslash; in JSON, write it as \\\\")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -69,7 +74,10 @@ def structured(value: Any) -> Any:
     return value
 
 
-def as_prompt(value: Any) -> str | Messages:
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
+
+
+def as_prompt(value: Any) -> str | list[dict[str, str]]:
     if not (isinstance(value, list) or (isinstance(value, str) and _MESSAGES.match(value))):
         return as_text(value, "prompt")
     messages = [_message(structured(item)) for item in as_list(value, "prompt")]

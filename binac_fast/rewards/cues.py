@@ -18,7 +18,8 @@ _IS = "ist|lautet|est|es|é|è|is|är|to|adalah|là|—"
 _CUES = {
     rf"\b(?:{_ANSWER}){_FINAL}[* ]{{0,3}}(?::|(?:{_IS})(?: la)?(?!\w))": " answer is ",
     r"不是|不为|不等于|不选|\b(?:nicht|n'est pas|no es|não é|non è|не)(?= )": " is not ",
-    r"(?:答案|正确选项|答え|正解|정답|คำตอบ)[* ]{0,3}(?:应该?|就)?(?:[是为為は은选:]|คือ):?|[答답]:|选择?(?= ?\(?[A-J]\b)": " answer is ",
+    r"(?:答案|正确选项|答え|正解|정답|คำตอบ)[* ]{0,3}(?:应该?|就)?(?:[是为為は은选:]|คือ):?": " answer is ",
+    r"[答답]:|选择?(?= ?\(?(?-i:[A-J])(?![A-Za-z\d]))": " answer is ",
     r"或者?是?|还是|または|또는|\b(?:oder|ou|oppure|или)\b|(?<=[A-Z\d)]) o (?=[A-Z\d(])": " or ",
     r"因为|\b(?:weil|parce que|porque|perché)\b": " because ",
     r"(?<![于但])是|等于": " is ",

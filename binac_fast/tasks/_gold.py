@@ -6,13 +6,14 @@ from typing import Any
 
 from binac_fast.data import RowError
 from binac_fast.data.columns import Role
-from binac_fast.data.values import as_text
+from binac_fast.data.values import as_text, require_backslashes, structured
 from binac_fast.rewards.math_answers import find_boxes
 from binac_fast.tasks._layout import Unusable
 
 ANSWER = Role(
     ("answer", "final_answer", "ground_truth", "gold", "gold_answer", "expected_answer", "correct_answer"),
     ("solution", "target", "reference", "label", "output"),
+    nested="reward_model.ground_truth",  # verl's
 )
 
 _GSM8K_MARK = re.compile(r"(?:^|\s)#### *([^\n#]+)\Z")
@@ -23,9 +24,14 @@ _SPREADSHEET_DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d")
 _SPREADSHEET_TEXT = re.compile(r'="([^"]+)"')  # how exports keep Excel from making 7 of 007
 _TYPESET_NUMBER = re.compile(r"[-+]?\d{1,3}(?:[\s'’]\d{3})+(?:[.,]\d+)?|[-+\d. ]*[¼-¾⅐-⅞０-９]")
 _SENTENCE_WORDS = 4
+# A bare answer has no use for these characters, so each is a command whose backslash JSON took for an escape.
+_EATEN_BACKSLASH = re.compile(r"[\t\f\r\x08][A-Za-z]+|\n(?:e|eq|u|eg|ot|mid|leq|geq)(?![A-Za-z])")
 
 
 def gold_answer(value: Any) -> str:
+    listed = structured(value)  # OlympiadBench has ["5"]; the text [5] may be a matrix
+    if isinstance(listed, list) and len(listed) == 1 and (listed is value or isinstance(listed[0], str)):
+        value = listed[0]
     if isinstance(value, float) and math.isinf(value):
         raise RowError("the answer is not a finite number; write infinity as \\infty")
     text = as_text(value, "answer")
@@ -39,6 +45,7 @@ def gold_answer(value: Any) -> str:
         return _boxed(text)
     if "\\text" not in text and sum(len(word) > 1 and word.isalpha() for word in text.split()) >= _SENTENCE_WORDS:
         raise Unusable(f"the answer {text!r:.60} is prose with no \\boxed{{}}; give the bare answer")
+    require_backslashes(str(value), "answer", _EATEN_BACKSLASH)
     return text
 
 

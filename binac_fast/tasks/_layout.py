@@ -7,17 +7,21 @@ from typing import Any
 
 from binac_fast.data import RowError, Table, read_table
 from binac_fast.data.columns import Role, candidates, cell, find_column
+from binac_fast.data.prompts import as_tools
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
+from binac_fast.rewards.math_answers import find_answers, find_boxes
 from binac_fast.tasks._split import Entry, disjoint_task, hold_out
 from binac_fast.tasks.task import Task, TaskOptions
 
 PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", "messages"))
+TOOLS = Role(("tools",), required=False)
 MAX_UNUSABLE = 0.1  # beyond this share, the rows are not what the task takes them for
 _TOTALS = ("Total", "Totals", "TOTAL", "Total:", "Grand Total", "Subtotal")
 
 Fields = dict[str, Any]  # role -> one row's value; a role that has no column is absent
 Parser = Callable[[Fields], Entry]
+Reader = Callable[[str, str], Table]  # of a source and its default split
 
 
 class Unusable(RowError):
@@ -32,25 +36,27 @@ class Layout:
     test: str | None = None
 
 
-def load_layout(layout: Layout, options: TaskOptions, reward: Callable[..., Any]) -> Task:
+def load_layout(layout: Layout, options: TaskOptions, reward: Callable[..., Any], reader: Reader = read_table) -> Task:
     if unknown := [role for role in options.columns if role not in layout.roles]:
         raise UserError(f"--column {unknown[0]}=...: this task's roles are {', '.join(layout.roles)}")
     dropped: Counter[str] = Counter()
-    task = disjoint_task(*_sets(layout, options, dropped), options)
+    task = disjoint_task(*_sets(layout, options, reader, dropped), options)
     if options.own_reward:  # the two sources may differ in columns, and a reward's keywords must not
         blank = dict.fromkeys(column for problem in task.train + task.test for column in problem.columns)
-        train, test = ([Problem(p.prompt, {**blank, **p.columns}) for p in side] for side in (task.train, task.test))
+        train, test = ([replace(p, columns={**blank, **p.columns}) for p in side] for side in (task.train, task.test))
         task = replace(task, train=train, test=test)
     return replace(task, reward=reward, dropped={**dropped, **task.dropped})
 
 
-def _sets(layout: Layout, options: TaskOptions, dropped: Counter[str]) -> tuple[list[Entry], list[Entry]]:
+def _sets(
+    layout: Layout, options: TaskOptions, reader: Reader, dropped: Counter[str]
+) -> tuple[list[Entry], list[Entry]]:
     def read(given: str | None, default: str | None, split: str) -> list[Entry]:
         source = default if given is None else given
         if source is None:
             raise UserError("this task has no problems of its own; give --data FILE")
         chosen = options.columns if given else {}
-        return _entries(read_table(source, split), layout, replace(options, columns=chosen), dropped)
+        return _entries(reader(source, split), layout, replace(options, columns=chosen), dropped)
 
     if options.eval_data is None and (options.data is not None or layout.test is None):
         return hold_out(read(options.data, layout.train, "train"))
@@ -72,6 +78,9 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
             if fields["prompt"] in _TOTALS:
                 raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
             entry = parse(fields)
+            _require_unanswered(entry.problem, columns["prompt"])
+            if "tools" in fields and (tools := as_tools(fields["tools"])):
+                entry = replace(entry, problem=replace(entry.problem, tools=tools))
         except RowError as error:
             faults.append(f"{row.origin}: {error}")
             if table.editable and not isinstance(error, Unusable):
@@ -79,13 +88,29 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
             continue
         if options.own_reward:
             others = {column: value for column, value in row.values.items() if column != columns["prompt"]}
-            entry = replace(entry, problem=Problem(entry.problem.prompt, {**others, **entry.problem.columns}))
+            entry = replace(entry, problem=replace(entry.problem, columns={**others, **entry.problem.columns}))
         entries.append(entry)
     if len(faults) > MAX_UNUSABLE * len(records):
         raise UserError(f"{faults[0]} ({len(faults)} of {len(records)} rows are unusable)")
     if faults:
         dropped[f"unusable (first: {faults[0]})"] += len(faults)
+    if table.repeats:
+        dropped[f"repeated rows of {table.name}, which is over the size limit with them"] += table.repeats
     return entries
+
+
+def _require_unanswered(problem: Problem, column: str) -> None:
+    """A final assistant turn is the start of the reply. In data for supervised training it is the whole reply."""
+    if isinstance(problem.prompt, str) or problem.prompt[-1]["role"] != "assistant":
+        return
+    if column.strip().lower() in ("messages", "conversation", "conversations"):
+        raise RowError(
+            f"the {column} end in a reply, which would give the answer away; "
+            "remove it, or name the column prompt if that turn only starts the reply"
+        )
+    start = problem.prompt[-1]["content"]
+    if find_boxes(start) or str(problem.columns.get("answer")) in find_answers(start):
+        raise Unusable("the prompt ends in a reply that gives the answer away")
 
 
 def _columns(table: Table, layout: Layout, options: TaskOptions) -> dict[str, str]:

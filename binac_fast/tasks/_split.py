@@ -21,12 +21,17 @@ class Entry:
 
 
 def fingerprint(*parts: str | Messages) -> bytes:
-    """A hash of the wording that ignores case, white space, curly quotes, Unicode form and system turns."""
-    texts = [p if isinstance(p, str) else "\0".join(m["content"] for m in p if m["role"] != "system") for p in parts]
+    """A hash of the wording that ignores case, white space, curly quotes, Unicode form, system turns and a prefill."""
+    texts = [part if isinstance(part, str) else _wording(part) for part in parts]
     plain = "".join(unicodedata.normalize("NFC", "\0".join(texts)).casefold().split())
     for curly, straight in ("‘'", "’'", '“"', '”"'):
         plain = plain.replace(curly, straight)
     return hashlib.sha256(plain.encode()).digest()
+
+
+def _wording(messages: Messages) -> str:
+    asking = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    return "\0".join(message["content"] for message in asking if message["role"] != "system")
 
 
 def wordings(problems: Iterable[Problem]) -> frozenset[bytes]:

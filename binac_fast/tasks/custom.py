@@ -1,10 +1,15 @@
-"""The user's own problems, posed exactly as they are written."""
+"""The user's own problems, posed exactly as they are written. Those that come with tests are code problems."""
 
-from binac_fast.data.values import as_prompt
+from functools import cache
+
+from binac_fast.data import Table, read_table
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.values import require_backslashes
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
+from binac_fast.tasks import mbpp
 from binac_fast.tasks._gold import ANSWER, gold_answer
-from binac_fast.tasks._layout import PROMPT, Fields, Layout, load_layout
+from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.task import Task, TaskOptions
 
@@ -15,6 +20,17 @@ def load(options: TaskOptions) -> Task:
         columns = {}
         if "answer" in fields:  # an own reward gets it untouched: it may be a list, a number or a whole text
             columns["answer"] = fields["answer"] if options.own_reward else gold_answer(fields["answer"])
+            if isinstance(columns["answer"], str):
+                require_backslashes(columns["answer"], "answer")
         return Entry(Problem(prompt, columns), fingerprint(prompt))
 
-    return load_layout(Layout({"prompt": PROMPT, "answer": ANSWER}, lambda _: entry), options, math_reward)
+    reader = cache(read_table)
+    source, split = (options.eval_data, "test") if options.eval_data else (options.data, "train")
+    if source and not options.own_reward and "answer" not in options.columns and _has_tests(reader(source, split)):
+        return mbpp.load(options)
+    layout = Layout({"prompt": PROMPT, "answer": ANSWER, "tools": TOOLS}, lambda _: entry)
+    return load_layout(layout, options, math_reward, reader)
+
+
+def _has_tests(table: Table) -> bool:
+    return "test_list" in table.columns or {"test", "entry_point"} <= set(table.columns)

@@ -1,10 +1,10 @@
 """Competition mathematics: train on MATH, test on MATH-500."""
 
-from binac_fast.data.values import as_prompt
+from binac_fast.data.prompts import as_prompt
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks._gold import ANSWER, gold_answer
-from binac_fast.tasks._layout import PROMPT, Fields, Layout, load_layout
+from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.task import Task, TaskOptions
 
@@ -25,7 +25,7 @@ def _entry(fields: Fields) -> Entry:
 
 
 LAYOUT = Layout(
-    {"prompt": PROMPT, "answer": ANSWER},
+    {"prompt": PROMPT, "answer": ANSWER, "tools": TOOLS},
     lambda _: _entry,
     train="DigitalLearningGmbH/MATH-lighteval:default:train",
     test="HuggingFaceH4/MATH-500:test",

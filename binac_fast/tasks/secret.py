@@ -11,6 +11,7 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
+from binac_fast.rewards.columns import final_text
 from binac_fast.tasks.task import Task, TaskOptions
 
 THINGS = ("lock", "safe", "door", "box", "gate", "chest", "drawer", "locker", "cabinet", "vault", "case", "shed")
@@ -44,7 +45,7 @@ def load(options: TaskOptions) -> Task:
 
 def secret_reward(completions: Sequence[str], answer: Sequence[str], **_: Any) -> list[Score]:
     """The reply must name the digit and no other number."""
-    named = [set(re.findall(r"\d+", completion)) for completion in completions]
+    named = [set(re.findall(r"\d+", final_text(completion))) for completion in completions]
     return [Score(numbers == {gold}, parsed=len(numbers) == 1) for numbers, gold in zip(named, answer, strict=True)]
 
 

@@ -33,6 +33,25 @@ def test_a_csv_on_the_hub_stays_as_typed(hub):
     assert questions("me/csv") == ["007", "1.10", "NA"]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_json_on_the_hub_stays_as_typed(hub, suffix):
+    text = '{"q": 1.10}\n{"q": 5}\n{"q": "2020-01-01"}\n{"q": 12345678901234567890123}\n'
+    hub.publish("me/json", {"default": {"train": text}}, suffix)
+    assert list(map(str, questions("me/json"))) == ["1.10", "5", "2020-01-01", "12345678901234567890123"]
+
+
+def test_text_files_that_were_loaded_once_load_offline(hub, monkeypatch):
+    def offline(path, name):
+        raise ConnectionError(f"Couldn't reach '{path}' on the Hub")
+
+    hub.publish("me/csv", {"x": {"train": "q\n007\n"}, "y": {"train": "q\nNA\n"}})
+    online = read_table("me/csv:x:train")
+    monkeypatch.setattr(datasets, "load_dataset_builder", offline)
+    assert read_table("me/csv:x:train") == online
+    with pytest.raises(UserError, match="Couldn't reach"):
+        questions("me/csv:y:train")
+
+
 def test_a_set_that_says_it_is_too_large_is_not_downloaded(hub, tmp_path):
     stated = {"splits": [{"name": "train", "num_examples": 5_000_000, "num_bytes": 1}]}
     hub.publish("me/big", {"default": {"train": [{"q": "a"}]}}, dataset_info=stated)

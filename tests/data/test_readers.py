@@ -1,9 +1,13 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import pickle
 from decimal import Decimal
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +16,7 @@ from hypothesis import strategies as st
 
 from binac_fast.data import read_table, table
 from binac_fast.errors import UserError
+from binac_fast.tasks import TaskOptions, load_task
 
 CLEAN = [{"question": "Half, please", "answer": "1/2"}, {"question": "Two\nlines", "answer": "007"}]
 CSV = 'question,answer\n"Half, please",1/2\n"Two\nlines",007\n'
@@ -44,6 +49,9 @@ def values(found):
         ("a.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n \r\n")),
         ("a.jsonl", json.dumps(CLEAN)),
         ("a.json", JSONL),
+        pytest.param("a.jsonl.gz", gzip.compress(JSONL.encode()), id="gz"),
+        pytest.param("a.json.bz2", bz2.compress(JSONL.encode()), id="bz2"),
+        pytest.param("a.CSV.xz", lzma.compress(("\ufeff" + CSV.replace("\n", "\r\n")).encode()), id="xz"),
         ("a.json", json.dumps(CLEAN, indent=2)),
     ],
 )
@@ -78,6 +86,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
         ("a.json", '[{"q": 1}', "expected ',' or ']'"),
         ("a.json", '[{"q": 1}]\n[{"q": 2}]', "line 2: more text after the array"),
         ("a.parquet", CSV, "not a readable Parquet file"),
+        ("a.jsonl.gz", JSONL, "Not a gzipped file"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "ended before"),
+        ("a.jsonl.xz", JSONL, "cannot read"),
+        ("a.tar.gz", "", "save it as one of"),
         ("a.xlsx", "PK", "save it as one of"),
     ],
     ids=lambda value: str(value)[:30],
@@ -141,6 +153,37 @@ def test_reading_stops_at_the_row_and_column_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_ROWS", 1)
     with pytest.raises(UserError, match="more than 1 rows"):
         read(tmp_path, "a.jsonl", JSONL + "never reached")
+
+
+def test_a_compressed_file_is_limited_by_its_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "MAX_BYTES", 1000)
+    with pytest.raises(UserError, match="which is the limit"):
+        read(tmp_path, "a.jsonl.gz", gzip.compress(b" " * 2000))
+
+
+def test_repeats_stay_within_the_limit_and_are_left_out_beyond_it(tmp_path, monkeypatch):
+    rows = [{"prompt": f"q{n % 10}", "answer": "1", "extra_info": {"index": n}} for n in range(180)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert values(read_table(str(tmp_path / "a.parquet"))) == rows
+    monkeypatch.setattr(table, "MAX_ROWS", 100)
+    assert values(read_table(str(tmp_path / "a.parquet"))) == rows[:10]
+    task = load_task("custom", TaskOptions(str(tmp_path / "a.parquet")))
+    assert (len(task.train), len(task.test), list(task.dropped.values())) == (9, 1, [170])
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    train, test = (datasets.Dataset.from_list(rows) for rows in (CLEAN, CLEAN[:1]))
+    train.with_format("numpy").save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "two")
+    assert values(read_table(str(tmp_path / "one"))) == values(read_table(str(tmp_path / "two"))) == CLEAN
+    assert (
+        values(read_table(str(tmp_path / "two"), "test")) == values(read_table(str(tmp_path / "two/test"))) == CLEAN[:1]
+    )
+    with pytest.raises(UserError, match=r"holds saved data sets; name the folder of one, such as .*one"):
+        read_table(str(tmp_path))
+    next((tmp_path / "one").glob("*.arrow")).write_bytes(b"cut")
+    with pytest.raises(UserError, match="cannot read the saved data set"):
+        read_table(str(tmp_path / "one"))
 
 
 def test_parquet_is_limited_by_its_decoded_size(tmp_path, monkeypatch):

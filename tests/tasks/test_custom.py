@@ -1,10 +1,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from binac_fast.errors import UserError
+from binac_fast.problem import Problem
 from binac_fast.rewards import Grader
 from binac_fast.tasks import TaskOptions, load_task
 
@@ -72,7 +76,19 @@ def test_a_solution_without_one_answer_is_counted_and_many_are_refused(load_one,
         ({"prompt": "q\ud83d", "answer": 1}, "not text"),
         ({"prompt": "q" * 1_000_001, "answer": 1}, "longer than 1,000,000"),
         ({"prompt": "Total", "answer": 26}, "row of totals"),
-        ({"prompt": [*CHAT, {"role": "assistant", "content": "4"}], "answer": 4}, "end in a user turn"),
+        ({"prompt": [*CHAT, {"role": "assistant", "content": "4"}], "answer": 4}, "gives the answer away"),
+        ({"prompt": CHAT[:1], "answer": 4}, "end in a user or tool turn"),
+        ({"prompt": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "answer": 4}, "through a chat template"),
+        ({"prompt": "<bos><start_of_turn>user\nq<end_of_turn>\n", "answer": 4}, "through a chat template"),
+        ({"prompt": "<｜begin▁of▁sentence｜><｜User｜>q<｜Assistant｜><think>", "answer": 4}, "chat template"),
+        ({"prompt": "User: q\n\nAssistant:", "answer": 4}, "through a chat template"),
+        ({"prompt": [{"role": "user", "content": "<s>[INST] q [/INST]"}], "answer": 4}, "through a chat template"),
+        ({"prompt": "q", "answer": "\tan 1"}, "lost its backslash"),
+        ({"prompt": "q", "answer": "2\tau"}, "lost its backslash"),
+        ({"prompt": "q", "answer": "x \ne 3"}, "lost its backslash"),
+        ({"prompt": "q", "answer": "h\nu"}, "lost its backslash"),
+        ({"prompt": "q", "answer": ["\top"]}, "lost its backslash"),
+        ({"prompt": "Find $\tan x$ as $x \to 0$.", "answer": 0}, "lost its backslash"),
         ({"prompt": [{"from": "human", "value": "q"}], "answer": 4}, "needs a role"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 4}, "text only"),
     ],
@@ -97,7 +113,7 @@ def test_messages_are_read_in_their_usual_spellings(load_one, prompt):
 
 def test_columns_are_found_refused_or_mapped(load_one):
     assert load_one("custom", "Final Answer,Question,solution\n4,q,long", "a.csv").test[0].columns == {"answer": "4"}
-    row = {"prompt": "p", "question": "q", "reward_model": {"ground_truth": "4"}}
+    row = {"prompt": "p", "question": "q", "reward_model": {"gold": "4"}}
     with pytest.raises(UserError, match="'prompt', 'question' could each be the prompt"):
         load_one("custom", [row])
     with pytest.raises(UserError, match=r"no answer column.*'reward_model'"):
@@ -108,7 +124,7 @@ def test_columns_are_found_refused_or_mapped(load_one):
         load_one("custom", [row], columns={"gold": "question"})
     with pytest.raises(UserError, match="both the prompt and the answer"):
         load_one("custom", [row], columns={"prompt": "question", "answer": "question"})
-    (problem,) = load_one("custom", [row], columns={"prompt": "x,question", "answer": "reward_model.ground_truth"}).test
+    (problem,) = load_one("custom", [row], columns={"prompt": "x,question", "answer": "reward_model.gold"}).test
     assert (problem.prompt, problem.columns) == ("q", {"answer": "4"})
 
 
@@ -122,6 +138,70 @@ def test_an_own_reward_gets_every_other_column_untouched(write):
         blank | {"answer": "x #### 1", "tag": "t"},
         blank | {"label": 1, "target": 2},
     ]
+
+
+@pytest.mark.parametrize(
+    "prompt", ["What does <|im_start|>assistant mean?", "<s> is a tag.", "def f():\n\tan = 1\n\to = 2"]
+)
+def test_a_prompt_may_quote_a_templates_marks_and_be_indented(load_one, prompt):
+    assert load_one("custom", [{"prompt": prompt, "answer": 4}]).test[0].prompt == prompt
+
+
+@pytest.mark.parametrize(("cell", "gold"), [(["5"], "5"), ([5], "5"), ("['5']", "5"), ("[5]", "[5]")])
+def test_a_list_of_one_answer_is_that_answer(load_one, cell, gold):
+    row = {"question": "q", "solution": ["Long."], "final_answer": cell}
+    assert load_one("math", [row]).test[0].columns == {"answer": gold}
+
+
+def test_verls_parquet_needs_no_column_flag(tmp_path):
+    row = {"data_source": "gsm8k", "prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}}
+    pq.write_table(pa.Table.from_pylist([row | {"extra_info": {"index": 0}}]), tmp_path / "a.parquet")
+    options = TaskOptions(eval_data=str(tmp_path / "a.parquet"), training=False)
+    assert load_task("custom", options).test == [Problem(CHAT, {"answer": "4"})]
+    (problem,) = load_task("custom", replace(options, own_reward=True)).test
+    assert problem.columns == {"data_source": "gsm8k", "reward_model": row["reward_model"], "extra_info": {"index": 0}}
+
+
+def test_a_final_assistant_turn_starts_the_reply_unless_the_column_holds_whole_conversations(load_one):
+    prompt = [*CHAT, {"role": "assistant", "content": "<think>\n"}]
+    (problem,) = load_one("math", [{"prompt": prompt, "answer": 4}]).test
+    assert problem.prompt == prompt and problem.messages == [CHAT[0], CHAT[1] | {"prefill": "<think>\n"}]
+    with pytest.raises(UserError, match="line 1: the messages end in a reply"):
+        load_one("custom", [{"messages": prompt}], own_reward=True)
+
+
+def test_a_prefill_does_not_hide_that_a_problem_is_in_the_evaluation_set(write):
+    rows = [{"prompt": [*CHAT, {"role": "assistant", "content": "Well,"}], "answer": 4}, {"prompt": "q", "answer": 1}]
+    task = load_task("custom", TaskOptions(write(rows), write([{"prompt": CHAT, "answer": 4}], "eval.jsonl")))
+    assert [problem.prompt for problem in task.train] == ["q"]
+
+
+@pytest.mark.parametrize("own_reward", [False, True])
+@pytest.mark.parametrize("form", ["json", "text", "parquet"])
+def test_tools_and_tool_turns_are_kept(write, tmp_path, form, own_reward):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {key: {"type": "number"}}}} for key in "ab"]
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    turns = [*CHAT, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "4"}]
+    row = {"prompt": json.loads(json.dumps(turns)), "tools": tools, "answer": "4"}
+    if form == "text":
+        row["tools"], row["prompt"][2]["content"] = json.dumps(tools), None
+        row["prompt"][2]["tool_calls"][0]["function"]["arguments"] = '{"a": 2}'
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    source = str(tmp_path / "a.parquet") if form == "parquet" else write([row])
+    (problem,) = load_task("custom", TaskOptions(eval_data=source, training=False, own_reward=own_reward)).test
+    assert problem.messages == [turns[0] | {"tools": tools}, *turns[1:]]
+
+
+def test_a_tools_column_without_schemas_is_only_a_column(load_one):
+    (problem,) = load_one("custom", [{"prompt": "q", "tools": ["saw"]}], own_reward=True).test
+    assert (problem.tools, problem.columns) == ((), {"tools": ["saw"]})
+    with pytest.raises(UserError, match="line 1: a tool must be an object with a name"):
+        load_one("custom", [{"prompt": "q", "tools": [{"type": "function"}], "answer": 1}])
+
+
+def test_problems_that_come_with_tests_are_code_problems(load_one):
+    row = {"text": "Double it.", "solution": "def f(x): ...", "test_list": ["assert f(1) == 2", "assert f(2) == 4"]}
+    assert load_one("custom", [row], unsafe_code=True).test == load_one("mbpp", [row], unsafe_code=True).test
 
 
 def test_custom_needs_data():
