@@ -53,13 +53,6 @@ bench: install
 
 # GPU_PYTHON names an existing environment's Python, in which nothing is installed. PARTS picks some of the parts.
 GPU_PYTHON ?= $(BIN)/python
-PARTS ?= tests doctor head attention128 attention256 decode sampling update step trl fastest dropped memory
-PART := HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 timeout --kill-after 10 465 $(GPU_PYTHON)
 
 gpu-check: $(if $(filter file,$(origin GPU_PYTHON)),install)
-	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check: torch finds no GPU')"
-	$(if $(filter tests,$(PARTS)),$(PART) -m pytest -m gpu tests/kernels tests/engine)
-	$(if $(filter doctor,$(PARTS)),$(PART) -c "import sys; from binac_fast.cli import main; sys.exit(main())" doctor)
-	@status=0; for part in $(filter-out tests doctor,$(PARTS)); do \
-	  $(PART) -m pytest "bench/test_speed.py::test_case[$$part]" --whole-step $(ARGS) || status=1; \
-	done; exit $$status
+	$(GPU_PYTHON) -m bench.gpu_check $(PARTS) $(ARGS)

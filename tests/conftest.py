@@ -8,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+import sim
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined. Only backend="triton" reaches the interpreter.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -19,9 +21,38 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, suppres
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sim", action="store_true", help="run on a simulated CUDA device")
+    parser.addoption("--card", choices=sim.CARDS, default="h100", help="the GPU that --sim simulates")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sim: needs the simulated device; skipped without --sim")
+    config.addinivalue_line("markers", "no_sim(reason): the simulated device cannot serve it; skipped there")
+    if config.getoption("sim"):
+        sim.install(sim.CARDS[config.getoption("card")])
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """A test on `triton_device` is a GPU test, which the interpreter runs where there is no GPU."""
+    for item in items:
+        if "triton_device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu(interpreted=True))
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not torch.cuda.is_available() and not all(mark.kwargs.get("interpreted") for mark in item.iter_markers("gpu")):
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("sim") and not sim.device.installed:
+        pytest.skip("needs --sim")
+    if (mark := item.get_closest_marker("no_sim")) and sim.device.installed:
+        pytest.skip(f"the simulated device cannot serve {mark.args[0]}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if sim.device.counts:
+        terminalreporter.line(sim.device.summary())
 
 
 @pytest.fixture(scope="session", autouse=True)

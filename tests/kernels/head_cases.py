@@ -7,9 +7,8 @@ import torch
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = [pytest.param("cuda", name, id=f"cuda-{name}", marks=pytest.mark.gpu) for name in ("auto", "torch")]
-everywhere = pytest.mark.parametrize(
-    ("device", "backend"), [("cpu", "auto"), ("cpu", "torch"), (TRITON_DEVICE, "triton"), ON_GPU[1]]
-)
+ON_TRITON = pytest.param(TRITON_DEVICE, "triton", marks=pytest.mark.gpu(interpreted=True))
+everywhere = pytest.mark.parametrize(("device", "backend"), [("cpu", "auto"), ("cpu", "torch"), ON_TRITON, ON_GPU[1]])
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.aot import SHARED_LIMIT, compile_ahead
+from tests.kernels.aot import ARCHS, SPILL_LIMIT, compile_ahead
 from tests.kernels.attention_launches import record
 
 HEADS = {64: (9, 3), 128: (32, 8), 256: (8, 1)}
-# Bytes of stack a thread. A few values are parked round a loop; an accumulator that spilled would take 256 or more.
-SPILL_LIMIT = 128
 
 
 def products(records):
@@ -26,7 +24,7 @@ def assert_sound(report):
     assert report.wgmma == (report.arch == 90 and rows >= 64), report
 
 
-@pytest.mark.parametrize("arch", SHARED_LIMIT)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_tile_with_context_softcap_and_window(arch):
     launches = [x for size, heads in HEADS.items() for x in products(record(arch, size, heads=heads, options=True))]
     for report in compile_ahead(launches):
