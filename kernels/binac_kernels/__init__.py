@@ -10,18 +10,24 @@ from binac_kernels.head import (
     sample_tokens,
     token_logprobs,
 )
+from binac_kernels.layer import LoraLinear, Projection, add_norm, gated_activation, qkv_rotary
 from binac_kernels.rotary import rotary
 
 __all__ = [
     "Forest",
+    "LoraLinear",
     "Objective",
     "PolicyLoss",
+    "Projection",
     "TreeLayout",
+    "add_norm",
     "decode_attention",
+    "gated_activation",
     "head_logits",
     "pack_forest",
     "plan_decode",
     "policy_loss",
+    "qkv_rotary",
     "rotary",
     "sample_tokens",
     "token_logprobs",

@@ -1,5 +1,7 @@
 """Casts that an op makes only under autocast."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -15,3 +17,7 @@ def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if not autocasts(tensor):
         return tensor
     return tensor.to(dtype or torch.get_autocast_dtype(tensor.device.type))
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(tensor.device.type, enabled=False) if autocasts(tensor) else nullcontext()

@@ -22,4 +22,4 @@ def uses_triton(backend: str, tensor: torch.Tensor) -> bool:
 
 
 def uses_native(backend: str, tensor: torch.Tensor) -> bool:
-    return backend == "auto" and tensor.is_cpu and tensor.dtype == torch.float32
+    return backend == "auto" and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)

@@ -19,12 +19,16 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto") ->
     check_backend(backend)
     if x.ndim != 3 or x.shape[2] % 2 or x.dtype not in FLOATS:
         raise ValueError(f"x must be fp32, bf16 or fp16 [T, heads, D] with even D, not {x.dtype} {shape_of(x)}")
+    check_angles(cos, sin, x)
+    return _rotary(x, cos.detach(), sin.detach(), 1.0, backend)
+
+
+def check_angles(cos: Tensor, sin: Tensor, x: Tensor) -> None:
     for table in (cos, sin):
         if not same_sizes(table.shape, (x.shape[0], x.shape[2] // 2)):
             raise ValueError(f"cos and sin must be [T, D/2] for x [T, heads, D] {shape_of(x)}, not {shape_of(table)}")
         if table.dtype != torch.float32 or table.device != x.device:
             raise ValueError(f"cos and sin must be fp32 on {x.device}, not {table.dtype} on {table.device}")
-    return _rotary(x, cos.detach(), sin.detach(), 1.0, backend)
 
 
 @torch.library.custom_op("binac::rotary", mutates_args=())

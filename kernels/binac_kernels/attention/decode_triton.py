@@ -23,7 +23,8 @@ from binac_kernels.attention.blocks_triton import (
 )
 from binac_kernels.attention.tiles import chip, tiles_for
 
-MAX_SPLITS = tl.constexpr(32)
+MAX_SPLITS = tl.constexpr(128)
+MERGE_SPLITS, MERGE_DIMS = tl.constexpr(32), tl.constexpr(64)  # the tile that a merging program adds at a time
 
 
 def decode(
@@ -65,7 +66,8 @@ def decode(
             **common,
             **tile.arguments(),
         )
-        merge_kernel[(q.shape[0] * q.shape[1],)](partial, lse, out, splits, common["SIZE"], common["BLOCK_D"])
+        grid = q.shape[0] * q.shape[1], triton.cdiv(q.shape[2], MERGE_DIMS.value)
+        merge_kernel[grid](partial, lse, out, splits, common["SIZE"])
     return out
 
 
@@ -145,12 +147,18 @@ def split_kernel(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge_kernel(partial_ptr, lse_ptr, out_ptr, splits, SIZE: tl.constexpr, BLOCK_D: tl.constexpr):
-    query, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
-    index = query * splits + tl.arange(0, MAX_SPLITS)
-    lse = tl.load(lse_ptr + index, mask=tl.arange(0, MAX_SPLITS) < splits, other=NO_SCORE)
-    written = (lse != NO_SCORE)[:, None] & (dims < SIZE)[None, :]
-    partial = tl.load(partial_ptr + index[:, None] * SIZE + dims[None, :], mask=written, other=0.0)
-    weights = tl.exp2(lse - tl.max(lse))
-    out = tl.sum(partial * weights[:, None], 0) / tl.sum(weights)
+def merge_kernel(partial_ptr, lse_ptr, out_ptr, splits, SIZE: tl.constexpr):
+    query, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * MERGE_DIMS + tl.arange(0, MERGE_DIMS)
+    every = tl.arange(0, MAX_SPLITS)
+    all_lse = tl.load(lse_ptr + query * splits + every, mask=every < splits, other=NO_SCORE)
+    peak = tl.max(all_lse)
+    total = tl.zeros((MERGE_SPLITS, MERGE_DIMS), tl.float32)
+    for first in range(0, splits, MERGE_SPLITS):
+        some = first + tl.arange(0, MERGE_SPLITS)
+        index = query * splits + some
+        lse = tl.load(lse_ptr + index, mask=some < splits, other=NO_SCORE)
+        written = (lse != NO_SCORE)[:, None] & (dims < SIZE)[None, :]
+        partial = tl.load(partial_ptr + index[:, None] * SIZE + dims[None, :], mask=written, other=0.0)
+        total += partial * tl.exp2(lse - peak)[:, None]
+    out = tl.sum(total, 0) / tl.sum(tl.exp2(all_lse - peak))
     tl.store(out_ptr + query * SIZE + dims, out.to(out_ptr.dtype.element_ty), mask=dims < SIZE)

@@ -13,6 +13,7 @@ from torch import Tensor
 from binac_kernels.backend import ON_THE_HOST
 from binac_kernels.checks import check_kind, same_sizes, shape_of
 from binac_kernels.forest import Forest
+from binac_kernels.transfer import upload
 
 TILE_ROWS = 128  # of a tile in `query_tiles` and `key_work`; a kernel cuts it into its own blocks
 TORCH_TILE_ROWS = 48
@@ -105,7 +106,7 @@ def _build(
         torch_tiles,
     )
     return [
-        *(torch.tensor(table, dtype=torch.int32, device=device) for table in on_device),
+        *(upload(torch.tensor(table, dtype=torch.int32, device="cpu"), device) for table in on_device),
         torch.tensor(torch_batches, device="cpu"),
         torch.tensor(context_slots.max(initial=-1) + 1, device="cpu"),
     ]

@@ -1,5 +1,7 @@
 """Draw tokens by the inverse CDF: first a block of the vocabulary, then a token within it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,65 +16,73 @@ BLOCK = 256  # a cumulative sum is serial on a CPU, so it only ever runs over th
 
 
 def sample_tokens(
-    logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None = None, *, backend: Backend = "auto"
+    logits: Tensor,
+    uniform: Tensor,
+    temperature: float | Tensor,
+    softcap: float | None = None,
+    *,
+    backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """For each row of fp32 `logits` [B, V], the first token whose CDF exceeds `uniform` [B], and its log-prob.
 
-    Temperature 0 takes the first largest logit and gives its log-prob at temperature 1. A logit of -inf is never drawn.
+    `temperature` is a number or fp32 [B]. At 0 the first largest logit is taken, and its log-prob given at
+    temperature 1. A logit of -inf is never drawn.
     """
     check_kind("a tensor", logits=logits, uniform=uniform)
     logits = autocast(logits, torch.float32)
     if logits.ndim != 2 or logits.shape[1] == 0 or logits.dtype != torch.float32:
         raise ValueError(f"logits must be fp32 [B, V], not {logits.dtype} {shape_of(logits)}")
     check_per_row("uniform", uniform, logits, torch.float32)
+    temperatures = None
+    if isinstance(temperature, Tensor):
+        check_per_row("temperature", temperature, logits, torch.float32)
+        temperature, temperatures = 1.0, temperature.detach()
     check_scaling(temperature, softcap)
     check_backend(backend)
-    return _sample_tokens(logits.detach(), uniform.detach(), temperature, softcap, backend)
+    return _sample_tokens(logits.detach(), uniform.detach(), temperature, softcap, backend, temperatures)
 
 
 @torch.library.custom_op("binac::sample_tokens", mutates_args=())
 def _sample_tokens(
-    logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None, backend: str
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None, backend: str,
+    temperatures: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     check_positive(temperature=temperature or None, softcap=softcap)
+    if temperatures is not None and temperatures.is_cpu and not ((temperatures >= 0) & temperatures.isfinite()).all():
+        raise ValueError("each temperature must be 0, or positive and finite")
+    given = temperature if temperatures is None else temperatures
     if uses_triton(backend, logits):
         from binac_kernels.head.sampling_triton import sample
 
-        return sample(logits, uniform, temperature, softcap)
+        return sample(logits, uniform, given, softcap)
     if uses_native(backend, logits):
-        return cpu.sample(logits, uniform, temperature, softcap)
-    return _sample(logits, uniform, temperature, softcap)
+        return cpu.sample(logits, uniform, given, softcap)
+    return _sample(logits, uniform, torch.zeros_like(uniform).add_(given), softcap)
 
 
 @_sample_tokens.register_fake
-def _(
-    logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None, backend: str
-) -> tuple[Tensor, Tensor]:
+def _(logits: Tensor, uniform: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return uniform.new_empty(uniform.shape, dtype=torch.int64), uniform.new_empty(uniform.shape)
 
 
-def _sample(logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None) -> tuple[Tensor, Tensor]:
+def _sample(logits: Tensor, uniform: Tensor, temperatures: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
     batch, vocab = logits.shape
+    greedy = temperatures[:, None] == 0
+    temperatures = temperatures[:, None].masked_fill(greedy, 1)
     z = logits
     if softcap is not None:
         z = (logits / softcap).tanh_().mul_(softcap).masked_fill_(logits.isneginf(), -torch.inf)
     peak = z.amax(1, keepdim=True)
-    powers = z - peak
-    if temperature not in (0, 1):
-        powers.div_(temperature)
-    powers.exp_()
+    powers = (z - peak).div_(temperatures).exp_()
     if vocab % BLOCK:
         powers = pad(powers, (0, -vocab % BLOCK))
     blocks = powers.unflatten(1, (-1, BLOCK))
     masses = blocks.sum(2)
     mass = masses.sum(1, keepdim=True)
-    if temperature == 0:
-        tokens = logits.argmax(1, keepdim=True)
-    else:
-        block, left = _invert(masses, uniform[:, None] * mass)
-        offset, _ = _invert(blocks[torch.arange(batch, device=logits.device), block[:, 0]], left)
-        tokens = block * BLOCK + offset
-    logp = (z.gather(1, tokens) - peak) / (temperature or 1) - mass.log()
+    block, left = _invert(masses, uniform[:, None] * mass)
+    offset, _ = _invert(blocks[torch.arange(batch, device=logits.device), block[:, 0]], left)
+    tokens = torch.where(greedy, logits.argmax(1, keepdim=True), block * BLOCK + offset)
+    logp = (z.gather(1, tokens) - peak) / temperatures - mass.log()
     return tokens[:, 0], logp[:, 0]
 
 

@@ -41,8 +41,19 @@ def _first_largest(values, index):
 
 
 @triton.jit
-def sum_kernel(logits_ptr, sums_ptr, stride_b, stride_v, vocab, temperature, softcap, BLOCK_V: tl.constexpr):
+def _row_temperature(temperature, temperatures_ptr, row):
+    """The temperature to divide by, and whether the row is greedy."""
+    if temperatures_ptr is not None:
+        temperature = tl.load(temperatures_ptr + row)
+    return tl.where(temperature == 0, 1.0, temperature), temperature == 0
+
+
+@triton.jit
+def sum_kernel(
+    logits_ptr, sums_ptr, stride_b, stride_v, vocab, temperature, temperatures_ptr, softcap, BLOCK_V: tl.constexpr
+):
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    temperature, _ = _row_temperature(temperature, temperatures_ptr, row)
     logits = _load_block(logits_ptr + row * stride_b, block, stride_v, vocab, BLOCK_V)
     peak = tl.max(logits)
     out_ptr = sums_ptr + (row * tl.num_programs(1) + block) * 2
@@ -52,10 +63,11 @@ def sum_kernel(logits_ptr, sums_ptr, stride_b, stride_v, vocab, temperature, sof
 
 @triton.jit
 def pick_kernel(
-    logits_ptr, sums_ptr, uniform_ptr, tokens_ptr, logp_ptr, stride_b, stride_v, vocab, temperature, softcap,
-    GREEDY: tl.constexpr, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr,
+    logits_ptr, sums_ptr, uniform_ptr, tokens_ptr, logp_ptr, stride_b, stride_v, vocab,
+    temperature, temperatures_ptr, softcap, BLOCK_V: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
+    temperature, greedy = _row_temperature(temperature, temperatures_ptr, row)
     row_ptr = logits_ptr + row * stride_b
     count = tl.cdiv(vocab, BLOCK_V)
     blocks, offsets = tl.arange(0, BLOCKS), tl.arange(0, BLOCK_V)
@@ -66,25 +78,28 @@ def pick_kernel(
     mass = tl.sum(masses)
 
     point = tl.load(uniform_ptr + row) * mass
-    block = _first_largest(peaks, blocks) if GREEDY else _invert(masses, blocks, point)
+    block = tl.where(greedy, _first_largest(peaks, blocks), _invert(masses, blocks, point))
     logits = _load_block(row_ptr, block, stride_v, vocab, BLOCK_V)
     z = _below(logits, peak, temperature, softcap)
     left = point - tl.sum(tl.where(blocks < block, masses, 0.0))
-    offset = _first_largest(logits, offsets) if GREEDY else _invert(tl.exp(z), offsets, left)
+    offset = tl.where(greedy, _first_largest(logits, offsets), _invert(tl.exp(z), offsets, left))
     tl.store(tokens_ptr + row, tl.minimum(block * BLOCK_V + offset, vocab - 1).to(tl.int64))
     tl.store(logp_ptr + row, tl.sum(tl.where(offsets == offset, z, 0.0)) - tl.log(mass))
 
 
-def sample(logits: Tensor, uniform: Tensor, temperature: float, softcap: float | None) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, uniform: Tensor, temperature: float | Tensor, softcap: float | None
+) -> tuple[Tensor, Tensor]:
     batch, vocab = logits.shape
     count = triton.cdiv(vocab, BLOCK_V)
     sums = logits.new_empty(batch, count, 2)  # each block's largest logit, and its mass relative to that
     tokens, logp = logits.new_empty(batch, dtype=torch.int64), logits.new_empty(batch)
-    shared = (*logits.stride(), vocab, temperature or 1.0, softcap)
+    scaling = (None, temperature.contiguous()) if isinstance(temperature, Tensor) else (float(temperature), None)
+    shared = (*logits.stride(), vocab, *scaling, softcap)
     with torch.cuda.device_of(logits):
         sum_kernel[(batch, count)](logits, sums, *shared, BLOCK_V=BLOCK_V, num_warps=WARPS)
         pick_kernel[(batch,)](
             logits, sums, uniform.contiguous(), tokens, logp, *shared,
-            GREEDY=temperature == 0, BLOCK_V=BLOCK_V, BLOCKS=triton.next_power_of_2(count), num_warps=WARPS,
+            BLOCK_V=BLOCK_V, BLOCKS=triton.next_power_of_2(count), num_warps=WARPS,
         )  # fmt: skip
     return tokens, logp

@@ -1,0 +1,67 @@
+"""The layer's kernels compile without spills at real models' widths, as their launchers call them."""
+
+import pytest
+import torch
+
+from binac_kernels import LoraLinear, add_norm, gated_activation, qkv_rotary
+from binac_kernels.attention.tiles import Chip
+from tests.kernels.aot import Recorder, compile_ahead
+
+pytest.importorskip("triton")
+from binac_kernels.layer import gate_triton, linear_triton, norm_triton, qkv_triton
+
+KERNELS = {
+    gate_triton: ["gate_kernel"],
+    norm_triton: ["add_norm_kernel", "add_norm_backward_kernel"],
+    qkv_triton: ["qkv_kernel", "qkv_backward_kernel"],
+    linear_triton: ["products_kernel", "sums_kernel"],
+}
+# hidden, intermediate, heads, KV heads, head size, whether updates and heads have norms, activation, rank
+GEMMA_2B = 2048, 16384, 8, 1, 256, False, "gelu_tanh", 16
+EVERY_OPTION = 2304, 9216, 16, 8, 128, True, "silu", 32
+
+
+def call_every_op(hidden, wide, heads, kv_heads, size, norms, activation, rank, tokens=2):
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    def project(adapter, *splits):
+        linear = LoraLinear(zeros(sum(splits), 16), splits=splits, rank=rank, slots=2)
+        linear.load(1, zeros(len(splits) * rank, 16), zeros(sum(splits), rank))
+        return linear(zeros(tokens, 16).requires_grad_(torch.is_grad_enabled()), adapter, backend="triton")
+
+    turns, rows, pool = torch.zeros(tokens, size // 2), torch.zeros(tokens, dtype=torch.int32), zeros(4, kv_heads, size)
+    for adapter, store in [(1, None), (rows, (pool, pool, rows))]:
+        with torch.set_grad_enabled(store is None):
+            qkv = project(adapter, heads * size, kv_heads * size, kv_heads * size)
+            weights, post = ((zeros(size), zeros(size)), zeros(hidden)) if norms else (None, None)
+            outputs = [
+                *qkv_rotary(qkv, turns, turns, heads, kv_heads, weights=weights, store=store, backend="triton"),
+                *add_norm(zeros(tokens, hidden), project(adapter, hidden), zeros(hidden), update_weight=post, backend="triton"),
+                gated_activation(project(adapter, wide, wide), activation, backend="triton"),
+            ]  # fmt: skip
+            if store is None:
+                torch.autograd.backward(outputs, [torch.zeros_like(out) for out in outputs])
+
+
+def record(monkeypatch, arch, model, **options):
+    records = []
+    with monkeypatch.context() as patch:
+        patch.setattr(linear_triton, "chip", lambda device: Chip(arch == 90, 132))
+        for module, names in KERNELS.items():
+            for name in names:
+                patch.setattr(module, name, Recorder(getattr(module, name), records, (arch,)))
+        call_every_op(*model, **options)
+    return [launch for launch, _ in records]
+
+
+@pytest.mark.parametrize(("arch", "model"), [(90, GEMMA_2B), (89, GEMMA_2B), (90, EVERY_OPTION), (89, EVERY_OPTION)])
+def test_every_launch_fits_without_spills(monkeypatch, arch, model):
+    launches = record(monkeypatch, arch, model)
+    assert {launch.kernel for launch in launches} == {name for names in KERNELS.values() for name in names}
+    assert [report for report in compile_ahead(launches) if report.spills or not report.fits] == []
+
+
+def test_no_recompilation_as_the_tokens_change(monkeypatch):
+    first, *others = (record(monkeypatch, 90, GEMMA_2B, tokens=tokens) for tokens in (2, 1, 16, 333))
+    assert others == [first] * 3
