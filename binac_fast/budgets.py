@@ -7,13 +7,16 @@ import psutil
 import torch
 
 from binac_fast.errors import UserError
+from binac_fast.model.backends import choose_backend
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.runtime import Runtime
 
 GIB = 1 << 30
 RESERVE = 2 * GIB  # the head's workspace, decode buffers and graphs
-# More than this gains little speed. With gemma-2b's weights, the CUDA figures sum to under 22 GiB.
-CEILINGS = {"cuda": (4 * GIB, 9 * GIB), "cpu": (2 * GIB, 1.2 * GIB)}  # (cache, activations)
+CPU_CEILINGS = 2 * GIB, 1.2 * GIB  # of the cache and of the activations: more gains a CPU no speed
+LEAST_CUDA_CACHE = 4 * GIB  # where a third of the memory is as much; it keeps a step's contexts for the update
+LARGEST_MICRO_BATCH = 16_384  # tokens: more gains a GPU no speed
+HEADROOM = 0.9  # the share of its memory that a micro-batch plans for, since the allocator's blocks fragment
 LEAST_MICRO_BATCH = 512  # tokens: under this GEMMs slow down, so it outranks the ceiling
 
 
@@ -42,6 +45,14 @@ def require_room_for_weights(spec: ModelSpec, runtime: Runtime) -> None:
         raise UserError(f"the model needs {needed / GIB:.1f} GiB on {runtime.device}, where {free / GIB:.1f} are free")
 
 
+def activation_bytes(spec: ModelSpec, runtime: Runtime) -> tuple[int, int]:
+    """The most that a token of an update takes, without and with activation checkpointing."""
+    size = runtime.dtype.itemsize
+    layer = choose_backend(spec, runtime).saved_width * size
+    # Two more layers' worth are the backward pass's own buffers.
+    return (spec.layers + 2) * layer, spec.layers * 2 * spec.hidden * size + 3 * layer
+
+
 def plan_budgets(
     spec: ModelSpec,
     runtime: Runtime,
@@ -53,18 +64,18 @@ def plan_budgets(
     decode_rows: int | None = None,
 ) -> Budgets:
     """`free` is in bytes, with the weights loaded. `longest` is the longest conversation in tokens, which must fit."""
-    size, kv = runtime.dtype.itemsize, 2 * spec.kv_heads * spec.head_size
-    cache_bytes = spec.layers * kv * size
-    # A layer saves its norms' and projections' inputs, q, k, v, the attention's output, and gate, up and their product.
-    width = (6 if spec.family.output_norms else 4) * spec.hidden + 3 * spec.heads * spec.head_size + 2 * kv
-    layer_bytes = (width + 3 * spec.intermediate) * size
-    saved_bytes = (spec.layers + 2) * layer_bytes  # two more for the backward pass's own buffers
-    recomputed_bytes = spec.layers * spec.hidden * size + 3 * layer_bytes
+    size, cuda = runtime.dtype.itemsize, runtime.device.type == "cuda"
+    cache_bytes = spec.layers * 2 * spec.kv_heads * spec.head_size * size
+    saved_bytes, recomputed_bytes = activation_bytes(spec, runtime)
+    rows = decode_rows or (256 if cuda else 64)
+    cache_ceiling, saved_ceiling = CPU_CEILINGS
+    if cuda:  # a full batch of the longest conversations
+        cache_ceiling = max(LEAST_CUDA_CACHE, rows * longest * cache_bytes)
+        saved_ceiling = LARGEST_MICRO_BATCH * saved_bytes
 
     if cache_tokens is not None and cache_tokens < longest:
         raise UserError(f"--cache-tokens {cache_tokens} is less than the longest conversation, {longest} tokens")
     usable = free - min(RESERVE, free // 4)
-    cache_ceiling, saved_ceiling = CEILINGS["cuda" if runtime.device.type == "cuda" else "cpu"]
     cache_tokens = cache_tokens or max(longest, _round_down(min(cache_ceiling, usable / 3) / cache_bytes))
     usable -= cache_tokens * cache_bytes
     if usable < longest * recomputed_bytes:
@@ -72,8 +83,7 @@ def plan_budgets(
             f"{free / GIB:.1f} GiB of free memory cannot hold a KV cache of {cache_tokens} tokens and train on a "
             f"conversation of {longest}; lower --cache-tokens, --max-new-tokens or --max-prompt-tokens"
         )
-    fitting = min(max(saved_ceiling / saved_bytes, LEAST_MICRO_BATCH), usable / saved_bytes)
-    rows = decode_rows or (256 if runtime.device.type == "cuda" else 64)
+    fitting = min(max(saved_ceiling / saved_bytes, LEAST_MICRO_BATCH), HEADROOM * usable / saved_bytes)
     return Budgets(cache_tokens, micro_batch_tokens or _round_down(fitting), rows)
 
 

@@ -32,7 +32,9 @@ class Engine:
     ) -> None:
         self.decoder, self.chat, self.adapters, self.scope = decoder, chat, adapters, scope
         self.references: dict[str, Adapter] = {}  # what an adapter's KL term pulls towards, if not the base model
-        self.cache = PrefixCache(decoder.spec, decoder.runtime, budgets.cache_tokens)
+        self.cache = PrefixCache(decoder.backend, budgets.cache_tokens)
+        for adapter in adapters.values():
+            decoder.slots.reserve(adapter.rank, len(adapters))
         self.prefill = Prefill(decoder, self.cache, 4 * budgets.micro_batch_tokens)  # it saves no activations
         self.learner = Learner(self.prefill, scope, budgets.micro_batch_tokens)
         self.sampler = sampler or LocalSampler(self.prefill, chat, scope, budgets.decode_rows)

@@ -17,8 +17,10 @@ from binac_fast.rollout.prefill import Prefill, attend_tree
 from binac_kernels.attention import tree_layout
 from binac_kernels.head import policy_loss, token_logprobs
 from binac_kernels.head.layout import MAX_LOG_RATIO
+from binac_kernels.transfer import upload
 
 LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others are read from the KV cache
+HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,17 +109,18 @@ class Learner:
         parents = torch.cat([forest.path(i)[len(item.reply.context.ids) - 1 :] for i, item in enumerate(items)])
         keep, rows = (live.cumsum(0) - 1)[parents].unique(return_inverse=True)
         attend = partial(attend_tree, self.decoder, self.cache, tree_layout(forest, live, slots, device=device))
-        tokens, positions = forest.tokens[live].to(device), forest.positions[live].to(device)
-        hidden = self.decoder(tokens, positions, attend, adapter, keep=keep.to(device), recompute=recompute)
-        return hidden.index_select(0, rows.to(device))
+        indices = forest.tokens[live], forest.positions[live], keep, rows
+        tokens, positions, keep, rows = (upload(index, device) for index in indices)
+        hidden = self.decoder(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
+        return hidden.index_select(0, rows)
 
     def _logp(self, hidden: Tensor, items: list[_Item]) -> Tensor:
         decoder, temperature = self.decoder, items[0].reply.temperature
         inputs = hidden, decoder.head, self._targets(items), temperature, decoder.spec.logit_softcap
-        return token_logprobs(*inputs, backend=decoder.runtime.backend)[0]
+        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.backend)[0]
 
     def _targets(self, items: list[_Item]) -> Tensor:
-        return torch.tensor([token for item in items for token in item.reply.ids], device=self.decoder.runtime.device)
+        return upload(torch.tensor([token for item in items for token in item.reply.ids]), self.decoder.runtime.device)
 
     def _accumulate(
         self,
@@ -131,13 +134,13 @@ class Learner:
         device, objective = self.decoder.runtime.device, update.objective
         replies = [item.reply for item in items]
         lengths = torch.tensor([len(reply.ids) for reply in replies])
-        owner = torch.arange(len(replies)).repeat_interleave(lengths).to(device)
+        owner = torch.arange(len(replies)).repeat_interleave(lengths)
 
         def per_token(rows: Sequence[Sequence[float]]) -> Tensor:
-            return torch.tensor(list(chain.from_iterable(rows)), dtype=torch.float32, device=device)
+            return upload(torch.tensor(list(chain.from_iterable(rows)), dtype=torch.float32), device)
 
         def per_reply(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=device)[owner]
+            return upload(torch.tensor(values, dtype=dtype)[owner], device)
 
         known = [reply.logp for reply in replies if reply.logp is not None]
         if 0 < len(known) < len(replies):
@@ -152,8 +155,9 @@ class Learner:
             if update.sequence_ratio and old_logp is not None:
                 # Giving each token its reply's ratio yields the sequence-level loss and gradient.
                 logp = self._logp(hidden.detach(), items)
-                sums = logp.new_zeros(len(replies)).index_add_(0, owner, logp - old_logp)
-                old_logp = logp - (sums / lengths.to(device))[owner]
+                owners = upload(owner, device)
+                sums = logp.new_zeros(len(replies)).index_add_(0, owners, logp - old_logp)
+                old_logp = logp - sums[owners] / per_reply(lengths.tolist())
             result = policy_loss(
                 hidden,
                 self.decoder.head,
@@ -168,6 +172,7 @@ class Learner:
                 objective=replace(objective, beta=0.0) if update.weighted_kl else objective,
                 temperature=replies[0].temperature,
                 softcap=self.decoder.spec.logit_softcap,
+                workspace_bytes=HEAD_WORKSPACE,
                 backend=self.decoder.runtime.backend,
             )
             loss, kl = result.loss, result.kl

@@ -94,6 +94,8 @@ def _tree_keys(a: Any, values: Values) -> dict[str, float]:
 
 KERNELS: dict[str, Rule] = {
     "split_kernel": _decode_attention,
+    "qkv_kernel": lambda a, _: dict.fromkeys(("k_cache_ptr", "v_cache_ptr"), a.tokens / (a.pool_size or 1)),
+    "sums_kernel": _fixed(grad_b_ptr=2),
     "queries_kernel": _tree_queries,
     "dkv_kernel": _tree_keys,
     "pick_kernel": lambda a, _: {"logits_ptr": min(1, a.BLOCK_V / a.vocab)},

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from bench.workloads import ALPHA, RANK, Trees
 from binac_fast.experience import Example, Reply, Update
@@ -13,7 +14,7 @@ from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import BASE, Adapter
 from binac_fast.rollout.cache import PrefixCache
-from binac_fast.rollout.decode import ROUND, DecodeBatch
+from binac_fast.rollout.decode import ROUND, DecodeBatch, Seat
 from binac_fast.rollout.path import Path
 from binac_fast.rollout.prefill import Prefill
 
@@ -72,20 +73,23 @@ class Passes:
         self.decoder, self.sizes, self.vocabulary = decoder, sizes, decoder.spec.vocabulary
         self.adapter = Adapter(decoder.spec, decoder.runtime, RANK, ALPHA)
         slots = max(sizes.decode_rows, sizes.update_rows) * (sizes.context + sizes.trees.revision + ROUND)
-        self.cache = PrefixCache(decoder.spec, decoder.runtime, slots)
+        self.cache = PrefixCache(decoder.backend, slots)
+        decoder.slots.reserve(RANK, 2)  # as for an actor and a critic
+        (self.slot,) = decoder.slots.hold([self.adapter])
         self._prefill = Prefill(decoder, self.cache, slots)
 
     def decode(self, rows: int, pool: object = None) -> DecodeBatch:
         """Its `step` is the pass. With a pool, that is captured in a CUDA graph."""
         length, replies = self.sizes.decode_length, revisions(self.sizes, self.vocabulary, rows)
-        batch = DecodeBatch(self.decoder, self.cache, self.adapter, 1.0, (self.vocabulary,), rows, length + ROUND)
+        batch = DecodeBatch(self.decoder, self.cache, rows, length + ROUND)
         if pool is not None:
-            batch.capture(pool)
+            batch.capture(pool, torch.cuda.Stream())
         self.cache.clear()
         paths = [Path.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies]
         claim = self.cache.claim(paths, spare=ROUND)
         slots = [np.concatenate([claim.slots[claim.forest.path(row)], claim.spare[row]]) for row in range(rows)]
-        batch.load(slots, [length] * rows, [0] * rows, [ROUND] * rows)
+        batch.load([Seat(held, length, 0, self.slot, 1.0) for held in slots])
+        batch.begin_round(np.zeros((rows, ROUND), np.float32))
         return batch
 
     def prefill(self) -> Call:

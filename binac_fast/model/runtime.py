@@ -39,11 +39,6 @@ class Runtime:
             raise UserError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 for Triton's slow interpreter")
 
     @property
-    def native(self) -> bool:
-        """The C++ path, with prepacked weights."""
-        return self.device.type == "cpu" and self.dtype == torch.float32 and self.backend == "auto"
-
-    @property
     def fused(self) -> bool:
-        """liger-kernel's norms and activations, and CUDA graphs."""
+        """Triton's kernels on a GPU: they are checked at start-up, and decode in CUDA graphs."""
         return self.device.type == "cuda" and self.backend != "torch"

@@ -4,11 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from binac_fast.model.families import ModelSpec
-from binac_fast.model.runtime import Runtime
+from binac_fast.model.backends import ModelBackend
 from binac_fast.rollout.path import Path, pack_paths
 from binac_kernels.forest import Forest
 
@@ -29,15 +26,10 @@ class PrefixCache:
     Nothing is locked or released. Slots stay valid until the next `claim`, and through it if named in `in_use`.
     """
 
-    def __init__(self, spec: ModelSpec, runtime: Runtime, capacity: int) -> None:
+    def __init__(self, backend: ModelBackend, capacity: int) -> None:
         self.capacity = capacity
-        shape = (capacity + 1, spec.kv_heads, spec.head_size)
-        self.layers = [(_zeros(shape, runtime), _zeros(shape, runtime)) for _ in range(spec.layers)]
+        self.layers = [backend.pool(capacity + 1) for _ in range(backend.spec.layers)]
         self._entries: dict[bytes, tuple[Path, np.ndarray]] = {}  # least recently used first
-
-    def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        for pool, rows in zip(self.layers[layer], (k, v), strict=True):
-            pool.index_copy_(0, slots, rows)
 
     def clear(self) -> None:
         self._entries.clear()
@@ -85,9 +77,3 @@ class PrefixCache:
         for slots in groups:
             mask[slots] = True
         return mask
-
-
-def _zeros(shape: tuple[int, ...], runtime: Runtime) -> Tensor:
-    if runtime.native:  # numpy's zeros take memory only once they are written to
-        return torch.from_numpy(np.zeros(shape, dtype=np.float32))
-    return torch.zeros(shape, dtype=runtime.dtype, device=runtime.device)

@@ -1,109 +1,101 @@
-"""The decode step on buffers of a fixed shape. It never reads a value on the host, so a CUDA graph can hold it."""
+"""The decode pass on buffers of a fixed shape. It never reads a value on the host, so a CUDA graph can hold it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from binac_fast.model.decoder import Decoder
-from binac_fast.model.lora import Adapter
+from binac_fast.model.layer import Store
+from binac_fast.model.slots import NO_ADAPTER
 from binac_fast.rollout.cache import SCRATCH, PrefixCache
-from binac_kernels import cpu
-from binac_kernels.attention import decode_attention, plan_decode
-from binac_kernels.head import sample_tokens
+from binac_kernels.transfer import fill
 
-ROUND = 16  # decode steps between two looks from the host
+ROUND = 16  # decode passes between two looks from the host
+
+
+class Seat(NamedTuple):
+    """A row of a decode batch."""
+
+    slots: np.ndarray  # of the KV cache, for each position that the row may reach
+    length: int  # counting `token`
+    token: int  # about to be fed
+    adapter: int  # its slot in the decoder
+    temperature: float
+
+
+IDLE = Seat(np.array([SCRATCH]), 1, 0, NO_ADAPTER, 1.0)
 
 
 class DecodeBatch:
-    """Up to `rows` sequences of up to `width` tokens. A finished or unused row repeats its step and is ignored."""
+    """Up to `rows` sequences of up to `width` tokens, each with its own adapter and temperature.
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        cache: PrefixCache,
-        adapter: Adapter | None,
-        temperature: float,
-        stop_ids: Sequence[int],
-        rows: int,
-        width: int,
-    ) -> None:
-        self.decoder, self.cache, self.adapter, self.temperature = decoder, cache, adapter, temperature
+    All that a round's passes need but the tokens is known before it, so the host writes that down as a script. A row
+    goes on past its stop token, and what it samples there is dropped.
+    """
+
+    def __init__(self, decoder: Decoder, cache: PrefixCache, rows: int, width: int) -> None:
+        self.decoder, self.cache = decoder, cache
         self._graph: torch.cuda.CUDAGraph | None = None
+        table, lengths = torch.zeros(rows, width, dtype=torch.int32), torch.ones(rows, dtype=torch.int32)
+        self.table, self.plan = (t.to(decoder.runtime.device) for t in (table, decoder.backend.plan(table, lengths)))
         with decoder.runtime.device:
-            self._stop_ids = torch.tensor(stop_ids, dtype=torch.int64)
-            self.table = torch.full((rows, width), SCRATCH, dtype=torch.int32)  # the slot of each position
-            self.lengths = torch.ones(rows, dtype=torch.int32)  # counting the token about to be fed
-            self.tokens = torch.zeros(rows, dtype=torch.int64)  # about to be fed
-            self.left = torch.zeros(rows, dtype=torch.int64)  # tokens still allowed; 0 once finished
-            self.count = torch.zeros(rows, 1, dtype=torch.int64)  # tokens sampled in this round
-            self.uniform = torch.zeros(rows, ROUND)
-            self.sampled = torch.zeros(rows, ROUND, dtype=torch.int64)
-            self.logp = torch.zeros(rows, ROUND)
-        self.plan: Any = None if decoder.runtime.native else tree_map(self._on_device, self._plan(*self._idle()))
+            self.tokens = torch.zeros(rows, dtype=torch.int64)
+            self.adapters = torch.zeros(rows, dtype=torch.int32)
+            self.temperatures = torch.zeros(rows)
+            self.script = torch.zeros(ROUND, 4, rows, dtype=torch.int32)  # lengths, positions, slots, random bits
+            self.cursor = torch.zeros(1, dtype=torch.int64)
+            self.sampled = torch.zeros(ROUND, rows, dtype=torch.int64)
+            self.logp = torch.zeros(ROUND, rows)
 
-    def load(
-        self, slots: Sequence[np.ndarray], lengths: Sequence[int], tokens: Sequence[int], left: Sequence[int]
-    ) -> None:
-        table, padded_lengths = self._idle()
-        for row, held in zip(table.numpy(), slots, strict=False):
+    def load(self, seats: Sequence[Seat]) -> None:
+        seats = [*seats, *[IDLE] * (len(self.table) - len(seats))]
+        slots, lengths, tokens, adapters, temperatures = zip(*seats, strict=True)
+        self._table = np.full(self.table.shape, SCRATCH, np.int32)
+        for row, held in zip(self._table, slots, strict=True):
             row[: len(held)] = held
-        padded_lengths[: len(lengths)] = torch.tensor(lengths)
-        self.table.copy_(table)
-        self.lengths.copy_(padded_lengths)
-        self.tokens.zero_()[: len(tokens)] = torch.tensor(tokens)
-        self.left.zero_()[: len(left)] = torch.tensor(left)
-        if self.plan is not None:
-            tree_map(Tensor.copy_, self.plan, self._plan(table, padded_lengths))
+        self._lengths, self._ends = np.array(lengths, np.int32), np.array([len(held) for held in slots])
+        table = torch.from_numpy(self._table)
+        fill(self.table, table)
+        fill(self.plan, self.decoder.backend.plan(table, torch.from_numpy(self._lengths)))
+        for buffer, values in ((self.tokens, tokens), (self.adapters, adapters), (self.temperatures, temperatures)):
+            fill(buffer, torch.tensor(values, dtype=buffer.dtype))
 
-    def run(self, uniform: np.ndarray, steps: int) -> list[tuple[list[int], list[float]]]:
-        """One round, with a random number for each row and step. Returns each row's new tokens and log-probs."""
+    def run(self, uniform: np.ndarray, stop_ids: Collection[int]) -> list[tuple[list[int], list[float]]]:
+        """One round, with a random number for each row and pass. Returns each row's new tokens and log-probs."""
         rows = len(uniform)
-        self.uniform[:rows] = torch.from_numpy(uniform)
-        self.count.zero_()
-        for _ in range(steps):
-            if self._graph is None:
-                self.step()
-            else:
-                self._graph.replay()
-            if self.left.is_cpu and not self.left[:rows].all():  # a look is free here, and a smaller batch is faster
+        left = (self._ends + 1 - self._lengths)[:rows]
+        self.begin_round(uniform)
+        on_host, passes = self.tokens.is_cpu, 0  # there a look is free, and a smaller batch is faster
+        while passes < min(ROUND, left.min() if on_host else left.max()):
+            self._graph.replay() if self._graph else self.step()
+            passes += 1
+            if on_host and any(token in stop_ids for token in self.tokens[:rows].tolist()):
                 break
-        results = zip(self.count[:rows, 0].tolist(), self.sampled.tolist(), self.logp.tolist(), strict=False)
-        return [(ids[:count], logp[:count]) for count, ids, logp in results]
+        self._lengths += passes
+        results = []
+        for ids, logp, most in zip(self.sampled.T.tolist(), self.logp.T.tolist(), left.clip(max=passes), strict=False):
+            count = next((n + 1 for n in range(most) if ids[n] in stop_ids), most)
+            results.append((ids[:count], logp[:count]))
+        return results
 
     @torch.no_grad()
     def step(self) -> None:
-        decoder, spec, runtime = self.decoder, self.decoder.spec, self.decoder.runtime
-        positions = self.lengths.long() - 1
-        slots = self.table.gather(1, positions[:, None])[:, 0].long()
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache.write(layer, slots, k, v)
-            inputs = q, *self.cache.layers[layer], self.table, self.lengths
-            scale, softcap, window = spec.attention_scale, spec.attention_softcap, spec.windows[layer]
-            if runtime.native:
-                return cpu.decode_attention(*inputs, scale=scale, softcap=softcap, window=window)
-            return decode_attention(
-                *inputs, self.plan, scale=scale, softcap=softcap, window=window, backend=runtime.backend
-            )
-
-        logits = decoder.logits(decoder(self.tokens, positions, attend, self.adapter))
-        draw = logits, self.uniform.gather(1, self.count)[:, 0], self.temperature, spec.logit_softcap
-        tokens, logp = cpu.sample(*draw) if runtime.native else sample_tokens(*draw, backend=runtime.backend)
-
-        self.sampled.scatter_(1, self.count, tokens[:, None])
-        self.logp.scatter_(1, self.count, logp[:, None])
-        self.count += self.left[:, None] > 0
-        self.left.sub_(1).clamp_(min=0).masked_fill_((tokens[:, None] == self._stop_ids).any(1), 0)
-        going = self.left > 0
-        self.tokens.copy_(torch.where(going, tokens, self.tokens))
-        self.lengths += going
+        lengths, positions, slots, bits = self.script.index_select(0, self.cursor)[0]
+        store = Store(self.cache.layers, slots)
+        logits = self.decoder.decode(self.tokens, positions, self.adapters, store, self.table, lengths, self.plan)
+        tokens, logp = self.decoder.backend.sample(logits, bits.view(torch.float32), self.temperatures)
+        self.tokens.copy_(tokens)
+        self.sampled.index_copy_(0, self.cursor, tokens[None])
+        self.logp.index_copy_(0, self.cursor, logp[None])
+        self.cursor += 1
 
     def capture(self, pool: Any, stream: torch.cuda.Stream) -> None:
-        """Record the step in a CUDA graph. Call before `load`, while every row is idle and writes only scratch."""
+        """Record the pass in a CUDA graph. Every row is left idle."""
+        self.load([])
+        self.begin_round(np.zeros((0, ROUND), np.float32))
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self.step()  # compiles the kernels and makes this stream's cuBLAS workspace: a capture allows neither
@@ -113,11 +105,12 @@ class DecodeBatch:
             self.step()
         self._graph = graph
 
-    def _idle(self) -> tuple[Tensor, Tensor]:
-        return torch.full(self.table.shape, SCRATCH, dtype=torch.int32), torch.ones(len(self.table), dtype=torch.int32)
-
-    def _plan(self, table: Tensor, lengths: Tensor) -> Any:
-        return plan_decode(table, lengths, self.decoder.spec.heads // self.decoder.spec.kv_heads)
-
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.decoder.runtime.device)
+    def begin_round(self, uniform: np.ndarray) -> None:
+        """Write the script. A row that has used up its slots stays at its last position, and writes to scratch."""
+        wanted = self._lengths + np.arange(ROUND)[:, None]
+        lengths = wanted.clip(max=self._ends)
+        slots = np.where(wanted == lengths, self._table[np.arange(len(self._table)), lengths - 1], SCRATCH)
+        bits = np.zeros(lengths.shape, np.int32)
+        bits[:, : len(uniform)] = uniform.view(np.int32).T
+        fill(self.script, torch.from_numpy(np.stack([lengths, lengths - 1, slots, bits], 1, dtype=np.int32)))
+        self.cursor.zero_()

@@ -1,16 +1,19 @@
 """Bring paths into the KV cache, computing only the tokens that it lacks."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from binac_fast.model.decoder import Decoder
+from binac_fast.model.layer import Store
 from binac_fast.model.lora import BASE, Adapter
 from binac_fast.rollout.cache import PrefixCache
 from binac_fast.rollout.path import Path, pack_paths
 from binac_kernels.attention import TreeLayout, tree_attention, tree_layout
+from binac_kernels.transfer import upload
 
 
 class Prefill:
@@ -54,15 +57,9 @@ class Prefill:
         origin = np.empty(len(forest), dtype=np.int64)
         origin[forest.nodes.numpy()] = np.concatenate([routes[index][:end] for index, end in ends.items()])
         live, homes = torch.from_numpy(wanted[origin]), torch.from_numpy(slots[origin])
-        layout, targets = tree_layout(forest, live, homes, device=device), homes[live].to(device)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache.write(layer, targets, k, v)
-            last = layer == self.decoder.spec.layers - 1  # whose output nothing reads
-            return q if last else attend_tree(self.decoder, self.cache, layout, layer, q, k, v)
-
-        tokens, positions = forest.tokens[live].to(device), forest.positions[live].to(device)
-        self.decoder(tokens, positions, attend, adapter, keep=targets[:0])
+        attend = partial(attend_tree, self.decoder, self.cache, tree_layout(forest, live, homes, device=device))
+        tokens, positions, targets = upload(torch.stack([forest.tokens, forest.positions, homes])[:, live], device)
+        self.decoder(tokens, positions, attend, adapter, store=Store(self.cache.layers, targets), keep=targets[:0])
         self.computed += len(nodes)
 
 

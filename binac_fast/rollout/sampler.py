@@ -11,7 +11,7 @@ import torch
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
 from binac_fast.model.lora import BASE, Adapter, Scope
-from binac_fast.rollout.decode import ROUND, DecodeBatch
+from binac_fast.rollout.decode import ROUND, DecodeBatch, Seat
 from binac_fast.rollout.path import Path
 from binac_fast.rollout.prefill import Prefill
 from binac_fast.rollout.request import Completion, Stops
@@ -20,6 +20,8 @@ from binac_fast.rollout.request import Completion, Stops
 @dataclass(eq=False)
 class _Row:
     context: Context
+    adapter: Adapter | None
+    temperature: float
     path: Path  # the context without its last token, which the first decode step feeds
     uniform: np.ndarray  # drawn up front, so that a reply does not depend on the rows beside it
     limit: int
@@ -33,6 +35,10 @@ class _Row:
     @property
     def left(self) -> int:
         return 0 if self.completion.stopped else self.limit - self.made
+
+    def seat(self, adapter_slot: int) -> Seat:
+        token = (self.completion.ids or self.context.ids)[-1]
+        return Seat(self.slots, len(self.context.ids) + self.made, token, adapter_slot, self.temperature)
 
 
 def gap_limit(dtype: torch.dtype) -> float:
@@ -49,8 +55,9 @@ class LocalSampler:
         self.decoder, self.cache = prefill.decoder, prefill.cache
         self.positions, self.gap_limit = self.cache.capacity, gap_limit(self.decoder.runtime.dtype)
         self.use_graphs = self.decoder.runtime.fused
-        self._graphs: dict[tuple[Adapter | None, float, int, int], DecodeBatch] = {}
-        self._capture_on: Any = (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if self.use_graphs else ()
+        self._graphs: dict[tuple[int, int], DecodeBatch] = {}
+        self._epoch = self.decoder.slots.epoch
+        self._capture_on: Any = ()
 
     def sample(
         self,
@@ -64,7 +71,9 @@ class LocalSampler:
         rows = []
         for context in contexts:
             path = Path.of(context.ids[:-1], context.header if self.scope == "reply" else 0, label)
-            rows.append(_Row(context, path, rng.random(max_tokens + ROUND, dtype=np.float32), max_tokens))
+            rows.append(
+                _Row(context, adapter, temperature, path, rng.random(max_tokens + ROUND, dtype=np.float32), max_tokens)
+            )
         width = max((len(row.path) for row in rows), default=0) + max_tokens
         if width > self.cache.capacity:
             raise UserError(f"a conversation of {width} tokens exceeds --cache-tokens ({self.cache.capacity})")
@@ -73,7 +82,7 @@ class LocalSampler:
         running: list[_Row] = []
         while waiting or running:
             running += self._admit(waiting, running, adapter)
-            self._decode(running, self._batch(adapter, temperature, len(running), width))
+            self._decode(running, width)
             for row in running:
                 if not row.left and (self.scope == "all" or adapter is None):
                     # A later turn has this reply as context, under the same weights.
@@ -104,18 +113,14 @@ class LocalSampler:
                 row.slots = slots
         return joining
 
-    def _decode(self, rows: list[_Row], batch: DecodeBatch) -> None:
+    def _decode(self, rows: list[_Row], width: int) -> None:
         """Run until at least one row has finished."""
-        batch.load(
-            slots=[row.slots for row in rows],
-            lengths=[len(row.context.ids) + row.made for row in rows],
-            tokens=[(row.completion.ids or row.context.ids)[-1] for row in rows],
-            left=[row.left for row in rows],
-        )
+        slots = self.decoder.slots.hold([row.adapter for row in rows])
+        batch = self._batch(len(rows), width)
+        batch.load([row.seat(slot) for row, slot in zip(rows, slots, strict=True)])
         while all(row.left for row in rows):
             uniform = np.stack([row.uniform[row.made : row.made + ROUND] for row in rows])
-            results = batch.run(uniform, min(ROUND, max(row.left for row in rows)))
-            for row, (ids, logp) in zip(rows, results, strict=True):
+            for row, (ids, logp) in zip(rows, batch.run(uniform, self.stops.stop_ids), strict=True):
                 self._extend(row.completion, ids, logp)
 
     def _extend(self, completion: Completion, ids: list[int], logp: list[float]) -> None:
@@ -127,15 +132,18 @@ class LocalSampler:
             del completion.ids[end:], completion.logp[end:]
         completion.stopped = end is not None or completion.ids[-1] in self.stops.stop_ids
 
-    def _batch(self, adapter: Adapter | None, temperature: float, rows: int, width: int) -> DecodeBatch:
-        def new(rows: int, width: int) -> DecodeBatch:
-            return DecodeBatch(self.decoder, self.cache, adapter, temperature, self.stops.stop_ids, rows, width)
-
+    def _batch(self, rows: int, width: int) -> DecodeBatch:
         if not self.use_graphs:
-            return new(rows, width)
-        key = adapter, temperature, _power_of_two(max(rows, 8)), _power_of_two(max(width, 256))
+            return DecodeBatch(self.decoder, self.cache, rows, width)
+        if self._epoch != self.decoder.slots.epoch:
+            self._graphs, self._epoch = {}, self.decoder.slots.epoch
+        if not self._graphs:  # a memory pool ends with its last graph
+            self._capture_on = (
+                (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if self.decoder.runtime.fused else ()
+            )
+        key = _power_of_two(max(rows, 8)), _power_of_two(max(width, 256))
         if key not in self._graphs:
-            batch = new(*key[2:])
+            batch = DecodeBatch(self.decoder, self.cache, *key)
             batch.capture(*self._capture_on)
             self._graphs[key] = batch
         return self._graphs[key]

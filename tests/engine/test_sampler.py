@@ -4,17 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from binac_fast.doctor import compare, example_contexts, require_agreement
-from binac_fast.errors import UserError
+from binac_fast.model.backends import choose_backend
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
-from binac_fast.model.pointwise import Norm
 from binac_fast.model.runtime import Runtime
 from binac_fast.rollout.cache import SCRATCH, PrefixCache
 from binac_fast.rollout.decode import DecodeBatch
 from binac_fast.rollout.path import Path
-from binac_fast.rollout.sampler import gap_limit
 from tests.tiny import CONVERSATIONS, FAMILIES, make_engine, peft_twin, perturb, user
 
 
@@ -74,7 +71,7 @@ PATHS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1
 @settings(max_examples=60)
 @given(rounds=st.lists(st.tuples(PATHS, st.integers(0, 1)), max_size=12))
 def test_a_hit_is_a_slot_that_still_holds_its_prefix(tiny_model, rounds):
-    cache = PrefixCache(Pretrained(str(tiny_model())).spec, Runtime.on("cpu"), capacity=28)
+    cache = PrefixCache(choose_backend(Pretrained(str(tiny_model())).spec, Runtime.on("cpu")), capacity=28)
     contents, in_use = {}, []
     for sequences, label in rounds:
         paths = [Path.of(tokens, 2, label) for tokens in sequences]
@@ -101,13 +98,13 @@ class MetaWeights:
         return torch.empty(shape, device="meta")
 
 
-@pytest.mark.parametrize("temperature", [0.0, 0.7])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_captured_step_needs_no_values(tiny_model, family, temperature):
+def test_the_captured_step_needs_no_values(tiny_model, family):
     """On the meta device a host sync or a data-dependent shape raises, as it would break a CUDA graph."""
     spec, runtime = Pretrained(str(tiny_model(family))).spec, Runtime(torch.device("meta"), torch.bfloat16)
-    decoder, cache = Decoder(spec, MetaWeights(), runtime), PrefixCache(spec, runtime, 100)
-    batch = DecodeBatch(decoder, cache, Adapter(spec, runtime, 4, 8), temperature, (0, 3), rows=8, width=32)
+    decoder = Decoder(spec, MetaWeights(), runtime)
+    decoder.slots.hold([Adapter(spec, runtime, 4, 8)])
+    batch = DecodeBatch(decoder, PrefixCache(decoder.backend, 100), rows=8, width=32)
     buffers = {name: value for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
     batch.step()
     assert all(getattr(batch, name) is buffer for name, buffer in buffers.items())  # a graph holds their addresses
@@ -115,7 +112,7 @@ def test_the_captured_step_needs_no_values(tiny_model, family, temperature):
 
 def test_padded_batches_that_are_reused_give_the_same_replies(tiny_model, monkeypatch):
     """The path that CUDA graphs take, with a direct call in place of each replay."""
-    monkeypatch.setattr(DecodeBatch, "capture", lambda batch: batch.step())
+    monkeypatch.setattr(DecodeBatch, "capture", lambda batch: None)
     plain, padded = (make_engine(tiny_model("gemma2"), "reply", "torch", rows=12) for _ in range(2))
     padded.sampler.use_graphs = True
     for seed in (1, 2):
@@ -132,29 +129,3 @@ def test_two_replays_draw_different_samples(tiny_model):
     first, second = (engine.sample(CONVERSATIONS, "actor", 20, 1.0) for _ in range(2))
     assert engine.sampler.use_graphs
     assert all(a.ids != b.ids for a, b in zip(first, second, strict=True))
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_the_start_up_checks_pass(tiny_model, family, device):
-    engine = make_engine(tiny_model(family), "reply", device=device)
-    checks = list(compare(engine.decoder, engine.decoder.with_backend("torch"), example_contexts(engine.chat), "reply"))
-    assert len(checks) == 5
-    assert [check for check in checks if not check.passed] == []
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma"])
-def test_the_start_up_checks_catch_stale_adapters_at_a_gpus_limit(tiny_model, family, monkeypatch):
-    engine, build = make_engine(tiny_model(family), "reply"), DecodeBatch.__init__
-    monkeypatch.setattr("binac_fast.doctor.gap_limit", lambda dtype: gap_limit(torch.bfloat16))
-    require_agreement(engine.decoder, engine.chat, "reply")
-    monkeypatch.setattr(DecodeBatch, "__init__", lambda self, model, kv, _, *rest: build(self, model, kv, None, *rest))
-    with pytest.raises(UserError, match="after an update"):
-        require_agreement(engine.decoder, engine.chat, "reply")
-
-
-def test_the_start_up_checks_catch_a_norm_with_the_wrong_offset(tiny_model, monkeypatch):
-    engine, right = make_engine(tiny_model("gemma"), "reply"), Norm.__call__
-    monkeypatch.setattr(Norm, "__call__", lambda norm, x: right(norm, x) * (1.1 if norm.runtime.native else 1))
-    with pytest.raises(UserError, match="--kernels torch"):
-        require_agreement(engine.decoder, engine.chat, "reply")

@@ -1,0 +1,87 @@
+"""What a decoder needs of its kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from binac_fast.model.families import ModelSpec
+from binac_fast.model.lora import Lora
+from binac_fast.model.runtime import Runtime
+
+Projected = Any  # what a back end's `project` returns, which only the same back end reads
+Pool = tuple[Tensor, Tensor]  # a layer's keys and values, each [slots, Hkv, D]
+Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each fp32 [T, D/2]
+Selection = int | Tensor | None  # the adapter slot of all rows, int32 [T] with each row's slot or -1, or no adapter
+
+
+class Linear(Protocol):
+    """A frozen packed projection, with slots for adapters' working copies."""
+
+    def reserve(self, rank: int, slots: int) -> None:
+        """Replace the slots by empty ones."""
+
+    def load(self, slot: int, lora: Lora) -> None:
+        """A backward pass through this slot then adds to the gradients of `lora`."""
+
+
+class ModelBackend(ABC):
+    """The ops that take a `Projected` are differentiable, unless they write to a pool."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+        self.spec, self.runtime = spec, runtime
+        self.norm_offset = float(spec.family.gemma)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        """A norm's weight, as the ops take it."""
+        return tensor.to(self.runtime.device, self.runtime.dtype, copy=True)
+
+    @property
+    @abstractmethod
+    def saved_width(self) -> int:
+        """How many activations of the runtime's dtype one layer keeps of a token, for the backward pass."""
+
+    @abstractmethod
+    def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> Linear: ...
+
+    @abstractmethod
+    def project(self, linear: Any, x: Tensor, selection: Selection) -> Projected: ...
+
+    @abstractmethod
+    def add_norm(
+        self, stream: Tensor, update: Projected | None, weight: Tensor, update_weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream with the update added, and its norm."""
+
+    @abstractmethod
+    def qkv(
+        self,
+        projected: Projected,
+        angles: Angles,
+        weights: tuple[Tensor, Tensor] | None,
+        store: tuple[Tensor, Tensor, Tensor] | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v after the QK norm and RoPE. `store` is a pool and each row's slot in it, int32 or int64."""
+
+    @abstractmethod
+    def gate(self, projected: Projected) -> Tensor: ...
+
+    @abstractmethod
+    def pool(self, slots: int) -> Pool: ...
+
+    @abstractmethod
+    def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
+        """What `decode_attention` needs besides these host tensors. Its shape depends only on theirs."""
+
+    @abstractmethod
+    def decode_attention(
+        self, q: Tensor, pool: Pool, table: Tensor, lengths: Tensor, plan: Tensor, window: int | None
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """From the few hidden states of a decode pass to fp32 logits, before the softcap."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]: ...

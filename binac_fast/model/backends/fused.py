@@ -1,0 +1,87 @@
+"""The public ops of `binac_kernels`: Triton on CUDA, or their torch forms on any device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import binac_kernels as ops
+from binac_fast.model.backends.base import Angles, ModelBackend, Pool, Selection
+from binac_fast.model.lora import Lora
+from binac_kernels import LoraLinear, Projection
+
+
+class FusedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> None:
+        self.op = LoraLinear(weight, bias, splits=splits, slots=0)
+
+    def reserve(self, rank: int, slots: int) -> None:
+        self.op = LoraLinear(self.op.weight, self.op.bias, splits=self.op.splits, rank=rank, slots=slots)
+
+    def load(self, slot: int, lora: Lora) -> None:
+        self.op.load(slot, lora.a, lora.b, lora.scale, grads=(lora.grad_a, lora.grad_b))
+
+
+class FusedBackend(ModelBackend):
+    @property
+    def saved_width(self) -> int:
+        spec = self.spec
+        q, kv, widening = spec.heads * spec.head_size, spec.kv_heads * spec.head_size, 4 // self.runtime.dtype.itemsize
+        normed = (4 if spec.family.output_norms else 2) * spec.hidden + spec.family.qk_norm * (q + 2 * kv)
+        # Each projection's input, each norm's, q, k and v, and gate and up.
+        fused = 2 * spec.hidden + q + spec.intermediate + normed + q + 2 * kv + 2 * spec.intermediate
+        if self.runtime.backend != "torch":
+            return fused
+        return fused + spec.intermediate + (widening - 1) * normed  # the activation too, and norms keep fp32
+
+    def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> FusedLinear:
+        return FusedLinear(weight.to(self.runtime.device, self.runtime.dtype), bias, splits)
+
+    def project(self, linear: FusedLinear, x: Tensor, selection: Selection) -> Projection:
+        return linear.op(x, selection, backend=self.runtime.backend)
+
+    def add_norm(
+        self, stream: Tensor, update: Projection | None, weight: Tensor, update_weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(
+            stream, update, weight, update_weight=update_weight,
+            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.backend,
+        )  # fmt: skip
+
+    def qkv(
+        self,
+        projected: Projection,
+        angles: Angles,
+        weights: tuple[Tensor, Tensor] | None,
+        store: tuple[Tensor, Tensor, Tensor] | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return ops.qkv_rotary(
+            projected, *angles, self.spec.heads, self.spec.kv_heads, weights=weights, store=store,
+            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.backend,
+        )  # fmt: skip
+
+    def gate(self, projected: Projection) -> Tensor:
+        return ops.gated_activation(projected, self.spec.activation, backend=self.runtime.backend)
+
+    def pool(self, slots: int) -> Pool:
+        shape = slots, self.spec.kv_heads, self.spec.head_size
+        keys = torch.zeros(shape, dtype=self.runtime.dtype, device=self.runtime.device)
+        return keys, torch.zeros_like(keys)
+
+    def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
+        return ops.plan_decode(table, lengths, self.spec.heads // self.spec.kv_heads)
+
+    def decode_attention(
+        self, q: Tensor, pool: Pool, table: Tensor, lengths: Tensor, plan: Tensor, window: int | None
+    ) -> Tensor:
+        return ops.decode_attention(
+            q, *pool, table, lengths, plan, scale=self.spec.attention_scale, softcap=self.spec.attention_softcap,
+            window=window, backend=self.runtime.backend,
+        )  # fmt: skip
+
+    def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(ops.head_logits, weight=weight)
+
+    def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.sample_tokens(logits, uniform, temperatures, self.spec.logit_softcap, backend=self.runtime.backend)
