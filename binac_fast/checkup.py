@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import torch
 
-from binac_fast.doctor import compare, example_contexts
+from binac_fast.doctor import example_contexts, run_checks
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
@@ -21,16 +21,17 @@ HEAD_SIZES = {"llama": 64, "qwen2": 128, "qwen3": 128}  # Gemma's is 256
 def doctor(model: str | None = None, device: str | None = None) -> None:
     runtime = Runtime.on(choose_device(device))
     runtime.require_support()
-    packages = ["torch", "transformers"] + (["triton", "liger-kernel"] if runtime.fused else [])
+    packages = ["torch", "transformers"] + (["triton"] if runtime.fused else [])
     hardware = torch.cuda.get_device_name() if runtime.fused else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}; {', '.join(f'{name} {version(name)}' for name in packages)}")
     failed = 0
     for name, decoder, contexts in _models(model, runtime):
-        for scope in get_args(Scope):
-            print(f"{name}, scope {scope}")
-            for check in compare(decoder, decoder.with_backend("torch"), contexts, scope):
-                print(f"  {'ok  ' if check.passed else 'FAIL'} {check.name}: {check.value:.2g} (limit {check.limit:g})")
-                failed += not check.passed
+        checks = list(run_checks(decoder, contexts, get_args(Scope)))
+        faults, closest = [check for check in checks if not check.passed], max(checks, key=lambda c: c.value / c.limit)
+        print(f"{name}: {len(checks) - len(faults)} of {len(checks)} checks passed")
+        for check in faults or [closest]:
+            print(f"  {'FAIL' if faults else 'closest:'} {check.name}: {check.value:.2g} (limit {check.limit:.2g})")
+        failed += len(faults)
     if failed:
         raise UserError(f"{failed} checks failed; train with --kernels torch on this machine")
 
