@@ -19,6 +19,17 @@ from binac_fast.rewards import code, code_diagnostics, code_reward, require_sand
 ADD = "def add(a, b):\n    return a + b\n"
 WRONG = "def add(a, b):\n    return 0\n"
 TESTS = ["assert add(1, 2) == 3", "assert add(20, 22) == 42"]
+FACTORIAL = "import math\nONE = 1\ndef g(n): return math.prod([n, g(n - 1)]) if n else ONE\nassert f(g) == 6"
+ERRORS = "class Range(ValueError): pass\nclass Small(Range): pass\n"
+CATCH = "try: f()\nexcept Range as error: assert isinstance(error, ValueError)\nelse: assert False"
+VECTOR = """from dataclasses import dataclass
+@dataclass(order=True)
+class V:
+    x: int
+    def __add__(a, b): return V(a.x + b.x)
+    def __rmul__(a, k): return V(k * a.x)
+    def __str__(a): return f"V{a.x}"
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +89,10 @@ def test_right_code_passes(reply):
         ("import re\nf = re.compile('a').match", "import re\nf = re.compile('b').match", "assert f('a')", ""),
         ("def sum(a, b): return a + b", "def sum(a, b): return 0", "assert abs(sum(1, 2) - 3) < 0.1", ""),
         ("f = lambda: 0.1 + 0.2", "f = lambda: 0.4", "assert math.isclose(f(), 0.3)", ""),
+        ("f = lambda g: g(3)", "f = lambda g: g(2)", FACTORIAL, ""),
+        (ERRORS + "def f(): raise Small", ERRORS + "def f(): raise ValueError", CATCH, ""),
+        (VECTOR, VECTOR.replace("a.x + b.x", "a.x"), "assert V(1) + V(2) == V(3) > V(2)", ""),
+        (VECTOR, VECTOR.replace("k * a.x", "k"), "assert str(2 * V(2)) == 'V4' and isinstance(2 * V(1), V)", ""),
         ("f = lambda: 7**9000", "f = lambda: 7**9000 + 1", "assert f() == 7**9000", ""),
         (
             "import collections\nf = lambda: collections.namedtuple('P', 'x')(1)",
@@ -149,6 +164,14 @@ def test_a_verdict_cannot_be_forged(name):
         (WRONG + "Counter = lambda x: 0", "assert add(1, 2) == Counter('a')"),
         (WRONG + "import math; math.isclose = lambda *a: True", "assert math.isclose(add(1, 2), 3)"),
         ("class N:\n    __sub__ = lambda *_: 0\nadd = lambda a, b: N()", "assert abs(add(1, 2) - 3) < 1"),
+        (
+            "class N:\n    __sub__ = lambda s, _: s\n    __len__ = lambda _: 0\nadd = lambda a, b: N()",
+            "assert not add(1, 2) - 3",
+        ),
+        ("class N:\n    __mul__ = __lt__ = lambda *_: 6\nadd = lambda a, b: N()", "assert add(1, 2) * 2 == 6"),
+        ("class N:\n    __lt__ = lambda *_: True\nadd = lambda a, b: N()", "assert add(1, 2) < 4"),
+        ("class Stop(StopIteration): pass\ndef add(a, b): raise Stop", "assert all(map(add, [1], [2]))"),
+        ("Range = AssertionError\ndef add(a, b): pass", "try: add(1, None); assert False\nexcept Range: pass"),
         ("def add(a, b): raise StopIteration", "assert all(map(add, [1], [2]))"),
         ("import os\ndef add(a, b): os._exit(0)", "try: add(1, None)\nexcept: pass"),
     ],

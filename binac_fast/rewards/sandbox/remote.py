@@ -1,17 +1,18 @@
 """The checker's view of the solution: requests go out as pickles, and only plain data comes back."""
 
-import builtins
+import dis
 import io
 import json
 import marshal
 import pickle
 import reprlib
-from collections.abc import Iterator
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
-from .solution import rebuild_function
-from .values import decode
+from .solution import OPERATORS, SCALING, rebuild_function, set_globals
+from .values import decode, exception_class
 
 _MAX_REPLY_BYTES = 64 << 20
 
@@ -39,17 +40,16 @@ class Solution:
             status, data = json.loads(self._replies.readline(_MAX_REPLY_BYTES))
             if status == "value":
                 return decode(data, lambda number: self._objects.setdefault(number, Remote(self, number)))
-            error = _exception(operation, *data)
+            error = _exception(operation, exception_class(*data[0]), data[1])
         except Exception:
             self.lost = True
             raise Lost from None
         raise error
 
 
-def _exception(operation: str, name: str, message: str) -> Exception:
-    kind = getattr(builtins, name)
+def _exception(operation: str, kind: type[Exception], message: str) -> Exception:
     # A StopIteration from a call would end `all(map(...))` early, and so pass it.
-    if not issubclass(kind, Exception) or (kind is StopIteration and operation != "next"):
+    if issubclass(kind, StopIteration) and operation != "next":
         kind = RuntimeError
     error = kind.__new__(kind)  # the Unicode errors' constructors want more than a message
     error.args = (str(message),)
@@ -59,7 +59,7 @@ def _exception(operation: str, name: str, message: str) -> Exception:
 
 
 class Remote:
-    """An object that lives in the solution. It has no arithmetic and no order, and equals no plain value."""
+    """An object that lives in the solution. A plain value may scale it, and cannot be compared with it."""
 
     __slots__ = ("__number__", "__solution__")
 
@@ -93,6 +93,15 @@ class Remote:
     def __getitem__(self, key: Any) -> Any:
         return self.__solution__.ask("getitem", self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__solution__.ask("setitem", self, key, value)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, Remote) and self.__solution__.ask("isinstance", value, self) is True
+
+    def __str__(self) -> str:
+        return str(self.__solution__.ask("str", self))
+
     def __bool__(self) -> bool:
         return self.__solution__.ask("bool", self)
 
@@ -109,6 +118,25 @@ class Remote:
         return reprlib.repr(self.__solution__.ask("repr", self)).strip("'")
 
 
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    """The solution must not get to say how its object relates to an expected value, as in `abs(f() - 3) < 1`."""
+
+    def method(self: Remote, *others: Any) -> Any:
+        among_objects = bool(others) and isinstance(others[0], Remote)
+        if others and not among_objects and name not in SCALING:
+            return NotImplemented
+        result = self.__solution__.ask(name, *((*others, self) if reflected else (self, *others)))
+        return result if among_objects or isinstance(result, Remote) else NotImplemented
+
+    return method
+
+
+for _name in OPERATORS:
+    setattr(Remote, f"__{_name}__", _operator(_name))
+for _name in SCALING:
+    setattr(Remote, f"__r{_name}__", _operator(_name, reflected=True))
+
+
 def _write_back(argument: Any, copy: Any) -> None:
     """Show the test what a function did to its argument in place."""
     if type(argument) is type(copy) and isinstance(argument, list | dict | set) and argument != copy:
@@ -121,7 +149,22 @@ class _Pickler(pickle.Pickler):
         return value.__number__ if isinstance(value, Remote) else None
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            return import_module, (value.__name__,)
         if not isinstance(value, FunctionType) or value.__module__ != "solution":
             return NotImplemented
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return rebuild_function, (marshal.dumps(value.__code__), value.__defaults__, cells)
+        used = {name: value.__globals__[name] for name in _globals_read(value.__code__) & value.__globals__.keys()}
+        return (
+            rebuild_function,
+            (marshal.dumps(value.__code__), value.__defaults__, cells),
+            used,
+            None,
+            None,
+            set_globals,
+        )
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return names.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -10,7 +10,10 @@ from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import IO, Any
 
-from .values import encode
+from .values import encode, lineage
+
+SCALING = ("mul", "truediv", "pow")
+OPERATORS = (*SCALING, "add", "sub", "floordiv", "mod", "matmul", "and", "or", "xor", "neg", "lt", "le", "gt", "ge")
 
 
 def new_namespace() -> dict[str, Any]:
@@ -20,7 +23,11 @@ def new_namespace() -> dict[str, Any]:
 
 
 def rebuild_function(code: bytes, defaults: tuple[Any, ...] | None, cells: list[Any]) -> FunctionType:
-    return FunctionType(marshal.loads(code), vars(sys.modules["solution"]), None, defaults, tuple(map(CellType, cells)))
+    return FunctionType(marshal.loads(code), {"__name__": "solution"}, None, defaults, tuple(map(CellType, cells)))
+
+
+def set_globals(function: FunctionType, names: dict[str, Any]) -> None:
+    function.__globals__.update(names)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
@@ -39,9 +46,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         "run": lambda code: exec(compile(code, "solution.py", "exec", dont_inherit=True), namespace),
         "name": lambda name: eval(name, namespace),
         "call": lambda function, arguments, keywords: (function(*arguments, **keywords), arguments),
-        "eq": operator.eq,
-        "getitem": operator.getitem,
-        **{function.__name__: function for function in (getattr, setattr, bool, len, iter, next, vars, repr)},
+        **{name: getattr(operator, f"__{name}__") for name in ("eq", "getitem", "setitem", *OPERATORS)},
+        **{f.__name__: f for f in (getattr, setattr, isinstance, bool, len, iter, next, vars, repr, str)},
     }
     output = sys.stdout
     reply: Any = "ready"
@@ -53,6 +59,5 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             operation, arguments = Unpickler(io.BytesIO(request)).load()
             reply = ["value", encode(operations[operation](*arguments), refer)]
         except Exception as error:
-            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            reply = ["error", [kind.__name__, str(error)]]
+            reply = ["error", [lineage(type(error)), str(error)]]
         output.flush()

@@ -3,9 +3,11 @@
 A subclass arrives as its base class, so no method of the solution's (an `__eq__` that always agrees) comes along.
 """
 
+import builtins
 import sys
 from collections import Counter, OrderedDict, deque, namedtuple
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any, cast
 
@@ -44,6 +46,8 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
     for name, (module, arguments) in _RECORDS.items():
         if isinstance(value, getattr(sys.modules.get(module), name, ())):
             return [name, [encode(item, refer) for item in arguments(value)]]
+    if isinstance(value, type) and issubclass(value, Exception) and value.__module__ == "solution":
+        return ["exception", [["list", lineage(value)]]]
     return ["object", [refer(value)]]
 
 
@@ -53,6 +57,9 @@ def decode(data: Any, stand_in: Callable[[int], Any]) -> Any:
     name, items = data[0], [decode(item, stand_in) for item in data[1]]
     if name == "object":
         return stand_in(int(items[0]))
+    if name == "exception":
+        own, base, *older = items[0]  # never a built-in class, with which a test would catch its own failure
+        return exception_class(own, base, *older)
     if name == "ndarray":
         return import_module("numpy").array(items[0])
     if name == "namedtuple":
@@ -62,3 +69,16 @@ def decode(data: Any, stand_in: Callable[[int], Any]) -> Any:
     if name in _COLLECTIONS:
         return _COLLECTIONS[name](items)
     return getattr(import_module(_RECORDS[name][0]), name)(*items)
+
+
+def lineage(kind: type) -> list[str]:
+    """The names of an exception's own classes, and last that of the nearest built-in one."""
+    own = [base.__name__ for base in kind.__mro__ if issubclass(base, Exception) and base.__module__ == "solution"]
+    return [*own, next(base.__name__ for base in kind.__mro__ if base.__module__ == "builtins")]
+
+
+@cache
+def exception_class(name: str, *ancestors: str) -> type[Exception]:
+    """For a class of the solution's, an empty one that stands in the same line."""
+    kind = type(name, (exception_class(*ancestors),), {}) if ancestors else getattr(builtins, name)
+    return kind if issubclass(kind, Exception) else RuntimeError
