@@ -10,6 +10,7 @@ from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards import Complete
 from binac_fast.rewards.calling import describe
+from binac_fast.rewards.columns import ends_in_thought, final_text
 from binac_fast.rewards.score import Failure, errors_of
 
 
@@ -75,8 +76,10 @@ def step_together(sessions: Sequence[Session], actions: Sequence[str], complete:
         for place, (index, reply) in enumerate(zip(questions, replies, strict=True)):
             if reply is None:
                 outcomes[index] = Failure(errors_of(replies).get(place, "the environment's model gave no reply"))
+            elif ends_in_thought(reply):
+                outcomes[index] = Failure("the environment's model was cut off in a thought; raise --judge-max-tokens")
             else:
-                answers[index] = reply
+                answers[index] = final_text(reply)
     return [outcomes[index] for index in range(len(steps))]
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic import ValidationError, validate_call
 
 from binac_fast.environments.environment import Environment, Outcome
-from binac_fast.rewards.columns import final_text
+from binac_fast.rewards.columns import ends_in_thought, final_text
 
 CALL = re.compile(r'\{\s*"(?:name|arguments)"')
 FORMAT = '{"name": "TOOL", "arguments": {"PARAMETER": VALUE}}'
@@ -34,9 +34,9 @@ class ToolEnvironment(Environment):
         """The episode's reward, from the final answer and whatever the tools did."""
 
     def step(self, action: str) -> Outcome:
-        said = final_text(action)
-        if action and not said:  # cut off inside a thought
+        if ends_in_thought(action):
             return Outcome(done=True, success=False)
+        said = final_text(action)
         start = CALL.search(said)
         if start is None:
             return Outcome(reward=self.grade(said), done=True)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from binac_fast.data import RowError, read_table
 from binac_fast.data.columns import Role, cell, find_column
-from binac_fast.data.values import as_prompt, as_text, is_empty
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.values import as_text, is_empty
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 

@@ -141,6 +141,8 @@ class Golf(Method[GolfConfig]):
     def _inject(self, group: Sequence[Sample], refinements: Sequence[Sample], rng: np.random.Generator) -> list[Sample]:
         """The group, with a right refinement in a failure's place if its mean reward is under the threshold."""
         mixed, centre = list(group), mean(rewards(group))
+        if self.config.injection_threshold is None and len(self.assessor.grader.names) > 1:
+            centre = mean(map(is_right, group))  # a reward for form alone would lift every group over 1 / N
         right = [sample for sample in refinements if is_right(sample)]
         if right and centre is not None and centre < self.config.threshold:
             place = rng.choice([index for index, sample in enumerate(group) if _failed(sample)])

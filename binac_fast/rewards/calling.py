@@ -15,7 +15,7 @@ from typing import Any
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
-from binac_fast.rewards.verl import from_verl
+from binac_fast.rewards.verl import from_verl, gold_answers
 
 RewardFunction = Callable[..., Any]
 Result = Score | Failure | None
@@ -74,6 +74,8 @@ class Caller:
             "completion_ids": None if reply_ids is None else [list(ids) for ids in reply_ids],
             **shared,
         }
+        if golds := gold_answers(keywords):
+            keywords.setdefault("answer", golds)
         parameters = inspect.signature(self._function).parameters
         for name, parameter in parameters.items():
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

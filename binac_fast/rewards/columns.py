@@ -16,10 +16,19 @@ def last_text(turns: str | Messages) -> str:
     return turns if isinstance(turns, str) else turns[-1].get("content") or ""
 
 
+def question_of(prompt: str | Messages) -> str:
+    """The last user turn, which a tool's turn or the start of the reply may follow."""
+    return last_text(prompt if isinstance(prompt, str) else [t for t in prompt if t["role"] == "user"] or prompt)
+
+
 def final_text(completion: str | Messages) -> str:
     """A reply without its thinking, in which nothing counts as an answer. One that ends inside a thought has none."""
-    text = last_text(completion).rpartition("</think>")[2]
-    return "" if _OPENING.search(text) else text
+    text = last_text(completion)
+    return "" if ends_in_thought(text) else text.rpartition("</think>")[2]
+
+
+def ends_in_thought(text: str) -> bool:
+    return bool(_OPENING.search(text.rpartition("</think>")[2]))
 
 
 def rows(completions: Texts, **columns: Sequence[Any] | None) -> list[tuple[Any, ...]]:

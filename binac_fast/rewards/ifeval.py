@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from binac_fast.errors import UserError
-from binac_fast.rewards.columns import Texts, last_text, rows
+from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.score import Failure, Results, Score, Verdict
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
@@ -43,7 +43,7 @@ def _grade(reply: str, names: Any, arguments: Any, prompt: Any) -> Score | Failu
     if isinstance(names, str) or arguments is None or not 0 < len(names) == len(arguments):
         return Failure("`instruction_id_list` and `kwargs` must be lists with one entry per constraint")
     try:
-        broken = _pool.check(reply, list(names), list(arguments), prompt and last_text(prompt))
+        broken = _pool.check(reply, list(names), list(arguments), prompt and question_of(prompt))
     except OutOfTime as error:
         return Score(0.0, error=str(error))
     if isinstance(broken, Failure):

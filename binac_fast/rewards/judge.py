@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from binac_fast.problem import Messages
-from binac_fast.rewards.columns import Texts, final_text, rows
+from binac_fast.rewards.columns import Texts, ends_in_thought, final_text, rows
 from binac_fast.rewards.endpoint import CutOff
 from binac_fast.rewards.score import Failure, Results, Score, Verdict, errors_of
 
@@ -61,8 +61,7 @@ class Judge:
 def _spoken(reply: str) -> str | Failure:
     text = final_text(reply).strip()
     if not text:
-        thinking = "<think>" in reply and "</think>" not in reply
-        return Failure(_TOO_LONG if thinking else "the judge gave no reply")
+        return Failure(_TOO_LONG if ends_in_thought(reply) else "the judge gave no reply")
     return CutOff(text) if isinstance(reply, CutOff) else text
 
 

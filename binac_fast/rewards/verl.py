@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -20,7 +20,7 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
         table = {
             "data_source": columns.get("data_source", nothing),
             "solution_str": list(map(last_text, completions)),
-            "ground_truth": _golds(columns) or nothing,
+            "ground_truth": gold_answers(columns) or columns.get("ground_truth") or columns.get("answer", nothing),
             "extra_info": [info or {} for info in columns.get("extra_info", nothing)],
         }
         if table["ground_truth"] is nothing and "ground_truth" in parameters:
@@ -37,11 +37,11 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
     return async_reward if inspect.iscoroutinefunction(compute_score) else reward
 
 
-def _golds(columns: Mapping[str, Any]) -> Sequence[Any] | None:
+def gold_answers(columns: Mapping[str, Any]) -> list[Any] | None:
+    """Those of verl's data, which keeps each inside `reward_model`."""
     cells = columns.get("reward_model", [None])
-    if all(isinstance(cell, Mapping) and "ground_truth" in cell for cell in cells):
-        return [cell["ground_truth"] for cell in cells]
-    return columns.get("ground_truth") or columns.get("answer")
+    found = all(isinstance(cell, Mapping) and "ground_truth" in cell for cell in cells)
+    return [cell["ground_truth"] for cell in cells] if found else None
 
 
 def _score(result: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from binac_fast.data import RowError
 from binac_fast.data.columns import Role
-from binac_fast.data.values import as_list, as_prompt, as_text, structured
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.values import as_list, as_text, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward, require_checker
 from binac_fast.tasks._layout import PROMPT, Fields, Layout, load_layout
@@ -28,7 +29,7 @@ def diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
         completions=list(replies),
         instruction_id_list=[problem.columns.get("instruction_id_list") for problem in problems],
         kwargs=[problem.columns.get("kwargs") for problem in problems],
-        prompts=[problem.messages[-1]["content"] for problem in problems],
+        prompts=[problem.prompt for problem in problems],
     )
 
 

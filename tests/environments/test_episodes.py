@@ -1,9 +1,11 @@
 """What the player promises to an environment, and how it meets a faulty one."""
 
+import sys
+
 import pytest
 
 from binac_fast import UserError
-from binac_fast.environments import Environment, Outcome, Problem
+from binac_fast.environments import Environment, Outcome, Problem, ToolEnvironment
 from binac_fast.rewards.score import Failure, Results
 from binac_fast.tasks import Task
 from tests.environments.scripted import observations, play, player
@@ -77,6 +79,30 @@ def test_questions_to_the_model_are_batched_and_a_failed_one_voids_its_episode_o
     assert playing.assessor.errors == {"timed out": 1}
 
 
+def test_an_environment_hears_no_thought_of_its_model():
+    def ask(game, action):
+        return Outcome((yield [{"role": "user", "content": "?"}]), done=True)
+
+    playing = player(lambda *_: "act", lambda _: ["<think>no</think>yes", "<think>no"])
+    answered, cut_off = playing.play([game(ask), game(ask)], 1.0, training=True)
+    assert observations(answered) == ["yes"] and cut_off.success is None
+    assert "--judge-max-tokens" in cut_off.turns[0].grade.error
+
+
+def test_a_call_or_an_answer_inside_a_thought_does_not_count():
+    class Desk(ToolEnvironment):
+        tools = ()
+
+        def reset(self, problem):
+            pass
+
+        def grade(self, answer):
+            return float("7" in answer)
+
+    actions = ['<think>{"name": "ring"}</think>7', "<think>7</think>8", "<think>7, but"]
+    assert [play(Problem("Go.", {}, Desk), action).reward for action in actions] == [1, 0, 0]
+
+
 def yields_text(game, action):
     yield "hello"
 
@@ -85,6 +111,7 @@ def yields_text(game, action):
     ("step", "opening", "message"),
     [
         (lambda *_: 1 / 0, None, r"Game raised ZeroDivisionError.*test_episodes.py, line"),
+        (lambda *_: sys.exit(), None, "Game raised SystemExit"),
         (lambda *_: ("seen", 1.0, True), None, "must return an Outcome, not tuple"),
         (lambda *_: Outcome(7), None, "observation of type int"),
         (lambda *_: Outcome(reward=float("nan")), None, "reward nan"),

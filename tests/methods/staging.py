@@ -44,7 +44,7 @@ def scripted(rewards):
     return reward
 
 
-def make_method(kind, policy, reward, *, train=(), test=(), diagnose=None, judge=None, **settings):
+def make_method(kind, policy, reward, /, *, train=(), test=(), diagnose=None, judge=None, **settings):
     config = make_config({"method": kind.__name__.lower(), "device": "cpu"} | settings)
     return kind(config, policy, Assessor(config, Task(list(train), list(test), reward, diagnose), judge), World())
 

@@ -112,6 +112,13 @@ def test_one_right_refinement_replaces_one_failure_under_the_threshold(engine, f
     assert sum(example.reward - example.baseline for example in mixed) == pytest.approx(0)
 
 
+def test_a_reward_for_form_does_not_stop_the_injection(engine, tmp_path):
+    (tmp_path / "rw.py").write_text("def form(completions): return [1] * len(completions)")
+    settings = {"group_size": 2, "reward": [f"{tmp_path}/rw.py:form", "math_reward"]}
+    method = make_method(Golf, Written(engine, ["1", "2", "7", "3"]), None, **settings)
+    assert method.collect([Problem("3 + 4?", {"answer": "7"})], 1).metrics["frac_injected"] == [1]
+
+
 def test_the_failure_and_the_refinement_are_drawn_at_random(engine):
     seen = set()
     for step in range(1, 30):

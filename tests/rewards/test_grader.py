@@ -151,6 +151,7 @@ def test_verls_compute_score(gold):
 
     problems = [Problem([{"role": "user", "content": "?"}], gold | {"data_source": "s", "extra_info": {"n": 1}})] * 2
     assert [grade.reward for grade in Grader([compute_score])(problems, ["7", "8"])] == [1, 0]
+    assert [grade.reward for grade in Grader([math_reward])(problems, ["7", "8"])] == [1, 0]
     assert calls == [("s", "7", "7", {"n": 1}), ("s", "8", "7", {"n": 1})]
     assert [(g.reward, g.correct) for g in Grader([shaped])(problems, ["7", "8"])] == [(0.9, True), (-1, False)]
     with pytest.raises(UserError, match="needs a column `reward_model`"):
