@@ -39,8 +39,11 @@ _PAIR = re.compile(rf"^([.):] (?:(?!\b{_HEDGE}\b)[^\n.])*?)\b[A-Z] or [A-Z]\b")
 _LISTING = re.compile(r"\s*\(?A[.)] [^\n]*?(?:[\n,] ?\(?B[.)]| \(?B\)) ", re.I)
 _DENIAL = re.compile(r"(?:\b(?:not|neither|unlike|than)|n't) (?:be |options? )?(?:\(?[A-Z]\b\)?,? ?(?:or )?)+")
 _OPTION_LINE = re.compile(r"^ ?\(?([A-Z](?=[).:])|[a-j](?=[).]))[).:](?: |$)", re.M)
-# "The cause is: C. Iron deficiency", but not "The options are: A. ...".
-_LEAD_IN = re.compile(r"(?<!options )(?<!choices )\b(?:is|are|was|be):?\s+(?=(?:[Oo]ption )?\(?[A-J][.):] )")
+# "The cause is: C. Iron deficiency", but not "The options are: A. ..." or "It is E. coli".
+_LEAD_IN = re.compile(
+    r"(?<!options )(?<!choices )\b(?:is|are|was|be|[Tt]herefore|[Tt]hus|[Hh]ence|So)"
+    r"(?::\s+|\s+(?![A-J]\. [a-z]))(?=(?:[Oo]ption )?\(?[A-J][.):] )"
+)
 _DOUBT = re.compile(r"\b(?:not|wrong|incorrect|false|eliminate|exclude|rule[ds]? out|consider|check)\b|n't", re.I)
 # What follows a variable, as in E = h f, and never a choice's letter.
 _FORMULA = re.compile(
@@ -48,7 +51,7 @@ _FORMULA = re.compile(
     r"(?:[=_^<>+≈∝'\d]|- ?\w\b|/ ?[a-z\d]|\(\w\)|[a-z]\b|\\(?!text|math|q?quad|boxed)[A-Za-z])"
 )
 _CONCLUSION = re.compile(
-    rf"(?:\b(?:is|it's|It's|so|matches|corresponds to)|^) ?{_LETTER}(?:\.?$|(?=,? {_HEDGE}\b))"
+    rf"(?:\b(?:is|it's|It's|so|matches|corresponds to)|^|(?:[À-ɏͰ-ӿ]\w*):) ?{_LETTER}(?:\.?$|(?=,? {_HEDGE}\b))"
     rf"|{_LETTER} is (?:the )?(?:correct|right|best)\b"
 )
 _NEAR = 200  # characters after a marker
@@ -74,7 +77,7 @@ def _choices(reply: str) -> list[str]:
     if ends_inside_answer(reply):
         return []
     text = re.sub(r"[ \t\r]+", " ", _MARKUP.sub(" ", with_english_cues(_without_formulas(reply)))).strip()
-    text = re.sub(r"(?<=[(\[\n]) | (?=[)\].,:\n])", "", text)
+    text = re.sub(r"(?<=\n) ?[-•] (?=\(?[A-J][.)] )|(?<=[(\[\n]) | (?=[)\].,:\n])", "", text)
     letters: list[str] = []
     end = len(text)
     for marker in reversed(list(_MARKER.finditer(text))):

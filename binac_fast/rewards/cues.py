@@ -23,6 +23,8 @@ _CUES = {
     r"或者?是?|还是|または|또는|\b(?:oder|ou|oppure|или)\b|(?<=[A-Z\d)]) o (?=[A-Z\d(])": " or ",
     r"因为|\b(?:weil|parce que|porque|perché)\b": " because ",
     r"(?<![于但])是|等于": " is ",
+    r"负(?=\d)": " -",
+    r"根号(?=\d)": "√",
     r"大于|多于": " more than ",
     r"小于|少于": " less than ",
     r"(?<=[A-J])[和与](?=[A-J])|\b(?:und|et)\b": " and ",

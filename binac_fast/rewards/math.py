@@ -9,6 +9,7 @@ from binac_fast.rewards.columns import Texts, last_text, rows
 from binac_fast.rewards.cues import UNSPACED
 from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
 from binac_fast.rewards.math_colons import same_colons
+from binac_fast.rewards.math_units import units_differ
 from binac_fast.rewards.score import Failure, Results, Score
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
@@ -18,7 +19,7 @@ _FRACTION = re.compile(r"-?(?:\\[dt]?frac\{?\d+\}?\{?\d+\}?|\d+/\d+)")
 # Work that is left to do: math-verify would do it, and so pay for "3 + 4" or "\binom{5}{2}", the question repeated.
 _OPERATION = re.compile(
     r"[\d)}] *(?:[-+*×÷]|\\times|\\cdot|\\div)(?! *10 *[\^⁻⁰¹²³⁴-⁹]| *[A-Za-z])|[\d)]\(-?\d|(?<!\\)!|\|"
-    r"|\d(?<!\b10)(?:\\right|[)}]){0,6} ?(?:\^ ?[{(]?-?(?:\d|\\[dt]?frac)|[²³])"
+    r"|\d(?<!(?<![\d.])10)(?:\\right|[)}]){0,6} ?(?:\^ ?[{(]?-?(?:\d|\\[dt]?frac)|[²³])"
     r"|\\(?:sum|prod|int|lim|[dt]?binom|choose|gcd|lcm|max|min|lfloor|lceil|sqrt|log|ln|det|[bp]?mod"
     r"|(?:arc)?(?:sin|cos|tan|cot|sec|csc))(?![a-z]|$)"
 )
@@ -29,7 +30,7 @@ _OR = re.compile(
 _TEXT = re.compile(r"\\(?:text[a-z]*|mbox)\{([^{}]*)\}")
 _NAMES = re.compile(r"\\(?!sqrt)[A-Za-z]+|_\{[^{}]*\}|_\w")  # commands and subscripts
 _ONE_UNKNOWN = re.compile(r"(?=-|.*(?:\d|√))[^A-Za-z]*([a-z])(?! ?[(\d]|\^\{-1)(?:[^A-Za-z]|\1)*")
-_ASSIGNMENT = re.compile(r"^[A-Za-z]\w* ?=")
+_ASSIGNMENT = re.compile(r"^(?:[A-Za-z]\w* ?=|(?:[A-Za-z]\w* ?)?(?:\\approx|≈))")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _UNIT = re.compile(rf" (?!(?:{'|'.join(_SCALES)}|percent|squared|cubed|factorial)\b)[a-z]{{3,}}(?: [a-z]+)*$")
 _UNSPACED_UNIT = re.compile(rf" ?(?![百千万亿])[{UNSPACED}]+$")
@@ -64,11 +65,11 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(0.0)
     if _CHAIN.fullmatch(gold):
         return Score(all(_links(text) == _links(gold) for text in found))
-    if any(map(BOUND.search, found)):
+    if any(BOUND.search(text) or units_differ(gold, text) for text in found):
         return Score(0.0)
     whole = " or ".join(found)
     found = [part.strip() for text in found for part in _OR.split(text) if part and part.strip()] or found
-    colons = [same_colons(gold, _ASSIGNMENT.sub("", text)) for text in found]
+    colons = [same_colons(gold.rpartition("=")[2], text.rpartition("=")[2]) for text in found]
     if False in colons or all(colons):
         return Score(all(colons))
     value, question = _number(gold), last_text(prompt or "")

@@ -6,11 +6,11 @@ from math import gcd
 
 _NUMBER = r"\d{1,30}(?:\.\d{1,30})?"
 _COLONS = re.compile(rf"({_NUMBER}(?::{_NUMBER})+)(?:([ap])\.?m\.?|[a-z' ]*)")
-_CLOCK = re.compile(r"(?:[01]?\d|2[0-4])(?::[0-5]\d){1,2}")
+_CLOCK = re.compile(r"\d\d?(?::[0-5]\d){1,2}")  # or minutes and seconds
 
 
 def same_colons(gold: str, answer: str) -> bool | None:
-    """None if neither has colons, or if one is a ratio in lowest terms, which may equal the other as a fraction."""
+    """None if neither has colons, or if one is a ratio of two numbers, which may equal the other as a fraction."""
     wanted, given = _COLONS.fullmatch(_plain(gold)), _COLONS.fullmatch(_plain(answer))
     if not (wanted and given):
         one = wanted or given
@@ -37,7 +37,7 @@ def _terms(match: re.Match[str]) -> list[Fraction]:
 def _is_fraction(match: re.Match[str]) -> bool:
     terms = match[1].split(":")
     plain = len(terms) == 2 and not match[2] and not any(re.match(r"0\d", term) for term in terms)
-    return plain and ("." in match[1] or gcd(*map(int, terms)) == 1)
+    return plain and (not _CLOCK.fullmatch(match[1]) or gcd(*map(int, terms)) == 1)
 
 
 def _time(match: re.Match[str]) -> list[Fraction]:

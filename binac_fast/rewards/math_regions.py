@@ -71,6 +71,8 @@ def _part(text: str, number: Number) -> Region | None:
         if low is None or high is None or low >= high:
             return None
         return Region(Interval(low, high, interval[1] == "(", interval[4] == ")"), frozenset())
+    if text.startswith(r"\{") and text.endswith(r"\}") and (point := number(text[2:-2])) is not None:
+        return Region(FiniteSet(point), frozenset())
     terms = [term.strip() for term in re.split("([<≤>≥≠=])", text)]
     if len(terms) in (3, 5) and _VARIABLE.fullmatch(terms[2]):
         variable, bounds = terms[2], [(terms[1].translate(_MIRROR), terms[0])]
