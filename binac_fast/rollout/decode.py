@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
