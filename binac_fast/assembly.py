@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from binac_fast.assessor import Assessor
-from binac_fast.budgets import Budgets, free_memory, plan_budgets, require_room_for_weights
+from binac_fast.budgets import GIB, Budgets, free_memory, plan_budgets, require_room_for_weights, weight_bytes
 from binac_fast.config import Config
 from binac_fast.doctor import example_contexts, require_agreement
 from binac_fast.engine import Engine
 from binac_fast.errors import UserError
 from binac_fast.methods import Method, method_class
 from binac_fast.model.chat import ChatFormat
+from binac_fast.model.families import ModelSpec
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
@@ -28,7 +29,11 @@ from binac_fast.runs.export import StoredAdapter, export_adapter
 from binac_fast.tasks import Task, TaskOptions, load_task, set_aside, wordings
 from binac_fast.world import World
 
+ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
+SAVED_COPIES = 3  # on the host: the weights and moments of the last finished step
 OPTIMISER_COPIES = 2  # AdamW's moments
+
+Folders = Mapping[str, str | Path | None]
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,13 @@ def read_task(config: Config, *, training: bool) -> Task:
     return replace(task, train=train if training else [], test=aside, held_out=task.held_out | wordings(aside))
 
 
-def assemble(config: Config, task: Task, world: World, adapters: Mapping[str, str | Path | None]) -> Assembly:
-    """`adapters` names the folder that an adapter is read from; the others start fresh."""
+def assemble(
+    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None
+) -> Assembly:
+    """`adapters` names the folder that an adapter is read from; the others start fresh.
+
+    `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
+    """
 
     def base_model(conversations: list[Messages]) -> list[str | None]:
         limit = min(model.spec.max_positions, engine.sampler.positions) - config.judge_max_tokens
@@ -84,7 +94,10 @@ def assemble(config: Config, task: Task, world: World, adapters: Mapping[str, st
     assessor = Assessor(config, task, base_model)
     for problem in task.train[:1] + task.test[:1]:
         assessor.grader.check(problem)
-    stored = {name: StoredAdapter(Path(folder)) for name, folder in adapters.items() if folder}
+    stored, frozen = (
+        {name: StoredAdapter(Path(folder)) for name, folder in folders.items() if folder}
+        for folders in (adapters, references or {})
+    )
     model = Pretrained(config.model)
     chat = model.chat(config.template_arguments)
     for adapter in stored.values():
@@ -95,13 +108,12 @@ def assemble(config: Config, task: Task, world: World, adapters: Mapping[str, st
     runtime = Runtime.on(device, config.kernels, config.dtype)
     runtime.require_support()
     require_room_for_weights(model.spec, runtime)
+    rates = config.learning_rates()
+    _require_room_for_adapters(config, model.spec, runtime, len(rates) + len(frozen))
     server = _connect(config, model, chat, runtime, longest)
     decoder = model.decoder(runtime)
-    rates = config.learning_rates()
-    # Every adapter starts from the same A: an average of two is then an adapter of the same kind.
-    live = {name: Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha, config.seed) for name in rates}
-    for name, adapter in stored.items():
-        adapter.load_into(live[name])
+    live = {name: _adapter(config, model.spec, runtime, stored.get(name)) for name in rates}
+    anchors = {name: _adapter(config, model.spec, runtime, source) for name, source in frozen.items()}
     moments = sum(OPTIMISER_COPIES * live[name].weights.nbytes for name, rate in rates.items() if rate)
     budgets = plan_budgets(
         model.spec,
@@ -115,11 +127,35 @@ def assemble(config: Config, task: Task, world: World, adapters: Mapping[str, st
     if runtime.fused:
         require_agreement(decoder, chat, config.adapter_scope)
     engine = Engine(decoder, chat, live, config.adapter_scope, budgets, server)
+    engine.references.update(anchors)
     if server:
         probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
     method = method_class(config.method)(config, engine, assessor, world)
     return Assembly(config, world, model, task, budgets, engine, assessor, method, engine.sampler)
+
+
+def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:
+    """Every fresh one starts from the same A: an average of two is then an adapter of the same kind."""
+    adapter = Adapter(spec, runtime, config.lora_rank, config.lora_alpha, config.seed)
+    if stored:
+        stored.load_into(adapter)
+    return adapter
+
+
+def _require_room_for_adapters(config: Config, spec: ModelSpec, runtime: Runtime, count: int) -> None:
+    factors = spec.layers * sum(
+        config.lora_rank * (packing.inputs + outputs)
+        for packing in spec.packings.values()
+        for outputs in packing.outputs.values()
+    )
+    copies = ADAPTER_COPIES + OPTIMISER_COPIES + (SAVED_COPIES if runtime.device.type == "cpu" else 0)
+    needed = count * factors * copies * torch.float32.itemsize
+    if needed > (free := free_memory(runtime.device) - weight_bytes(spec, runtime)):
+        raise UserError(
+            f"adapters of --lora-rank {config.lora_rank} need {needed / GIB:,.1f} GiB on {runtime.device}, "
+            f"where {free / GIB:.1f} are free beside the model"
+        )
 
 
 def _connect(config: Config, model: Pretrained, chat: ChatFormat, runtime: Runtime, longest: int) -> VllmSampler | None:
@@ -149,6 +185,8 @@ def _within_limits(task: Task, config: Config, chat: ChatFormat, positions: int)
     def tokens(problem: Problem) -> int:
         """A token has at least one byte, so most problems need no tokenising to be known to fit."""
         messages = problem.messages
+        if any(len(m) > 2 or m["role"] == "tool" for m in messages):  # tools or a prefill, which the bound would miss
+            return chat.length(messages)
         bound = overhead(tuple(m["role"] for m in messages)) + sum(len(m["content"].encode()) for m in messages)
         return bound if bound <= limit else chat.length(messages)
 

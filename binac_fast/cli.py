@@ -3,14 +3,18 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from binac_fast.errors import Interrupted, UserError
+from binac_fast.errors import Interrupted, UserError, first_line, one_line, printable
+from binac_fast.signals import exit_now
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
+        self.exit(2, f"error: {one_line(message)} (see --help)\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,18 +36,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def exit_status(command: Callable[[], None]) -> int:
     """Runs it. A user's error or a stop is shown in one line."""
+    threads = set(threading.enumerate())
     try:
         command()
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except Interrupted as stop:
+    except KeyboardInterrupt as interrupt:
+        stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted(signal.SIGINT, "interrupted")
         print(stop, file=sys.stderr)
+        if not all(thread.daemon for thread in set(threading.enumerate()) - threads):  # such as a hung reward's
+            exit_now(128 + stop.signal)
         return 128 + stop.signal
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+    except Exception as error:
+        print(_explained(error), file=sys.stderr)
+        return 1
     return 0
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return f"error: {error}"
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        advice = "lower --micro-batch-tokens, --cache-tokens, --decode-rows or --problems"
+        return f"error: out of memory; {advice} ({one_line(first_line(error)):.200})"
+    return printable(traceback.format_exc().rstrip())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
 def _report(runs: list[str], out: str | None) -> None:
     from binac_fast.runs.report import report
 
-    print(report(*runs, out=out))
+    print(one_line(str(report(*runs, out=out))))
 
 
 def _evaluate(save: Path | None, **options: Any) -> None:

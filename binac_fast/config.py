@@ -1,5 +1,6 @@
 """The settings that every method has. Flags, --help, config files and the Python API all derive from these classes."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -7,11 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from binac_fast.problem import Messages
 
-Count = Annotated[int, Field(ge=1)]
-Size = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=1, lt=2**62)]
+Size = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Length = Callable[[str | Messages], int]
+
+MOST_REPLIES = 2**24  # at one time: far more than fit in memory
 
 
 def setting(default: Any, description: str, *, path: bool = False) -> Any:
@@ -98,8 +101,9 @@ class Config(BaseModel):
 
     out: str | None = setting(None, "the run's folder; a new one under runs/ unless given")
     resume: bool = setting(False, "continue the run in --out, or the latest under runs/")
+    trust_run: bool = setting(False, "let a run from someone else run its code and reach its servers")
     save_every: Count = setting(10, "steps between checkpoints")
-    keep_checkpoints: Count = setting(3, "how many of the latest to keep, besides the best")
+    keep_checkpoints: Count = setting(3, "how many of the latest to keep, besides the best on validation")
     report_to: list[Literal["tensorboard", "wandb"]] = setting([], "also log there")
 
     device: Literal["cpu", "cuda"] = setting("cuda", "cuda where there is a GPU, unless given")
@@ -122,6 +126,8 @@ class Config(BaseModel):
             raise ValueError("--rollout-server needs --adapter-scope all: vLLM refuses Activated LoRA")
         if self.eval_samples > 1 and self.eval_temperature == 0:
             raise ValueError("--eval-samples above 1 needs an --eval-temperature above 0")
+        if self.problems * self.group_size > MOST_REPLIES or self.eval_samples > MOST_REPLIES:
+            raise ValueError(f"--problems times --group-size, and --eval-samples, must not exceed {MOST_REPLIES:,}")
         if bad := [pair for pair in self.column if not all(pair.partition("="))]:
             raise ValueError(f"--column takes ROLE=NAME, not {bad[0]!r}")
         return self
@@ -151,6 +157,11 @@ class Config(BaseModel):
     def longest(self, prompt_tokens: int, length: Length) -> int:
         """The most tokens that any conversation about a problem of this size can reach, its reply included."""
         return prompt_tokens + self.max_new_tokens
+
+
+def expanded(path: str | os.PathLike[str]) -> str:
+    """With ~ as a shell reads it."""
+    return os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user, and rewrites the rest)
 
 
 def flag(name: str) -> str:

@@ -11,8 +11,9 @@ from binac_fast.assembly import Assembly
 from binac_fast.config import Config
 from binac_fast.errors import printable
 from binac_fast.evaluation import Evaluation
-from binac_fast.runs.checkpoint import Progress
+from binac_fast.runs.checkpoint import Progress, checkpoints
 from binac_fast.runs.records import Line
+from binac_fast.runs.start import Start, kl_references
 
 SCOPES = {
     "reply": "Adapter scope reply: Activated LoRA. It opens with binac_fast.load_peft; it cannot be merged, and vLLM "
@@ -49,10 +50,21 @@ class Display:
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
 
-    def source(self, run: Path | None, adapters: Mapping[str, str | Path | None]) -> None:
+    def source(self, start: Start) -> None:
         """Whose answers follow, since a command chooses the run itself when none is named."""
-        folders = run or ", ".join(dict.fromkeys(str(folder) for folder in adapters.values() if folder))
+        folders = start.path or ", ".join(dict.fromkeys(str(folder) for folder in start.adapters.values() if folder))
         self.say(f"Adapters from {folders}" if folders else "No adapters: the untrained model")
+        self.changes(start)
+
+    def changes(self, start: Start) -> None:
+        for file in start.edited:
+            self.say(f"{file} has changed since the run was saved, and is used as it is now.", "bold yellow")
+        if start.checkpoint and start.references.keys() != kl_references(start.config).keys():
+            self.say("This run began with its KL term towards the base model, and keeps it so.", "yellow")
+
+    def best(self, run: Path, step: int | None) -> None:
+        if path := checkpoints(run).get(step) if step is not None else None:
+            self.say(f"Step {step} did best on validation. For its test score: binac eval {path} --eval-split test")
 
     def start(self, assembly: Assembly, run: Path, progress: Progress) -> None:
         budgets, step = assembly.budgets, progress.step

@@ -2,35 +2,84 @@
 
 import difflib
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from binac_fast.config import Config, flag
+from binac_fast.config import Config, expanded, flag
 from binac_fast.errors import UserError, first_line
 from binac_fast.methods import METHODS, method_class
 from binac_fast.model.runtime import choose_device, default_dtype
 from binac_fast.tasks import is_multi_turn, task_defaults
 
+# In double quotes, "\boxed" is a backspace and "oxed". A tab or a line break is suspect only where LaTeX follows.
+_LOST_BACKSLASH = re.compile(
+    r"[\x08\f\x1b][a-z]*|\r[a-z]+|\t(?:ext[a-z]*|frac|ilde|ag)(?=\{)|\t(?:imes|heta|riangle|anh?|au|op?)(?![a-z])"
+    r"|\n(?:eq|eg|abla|otin|mid|[lg]eq|ewline)(?![a-z])"
+)
+_ESCAPES = {"\b": "b", "\f": "f", "\x1b": "e", "\r": "r", "\t": "t", "\n": "n"}
+_QUOTING = "write a backslash twice, or put the text in 'single quotes'"
+
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A TOML file whose keys are the flags' names."""
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read the config file {path}: {first_line(error)}") from None
+        table = tomllib.loads(Path(expanded(path)).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"the config file {path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        advice = f"; {_QUOTING}" if re.search(r"Unescaped|hex value", str(error)) else ""
+        raise UserError(f"cannot read the config file {path}: {first_line(error)}{advice}") from None
+    for name, value in table.items():
+        if found := next(filter(None, map(_LOST_BACKSLASH.search, _texts(value))), None):
+            typed = f"\\{_ESCAPES[found[0][0]]}{found[0][1:]}"
+            raise UserError(
+                f"the config file {path}: in {name}, TOML reads the backslash of {typed} as an escape; {_QUOTING}"
+            )
     settings = {name.replace("-", "_"): value for name, value in table.items()}
     if len(settings) < len(table):
         raise UserError(f"the config file {path} gives a setting twice, with - and with _")
     return settings
 
 
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def normalised(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As flags would give them through a shell: ~ is the home folder, and one value is a list of one."""
+    kinds = [method_class(name).Config for name in METHODS]
+    annotations = {name: field.annotation for kind in kinds for name, field in kind.model_fields.items()}
+    paths = {"model", "out", "reward", "env", *(name for kind in kinds for name in kind.paths())}
+
+    def single(name: str, value: Any) -> Any:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if annotations.get(name) is bool:
+            with suppress(ValidationError):
+                return TypeAdapter(bool).validate_python(value)
+        return expanded(value) if name in paths and isinstance(value, str) else value
+
+    def whole(name: str, value: Any) -> Any:
+        kind = annotations.get(name)
+        if value is None or list not in map(get_origin, (kind, *get_args(kind))):
+            return single(name, value)
+        return [single(name, item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+    return {name: whole(name, value) for name, value in given.items()}
+
+
 def make_config(given: Mapping[str, Any]) -> Config:
     """What is not given comes from the task's defaults, then the device's, then the method's."""
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    given = normalised(given)
     kind = method_class(given.get("method", "binac")).Config
     for name in given.keys() - kind.model_fields.keys():
         raise UserError(_unknown(name, kind))

@@ -12,13 +12,14 @@ from pathlib import Path
 import torch
 
 from binac_fast.errors import Interrupted, UserError
-from binac_fast.signals import stop_requests
+from binac_fast.signals import StopRequests
 from study.design import Trial
 from study.trial import complete, is_done, read_result
 
 # Children are forked from a process that has done the imports and has touched no GPU.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["binac_fast.api", "torch._dynamo", __name__])
+STOPPED = "stopped; the same command continues the study"
 SIGNAL_POLL_SECONDS = 1.0
 
 
@@ -34,7 +35,7 @@ def run_all(out: Path, trials: Iterable[Trial], jobs: int) -> None:
     """Those that are not done yet. On a failure or a signal the others save and stop."""
     waiting = deque(trial for trial in trials if not is_done(out, trial))
     running: dict[int, tuple[BaseProcess, Trial]] = {}
-    with stop_requests() as received:
+    with StopRequests(lambda: STOPPED) as stop:
         try:
             while waiting or running:
                 for slot in range(jobs):
@@ -43,8 +44,8 @@ def run_all(out: Path, trials: Iterable[Trial], jobs: int) -> None:
                         running[slot] = FORKS.Process(target=_work, args=(out, trial, slot, jobs)), trial
                         running[slot][0].start()
                 wait([process.sentinel for process, _ in running.values()], SIGNAL_POLL_SECONDS)
-                if number := received():
-                    raise Interrupted(number, "stopped; the same command continues the study")
+                if number := stop.received:
+                    raise Interrupted(number, STOPPED)
                 for slot in [slot for slot, (process, _) in running.items() if process.exitcode is not None]:
                     process, trial = running.pop(slot)
                     if process.exitcode:

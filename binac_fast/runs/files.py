@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -17,7 +17,8 @@ from binac_fast.errors import UserError, first_line
 def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # a link of that name must not be followed
+        with partial.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -60,6 +61,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with _reading(path):
         return load_file(path)
+
+
+def tensor_names(path: Path) -> list[str]:
+    """Raises if the file is not as long as its header says."""
+    with _reading(path), safe_open(path, "pt") as file:
+        return list(file.keys())
 
 
 @contextmanager

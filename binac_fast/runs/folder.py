@@ -1,8 +1,11 @@
 """A run's folder: who may write in it, and its logs."""
 
 import json
+import mmap
 import os
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -12,11 +15,16 @@ from filelock import FileLock, Timeout
 
 from binac_fast.config import Config
 from binac_fast.errors import UserError
+from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.files import writing
 
 RUNS = Path("runs")
 LOGS = ("metrics", "eval", "samples")
 LOCK = ".lock"
+ENTRIES = {  # all that a run writes
+    *(LOCK, "adapters", "checkpoints", "config.json", "origin.json", "report.html"),
+    *("tensorboard", "wandb", "wandb.json", *(f"{log}.jsonl" for log in LOGS)),
+}
 
 
 def latest_run() -> Path:
@@ -29,8 +37,37 @@ def latest_run() -> Path:
 def require_unused(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UserError(f"--out {path} is a file")
-    if path.exists() and any(entry.name != LOCK for entry in path.iterdir()):
+    if path.exists() and not _holds_no_result(path):
         raise UserError(f"{path} is not empty; give another --out, or --resume to continue the run in it")
+
+
+def never_saved(run: Path) -> bool:
+    """Whether it is empty, or a run that ended before its first checkpoint, which comes before any log line."""
+    empty_logs = {f"{log}.jsonl" for log in LOGS if not _size(run / f"{log}.jsonl")}
+    return _holds_only(run, {LOCK, "checkpoints", *empty_logs}) and _holds_only(run / "checkpoints", {".partial"})
+
+
+def _holds_no_result(run: Path) -> bool:
+    """Nor is anything lost with a run that failed before it finished a step."""
+    if never_saved(run):
+        return True
+    if not (_holds_only(run, ENTRIES) and _holds_only(run / "checkpoints", {".partial", "step-000000"})):
+        return False
+    with suppress(UserError):
+        state = Checkpoint(run / "checkpoints/step-000000").state
+        unevaluated = state.config.get("eval_size") and state.progress.evaluated is None
+        return not _size(run / "metrics.jsonl") and bool(state.config.get("steps") or unevaluated)
+    return False
+
+
+def _holds_only(folder: Path, names: Collection[str]) -> bool:
+    if not os.path.lexists(folder):
+        return True
+    return folder.is_dir() and all(entry.name in names for entry in folder.iterdir())
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 class RunFolder:
@@ -38,6 +75,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        if (path / LOCK).is_symlink():
+            raise UserError(f"{path / LOCK} is a link; remove it")
         self._lock = FileLock(path / LOCK)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -60,24 +99,52 @@ class RunFolder:
         with writing(self.path), self._log(log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line, allow_nan=False) + "\n" for line in lines)
 
-    def sync_logs(self) -> dict[str, int]:
-        """Put the logs on disk, and return their sizes."""
-        sizes = {}
+    def clear(self) -> None:
+        """Remove what a failed start has left."""
+        require_unused(self.path)  # another run may have come and gone while the model loaded
+        with writing(self.path):
+            for entry in sorted(self.path.iterdir(), key=lambda entry: entry.name == "checkpoints"):
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                elif entry.name != LOCK:
+                    entry.unlink()
+
+    def log_sizes(self) -> dict[str, int]:
+        return {log: _size(self._log(log)) for log in LOGS}
+
+    def sync_logs(self) -> None:
         for log in LOGS:
             with writing(self.path), self._log(log).open("ab") as file:
                 os.fsync(file.fileno())
-                sizes[log] = file.tell()
-        return sizes
 
-    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drop what was logged after a checkpoint: those steps are about to run again."""
-        for log, size in self.sync_logs().items():
-            if size > sizes[log]:
-                with writing(self.path):
-                    os.truncate(self._log(log), sizes[log])
+    def rewind_logs(self, sizes: Mapping[str, int], step: int) -> list[Path]:
+        """Drop what was logged after a checkpoint, whose steps run again. Returns the logs that had lost lines."""
+        cut = []
+        for log, size in self.log_sizes().items():
+            path, expected = self._log(log), max(sizes.get(log, size), 0)
+            with writing(self.path):
+                if (whole := _end_of_lines(path, min(size, expected), step)) < size:
+                    os.truncate(path, whole)
+            if whole < expected:
+                cut.append(path)
+        return cut
 
     def _log(self, log: str) -> Path:
         return self.path / f"{log}.jsonl"
+
+
+def _end_of_lines(path: Path, end: int, step: int) -> int:
+    """Where the last whole line before `end` ends, of those that are not about a later step."""
+    if not end:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+        while end := log.rfind(b"\n", 0, end) + 1:
+            start = log.rfind(b"\n", 0, end - 1) + 1
+            with suppress(ValueError, LookupError, TypeError):
+                if json.loads(log[start:end])["step"] <= step:
+                    break
+            end = start
+    return end
 
 
 def read_log(run: Path, log: str) -> list[dict[str, Any]]:

@@ -1,46 +1,39 @@
 """Opening an earlier run, to resume it or to use its adapters: which of its settings may change."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from binac_fast.config import Config, flag
+from binac_fast.config import Config, expanded, flag
 from binac_fast.errors import UserError
 from binac_fast.methods import method_class
 from binac_fast.model.loading import locate
 from binac_fast.model.runtime import choose_device
-from binac_fast.runs.checkpoint import Checkpoint, State, checkpoints
+from binac_fast.runs.checkpoint import Checkpoint, Damaged, State, checkpoints, last_whole, read_as, require_adapters
 from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.files import read_json
-from binac_fast.runs.folder import LOCK, LOGS, read_log
+from binac_fast.runs.folder import never_saved
+from binac_fast.runs.origin import CODE, STARTS, Origin, content
+from binac_fast.runs.trust import require_trust
 from binac_fast.settings import make_config
 from binac_fast.tasks import task_defaults
 
 # These say what the adapters are, so another value would make them meaningless or be ignored.
-OF_THE_ADAPTERS = {
-    *("model", "method", "lora_rank", "lora_alpha", "adapter_scope", "critic"),
-    *("init_adapter", "init_critic"),
-}
+OF_THE_ADAPTERS = {"model", "method", "lora_rank", "lora_alpha", "adapter_scope", "critic", *STARTS}
+# Never stored, and never taken from a run: they belong to one invocation, and to its user.
+OF_ONE_START = {"out", "resume", "device", "unsafe_code", "trust_run"}
 # These change neither what is learned nor what the logged numbers mean. Moved data is checked by its content.
 FREE_ON_RESUME = {
     *("steps", "token_budget", "patience", "eval_every", "eval_every_tokens"),
-    *("out", "resume", "save_every", "keep_checkpoints", "report_to"),
-    *("device", "dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
-    *("unsafe_code", "accuracy_reward"),
-    *("judge_url", "judge_timeout", "judge_retries", "judge_concurrency", "data", "eval_data"),
+    *("save_every", "keep_checkpoints", "report_to", *OF_ONE_START),
+    *("dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
+    *("judge_url", "judge_timeout", "judge_retries", "judge_concurrency", "judge_max_tokens"),
+    *("data", "eval_data", "triples_file", "accuracy_reward"),
 }
-# Not stored: they belong to one invocation, and switching the sandbox off must be asked for each time.
-OF_ONE_START = {"out", "resume", "device", "unsafe_code"}
 OF_THE_TASK = {
-    "task",
-    "data",
-    "eval_data",
-    "eval_split",
-    "column",
-    "env",
-    "reward",
-    "reward_weights",
-    "accuracy_reward",
+    *("task", "data", "eval_data", "eval_split", "column", "env"),
+    *("reward", "reward_weights", "accuracy_reward"),
 }
 
 
@@ -57,42 +50,88 @@ def fresh_config(given: Mapping[str, Any]) -> Config:
 
 
 def resumable(run: Path) -> Checkpoint | None:
-    """The last checkpoint. None for a run that ended before its first, which comes before any log line."""
-    if paths := list(checkpoints(run).values()):
-        return Checkpoint(paths[-1])
-    leftovers = {LOCK, "checkpoints", *(f"{log}.jsonl" for log in LOGS if not read_log(run, log))}
-    if any(entry.name not in leftovers for entry in run.iterdir()):
-        raise UserError(f"cannot resume: {run} holds no checkpoint")
-    return None
+    """The last checkpoint. None for a run that ended before its first."""
+    paths = list(checkpoints(run).values())
+    if not paths:
+        if not never_saved(run):
+            raise UserError(f"cannot resume: {run} holds no checkpoint")
+        return None
+    try:
+        return Checkpoint(paths[-1]).require_whole()
+    except Damaged as error:
+        way_on = f"no checkpoint is whole, but --init-adapter {run / 'adapters/actor'} can start a new run"
+        if whole := last_whole(run):
+            later = " and ".join(map(str, paths[paths.index(whole) + 1 :]))
+            way_on = f"remove {later}, and --resume continues from {whole}"
+        raise UserError(f"the last checkpoint is damaged ({error}); {way_on}") from None
 
 
-def resumed_config(state: State, given: Mapping[str, Any]) -> Config:
-    config = _overlay(state.config, given, state.config.keys() - FREE_ON_RESUME, "resume")
+def resumed_config(run: Path, state: State, given: Mapping[str, Any]) -> Config:
+    stored = _settings(state.config, run)
+    config = _overlay(stored, state.origin, given, stored.keys() - FREE_ON_RESUME, "resume")
     if config.steps < state.progress.step:
         raise UserError(f"cannot resume with --steps {config.steps}: the run is at step {state.progress.step}")
+    require_trust(config, given, state.origin.signatures, run, writing=True)
     return config
 
 
 def open_trained(path: Path, given: Mapping[str, Any]) -> tuple[Config, dict[str, Path]]:
     """The config and the adapters' folders of a run or of one of its checkpoints."""
+    try:
+        stored, origin = read_trained(path)
+        config = _config_for_use(stored, origin, given)
+        require_trust(config, given, origin.signatures, run_of(path), writing=False)
+        adapters = {name: path / "adapters" / name for name in config.learning_rates()}
+        require_adapters(adapters.values())
+    except Damaged as error:
+        whole = last_whole(run_of(path))
+        raise UserError(f"{error}; the last whole checkpoint is {whole}" if whole else str(error)) from None
+    return config, adapters
+
+
+def read_trained(path: Path) -> tuple[dict[str, Any], Origin]:
     if (path / "state.json").is_file():
-        stored = Checkpoint(path).state.config
-    elif (path / "config.json").is_file() and (path / "adapters").is_dir():
-        stored = read_json(path / "config.json")
-    else:
+        state = Checkpoint(path).state
+        return _settings(state.config, path), state.origin
+    if not ((path / "config.json").is_file() and (path / "adapters").is_dir()):
         raise UserError(f"{path} is neither a run's folder nor a checkpoint")
+    file = path / "origin.json"
+    origin = read_as(Origin, read_json(file), file) if file.exists() else Origin()
+    return _settings(read_json(path / "config.json"), path), origin
+
+
+def run_of(path: Path) -> Path:
+    """The run's folder, given that or one of its checkpoints."""
+    whole = path.resolve()
+    return whole.parents[1] if whole.parent.name == "checkpoints" and (path / "state.json").is_file() else path
+
+
+def _settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    for name, kind in {"model": str, "method": str, "task": str, "eval_split": str, "eval_size": int}.items():
+        if not isinstance(stored.get(name), kind):
+            raise UserError(f"the settings stored in {path} have no valid {name}")
+    return {name: value for name, value in stored.items() if name not in OF_ONE_START}
+
+
+def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any]) -> Config:
     outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows"}
     if given.get("task", stored["task"]) != stored["task"]:
         outdated |= OF_THE_TASK | (_task_defaults_in(stored) - OF_THE_ADAPTERS)
     if given.get("eval_data"):  # the validation split would not read it
         outdated.add("eval_split")
-    config = _overlay({k: v for k, v in stored.items() if k not in outdated}, given, OF_THE_ADAPTERS, "use")
+    if "reward" in given and _function(stored.get("accuracy_reward")) not in map(_function, given["reward"] or ()):
+        outdated.add("accuracy_reward")
+    config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")
     aside = stored["eval_size"] if stored["eval_split"] == "validation" else 0
     if config.eval_split == "validation" and config.task == stored["task"] and config.eval_size > aside:
         raise UserError(
             f"this run set {aside} problems aside for validation and trained on the rest; use the test split"
         )
-    return config, {name: path / "adapters" / name for name in config.learning_rates()}
+    return config
+
+
+def _function(reward: Any) -> str:
+    return str(reward).rpartition(":")[2]
 
 
 def _task_defaults_in(stored: Mapping[str, Any]) -> set[str]:
@@ -101,9 +140,9 @@ def _task_defaults_in(stored: Mapping[str, Any]) -> set[str]:
     return {name for table in tables for name, value in table.items() if stored.get(name) == value}
 
 
-def _overlay(stored: Mapping[str, Any], given: Mapping[str, Any], fixed: set[str], verb: str) -> Config:
+def _overlay(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any], fixed: set[str], verb: str) -> Config:
     for name, value in _portable(given, method_class(stored["method"]).Config).items():
-        if name in fixed and name in stored and value != stored[name]:
+        if name in fixed and name in stored and value != stored[name] and not _moved(name, value, origin):
             trained = "without it" if stored[name] is None else f"with {stored[name]}"
             raise UserError(f"cannot {verb} this run with {flag(name)} {value}: it was trained {trained}")
     # Until runs stored their precision, it followed from the device.
@@ -111,9 +150,19 @@ def _overlay(stored: Mapping[str, Any], given: Mapping[str, Any], fixed: set[str
     return make_config({"dtype": dtype, **stored, **given})
 
 
+def _moved(name: str, value: Any, origin: Origin) -> bool:
+    """Whether it is the stored file under another path. A model's weights are compared once they are at hand."""
+    if name == "model":
+        return origin.model is not None
+    return (
+        name in (*CODE, *STARTS) and None not in (found := content(name, value)) and found == origin.contents.get(name)
+    )
+
+
 def _portable(settings: Mapping[str, Any], kind: type[Config]) -> dict[str, Any]:
     """With the model's full name and absolute paths."""
     result = {name: _absolute(str(v)) if v and name in kind.paths() else v for name, v in settings.items()}
+    result |= {name: os.path.realpath(str(settings[name])) for name in STARTS if settings.get(name)}  # it may be gone
     if "model" in settings:
         result["model"] = locate(str(settings["model"]))
     if isinstance(settings.get("reward"), list):
@@ -130,5 +179,5 @@ def _absolute_code(name: str) -> str:
 
 
 def _absolute(name: str) -> str:
-    path = Path(name).expanduser()
-    return str(path.resolve()) if path.exists() else name
+    path = expanded(name)
+    return os.path.realpath(path) if os.access(path, os.F_OK) else name

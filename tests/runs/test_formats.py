@@ -50,7 +50,7 @@ def test_it_evaluates_to_its_stored_replies(run):
 
     logged = turns(line for line in read_log(run, "samples") if line["step"] == 2)
     for path in (run, run / "checkpoints/step-000002"):
-        assert turns(binac_fast.evaluate(path, device="cpu", quiet=True).samples) == logged != []
+        assert turns(binac_fast.evaluate(path, trust_run=True, device="cpu", quiet=True).samples) == logged != []
 
 
 def test_its_adapters_open_with_their_stored_logits(run):

@@ -152,11 +152,16 @@ def test_writes_that_fail_for_lack_of_space_lose_nothing(long_run, tmp_path):
     assert outcome(tmp_path) == expected
 
 
-def test_the_last_checkpoints_and_the_best_are_kept(tiny_model, tmp_path):
-    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=6, save_every=1, eval_every=1, keep_checkpoints=2))
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_the_last_checkpoints_are_kept_and_a_best_one_on_validation_only(tiny_model, tmp_path, capsys, split):
+    often = {"save_every": 1, "eval_every": 1, "keep_checkpoints": 2}
+    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=6, eval_split=split, **often))
     best = max(run.evaluations, key=lambda line: line["accuracy"])["step"]
     assert best < 5
-    assert list(checkpoints(tmp_path)) == [best, 5, 6]
+    chosen = best if split == "validation" else None
+    assert set(checkpoints(tmp_path)) == {chosen, 5, 6} - {None}
+    assert Checkpoint(checkpoints(tmp_path)[6]).state.progress.best_step == chosen
+    assert (f"Step {best} did best on validation" in capsys.readouterr().out) == (split == "validation")
     assert {path.suffix for path in tmp_path.glob("checkpoints/**/*.*")} == {".json", ".safetensors", ".jinja"}
 
 

@@ -170,6 +170,9 @@ def test_training_starts_from_an_adapter_with_its_rank_and_scope(tiny_model, tmp
         (["--reward", "absent.py:f"], "absent.py does not exist"),
         (["--config", "absent.toml"], "cannot read the config file absent.toml"),
         (["--max-new-tokens", "5000"], "2048 positions"),
+        (["--lora-rank", "1000000000"], "--lora-rank 1000000000 need"),
+        (["--problems", "1000000000"], "must not exceed"),
+        (["--max-prompt-tokens", "1" + "0" * 30], "--max-prompt-tokens 1000"),
         (["--revision-template", "Again"], "must hold {feedback}"),
     ],
 )

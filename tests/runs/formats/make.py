@@ -53,7 +53,7 @@ def resume(run, steps):
         return run_step(assembly, optimizers, progress)
 
     with patch.object(trainer, "run_step", noting):
-        return binac_fast.train(out=run, resume=True, steps=steps, device="cpu", quiet=True), held
+        return binac_fast.train(out=run, resume=True, steps=steps, trust_run=True, device="cpu", quiet=True), held
 
 
 @torch.no_grad()

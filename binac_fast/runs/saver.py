@@ -1,0 +1,64 @@
+"""The last finished step, kept on the host: it can be saved while the next one changes the weights, hangs or fails."""
+
+import threading
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from binac_fast.engine import Engine
+from binac_fast.runs.checkpoint import Progress, State, save_checkpoint
+from binac_fast.runs.export import export_adapter
+from binac_fast.runs.folder import RunFolder
+
+
+class Saver:
+    """`save` may be called from any thread. `state` holds what no step changes."""
+
+    def __init__(
+        self, folder: RunFolder, state: State, engine: Engine, moments: Mapping[str, Tensor], base_model: str
+    ) -> None:
+        self._folder, self._state, self._engine, self._base_model = folder, state, engine, base_model
+        self._adapters = {f"adapters/{name}": adapter for name, adapter in engine.adapters.items()}
+        self._adapters |= {f"references/{name}": adapter for name, adapter in engine.references.items()}
+        self._live = {**moments, **{name: adapter.weights for name, adapter in self._adapters.items()}}
+        self._host = {name: _on_host(tensor) for name, tensor in self._live.items()}
+        self._moments = {name: self._host[name] for name in moments}
+        self._factors = {  # the same views of the copy as the adapter has of its weights
+            place: {
+                name: self._host[place].as_strided(view.shape, view.stride(), view.storage_offset())
+                for name, view in adapter.tensors().items()
+            }
+            for place, adapter in self._adapters.items()
+        }
+        self._lock, self._unsaved = threading.Lock(), False
+
+    def keep(self, progress: Progress, method: Any) -> None:
+        """Call between steps, when the logs hold all that has happened."""
+        with self._lock:
+            self._unsaved = False  # a copy that fails half-way must never be saved
+            for name, tensor in self._live.items():
+                self._host[name].copy_(tensor)
+            logs = self._folder.log_sizes()
+            self._state = replace(self._state, progress=deepcopy(progress), method=deepcopy(method), logs=logs)
+            self._unsaved = True
+
+    def save(self) -> None:
+        with self._lock:
+            if self._unsaved:
+                self._folder.sync_logs()
+                save_checkpoint(self._folder.path, self._state, self._moments, self._write_adapters)
+                self._unsaved = False
+
+    def _write_adapters(self, root: Path) -> None:
+        scope, chat = self._engine.scope, self._engine.chat
+        for place, adapter in self._adapters.items():
+            export_adapter(root / place, adapter, scope, chat, self._base_model, self._factors[place])
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)

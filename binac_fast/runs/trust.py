@@ -1,0 +1,101 @@
+"""A run from someone else is data: what it stores may not run code, reach a server or write outside its folder.
+
+A user's own runs are told apart by signatures, made with a key that lies in the user's home and in no run.
+"""
+
+import hmac
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from binac_fast.config import Config, expanded
+from binac_fast.data.hub import HUB_ID
+from binac_fast.errors import UserError
+from binac_fast.runs.folder import ENTRIES
+from binac_fast.runs.origin import code_file, file_digest
+
+KEY_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Action:
+    setting: str
+    target: str
+    words: str  # what the run would do, with {} for the target
+    content: str | None = None  # of code inside the run's folder, which whoever wrote the folder chose
+
+    def signature(self, key: bytes) -> str:
+        return hmac.new(key, json.dumps([self.setting, self.target, self.content]).encode(), "sha256").hexdigest()
+
+
+def signatures(config: Config, run: Path) -> list[str]:
+    """Of what the user has started or allowed this run to do. None can be made where the home is read-only."""
+    actions = list(_actions(config, run, writing=True))
+    key = _key(create=True) if actions else None
+    return [action.signature(key) for action in actions] if key else []
+
+
+def require_trust(config: Config, given: Collection[str], signed: Collection[str], run: Path, *, writing: bool) -> None:
+    """`given` names the settings that come from the user, and `signed` holds the signatures that the run has."""
+    if config.trust_run:
+        return
+    key = _key(create=False)
+    refused = [
+        action.words.format(action.target)
+        for action in _actions(config, run, writing)
+        if action.setting not in given and not (key and action.signature(key) in signed)
+    ]
+    if refused:
+        raise UserError(
+            f"the run {run} would {' and '.join(dict.fromkeys(refused))}, and nothing shows that you set it up so; "
+            "if you trust it, give --trust-run"
+        )
+
+
+def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
+    """Local data and models are left out: they are only read, and a run resumes only on the content it started with."""
+    home = run.resolve()
+    for setting, name in [*(("reward", name) for name in config.reward), ("env", config.env)]:
+        if name and (file := code_file(name)):
+            content = file_digest(file) if file.is_relative_to(home) else None
+            yield Action(setting, str(file), "run the code in {}", content)
+    for setting in ("judge_url", "rollout_server"):
+        if url := getattr(config, setting):
+            yield Action(setting, url, "send your prompts and your key to {}")
+    for setting in sorted(config.paths() - {"init_adapter", "init_critic"}):
+        source = getattr(config, setting)
+        if source and HUB_ID.fullmatch(source) and not os.access(source, os.F_OK):  # its card may name any URL
+            yield Action(setting, source, "download the data set {}")
+    if writing:
+        if "wandb" in config.report_to:
+            yield Action("report_to", "wandb", "log to {} with your key")
+        for target in _links_out_of(home):
+            yield Action("link", target, "write through a link to {}")
+
+
+def _links_out_of(run: Path) -> Iterator[str]:
+    for name in sorted(ENTRIES):
+        inside = [] if name == "wandb" else (run / name).rglob("*")  # W&B makes links of its own
+        for path in (run / name, *inside):
+            if path.is_symlink() and not Path(target := os.path.realpath(path)).is_relative_to(run):
+                yield target
+
+
+def _key(*, create: bool) -> bytes | None:
+    path = Path(os.environ.get("XDG_STATE_HOME") or expanded("~/.local/state"), "binac-fast", "key")
+    if not path.is_absolute():  # the current directory may be the stranger's
+        return None
+    with suppress(OSError):
+        if create and not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file, suppress(FileExistsError):
+                file.write(secrets.token_bytes(KEY_BYTES))
+                os.link(file.name, path)  # of runs that start together, the first one's key stays
+        if len(key := path.read_bytes()) == KEY_BYTES:
+            return key
+    return None
