@@ -134,6 +134,7 @@ def solve(
     assembly = assemble(ungraded, task, World(), start.adapters)
     with closing(assembly):
         turns = sample_lines(assembly.method.solve(problem), 0, "solve", "")
+    assembly.require_judge()
     display = Display(quiet)
     display.source(start)
     display.transcript(turns)

@@ -53,6 +53,11 @@ class Assembly:
         self.engine.begin(self.config.seed, steps_done, stream, self.world.rank)
         self.assessor.begin(steps_done)
 
+    def require_judge(self) -> None:
+        """Every rank calls this after a rollout, so that all stop together if one of them has lost the judge."""
+        if outage := next(filter(None, self.world.gather(self.assessor.outage)), None):
+            raise UserError(outage)
+
     def close(self) -> None:
         self.sampler.close()
 
@@ -89,7 +94,7 @@ def assemble(
         fits = [chat.length(messages) <= limit for messages in conversations]
         fitting = [messages for messages, ok in zip(conversations, fits, strict=True) if ok]
         replies = iter(engine.sample(fitting, None, config.judge_max_tokens, 0.0))
-        return [next(replies).text if ok else None for ok in fits]
+        return [next(replies).full_text if ok else None for ok in fits]
 
     assessor = Assessor(config, task, base_model)
     for problem in task.train[:1] + task.test[:1]:
@@ -124,10 +129,10 @@ def assemble(
         micro_batch_tokens=config.micro_batch_tokens,
         decode_rows=config.decode_rows,
     )
-    if runtime.fused:
-        require_agreement(decoder, chat, config.adapter_scope)
     engine = Engine(decoder, chat, live, config.adapter_scope, budgets, server)
     engine.references.update(anchors)
+    if runtime.fused:
+        require_agreement(decoder, chat, config.adapter_scope)
     if server:
         probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)

@@ -49,6 +49,8 @@ class Display:
         self.say(f"Task {config.task}: {sizes} {use}")
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
+        if note := assembly.assessor.accuracy_note:
+            self.say(note)
 
     def source(self, start: Start) -> None:
         """Whose answers follow, since a command chooses the run itself when none is named."""

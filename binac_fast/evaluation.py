@@ -39,6 +39,7 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
         chunk = world.share(problems[len(problems) * index // chunks : len(problems) * (index + 1) // chunks])
         assembly.begin(step, stream=1 + index)
         rollout = assembly.method.evaluate([problem for problem in chunk for _ in range(n)])
+        assembly.require_judge()
         lines = sample_lines(rollout.samples, step, "eval", f"{index}.{world.rank}.")
         results += world.gather((rollout.metrics, lines, assembly.assessor.errors))
     tables, line_lists, error_counts = zip(*results, strict=True)

@@ -46,6 +46,7 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], progress: 
     assembly.begin(progress.step, stream=0)
     problems = draw(assembly.task.train, config.seed, progress.drawn, config.problems)
     rollout = assembly.method.collect(world.share(problems), step)
+    assembly.require_judge()
     counts = engine.counts + Counter(prefilled=engine.prefill.computed)
     lines = sample_lines(rollout.samples, step, "train", f"{world.rank}.")
     gathered = world.gather((rollout.metrics, assessor.metrics, lines, counts, assessor.errors))

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
-from binac_fast.model.lora import Adapter
 from binac_fast.runs.folder import read_log
 from tests.commands import TRAIN, as_flags, small
 from tests.tiny import load_base, relative_error
@@ -116,12 +115,12 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model, tmp
 def test_a_sampler_on_stale_weights_stops_the_run(tiny_model, tmp_path, monkeypatch):
     from binac_fast.rollout.decode import DecodeBatch
 
-    build, stale = DecodeBatch.__init__, {}
+    load = DecodeBatch.load
 
-    def on_stale_weights(self, decoder, cache, adapter, *rest):
-        build(self, decoder, cache, stale.setdefault(0, Adapter(decoder.spec, decoder.runtime, 4, 32)), *rest)
+    def on_stale_weights(self, seats):
+        load(self, [seat._replace(adapter=-1) for seat in seats])
 
-    monkeypatch.setattr(DecodeBatch, "__init__", on_stale_weights)
+    monkeypatch.setattr(DecodeBatch, "load", on_stale_weights)
     with pytest.raises(UserError, match=r"log-probs differ.*--kernels torch"):
         binac_fast.train(**small(tiny_model(), tmp_path, lr=0.01))
 
