@@ -15,7 +15,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   find_package(OpenMP)
 endif()
 
-nanobind_add_module(_native NOMINSIZE module.cpp forest.cpp cpu/bindings.cpp cpu/memory.cpp)
+nanobind_add_module(_native NOMINSIZE module.cpp forest.cpp cpu/bindings.cpp cpu/decoder_bindings.cpp cpu/memory.cpp)
 
 function(add_kernels name)
   add_library(${name} OBJECT cpu/kernels.cpp)

@@ -52,17 +52,12 @@ class Decoder:
         In place of one adapter, a pass that keeps all rows takes each row's from `slots.hold`, as int32 [T].
         `recompute` saves only each layer's input for the backward pass.
         """
-        stream = self.embedding[tokens]
-        if self.spec.family.gemma:
-            stream *= self._embedding_scale
         selection = self.slots.hold([adapter])[0] if isinstance(adapter, Adapter) else adapter
-        stream.requires_grad_(isinstance(adapter, Adapter) and torch.is_grad_enabled())
-        angles = {rope: self._angles(rope, positions) for rope in self._frequencies}
-        stream, x = self.backend.add_norm(stream, None, self.first_norm, None)
-        for layer, rope in zip(self.layers, self.spec.ropes, strict=True):
+        stream, x = self._embed(tokens, isinstance(adapter, Adapter) and torch.is_grad_enabled())
+        for layer, angles in zip(self.layers, self._layer_angles(positions), strict=True):
             run = partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False) if recompute else layer
             rows = keep if layer is self.layers[-1] else None
-            stream, x = run(self.backend, stream, x, angles[rope], attend, selection, store, rows)
+            stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows)
         return x
 
     def decode(
@@ -76,11 +71,8 @@ class Decoder:
         plan: Tensor,
     ) -> Tensor:
         """The fp32 logits after one more token a row, before the softcap. The last three are `decode_attention`'s."""
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.backend.decode_attention(q, store.pools[layer], table, lengths, plan, self.spec.windows[layer])
-
-        return self._logits(self(tokens, positions, attend, adapters, store=store))
+        (stream, x), angles = self._embed(tokens, False), self._layer_angles(positions)
+        return self._logits(self.backend.decode(self.layers, stream, x, angles, adapters, store, table, lengths, plan))
 
     def plain(self) -> "Decoder":
         """The same model on torch ops. The weights are shared where both back ends lay them out alike."""
@@ -91,6 +83,17 @@ class Decoder:
         twin = copy(self)
         twin.runtime, twin.backend = runtime, backend
         return twin
+
+    def _embed(self, tokens: Tensor, requires_grad: bool) -> tuple[Tensor, Tensor]:
+        """The residual stream and its norm."""
+        stream = self.embedding[tokens]
+        if self.spec.family.gemma:
+            stream *= self._embedding_scale
+        return self.backend.add_norm(stream.requires_grad_(requires_grad), None, self.first_norm, None)
+
+    def _layer_angles(self, positions: Tensor) -> list[Angles]:
+        angles = {rope: self._angles(rope, positions) for rope in self._frequencies}
+        return [angles[rope] for rope in self.spec.ropes]
 
     def _angles(self, rope: Rope, positions: Tensor) -> Angles:
         turns = positions[:, None] * self._frequencies[rope]

@@ -1,13 +1,14 @@
 """One decoder layer: four projections, and what its back end does between them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from binac_fast.model.backends import Linear, ModelBackend
-from binac_fast.model.backends.base import Angles, Pool, Selection
+from binac_fast.model.backends.base import Angles, Selection
+from binac_fast.model.backends.base import Store as Store
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """(layer, q [T, Hq, D], k [T, Hkv, D], v [T, Hkv, D]) -> [T, Hq, D]"""
@@ -19,13 +20,6 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, *shape: int) -> Tensor: ...
-
-
-class Store(NamedTuple):
-    """Where a pass writes its keys and values."""
-
-    pools: list[Pool]  # a layer each
-    slots: Tensor  # a token each
 
 
 class Layer:

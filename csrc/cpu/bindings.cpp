@@ -1,16 +1,7 @@
 // Checks arguments, allocates results and calls the kernels of the chosen instruction set.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <optional>
 
-#include "kernels.h"
-#include "tensor.h"
+#include "arguments.h"
 
 namespace {
 
@@ -44,46 +35,6 @@ void use_instruction_set(const std::string& wanted) {
   throw std::invalid_argument("this CPU has no instruction set named " + wanted);
 }
 
-// Runs a kernel on torch's number of threads, without the GIL.
-template <class Kernel, class... Arguments>
-void launch(Kernel kernel, const Arguments&... arguments) {
-  const int threads = nb::cast<int>(torch().get_num_threads());
-  nb::gil_scoped_release unlocked;
-  kernel(arguments..., threads);
-}
-
-Tensor dense(nb::handle tensor, const char* name, nb::handle dtype, const Shape& shape) {
-  return Tensor(tensor, name, dtype, shape).with_dense_rows();
-}
-
-Tensor floats(nb::handle tensor, const char* name, const Shape& shape) {
-  return dense(tensor, name, torch().float32, shape);
-}
-
-// These three take fp32 or bf16.
-Tensor numbers(nb::handle tensor, const char* name, const Shape& shape) {
-  return dense(tensor, name, float_type(tensor), shape);
-}
-
-Tensor number_rows(nb::handle tensor, const char* name) {
-  return Tensor(tensor, name, float_type(tensor)).with_even_rows();
-}
-
-Tensor operand(nb::handle tensor, const char* name, const Shape& shape) {
-  return Tensor(tensor, name, float_type(tensor), shape).with_dense_lines();
-}
-
-float checked_softcap(std::optional<float> softcap) {
-  require(!softcap || (std::isnormal(*softcap) && *softcap > 0), "softcap must be positive and finite");
-  return softcap.value_or(0);
-}
-
-struct PackedWeight {
-  const Kernels* kernels;  // the layout is theirs
-  Packed layout;
-  nb::object storage;
-};
-
 bool exact_in_bf16(Matrix weight) {
   if (weight.col_stride != 1) weight = weight.transposed();
   uint32_t seen = 0;
@@ -114,13 +65,6 @@ nb::handle checked_type(nb::handle dtype) {
   return dtype;
 }
 
-struct PackedLora {
-  PackedWeight down;
-  bool bf16;
-  std::vector<Packed> ups;
-  std::vector<nb::object> storages;
-};
-
 PackedLora pack_lora(nb::handle a, nb::handle b, const Shape& splits, double scale, nb::handle dtype) {
   require(!splits.empty(), "splits must not be empty");
   const Tensor up(b, "b", torch().float32, {kAny, kAny});
@@ -142,24 +86,6 @@ PackedLora pack_lora(nb::handle a, nb::handle b, const Shape& splits, double sca
   return lora;
 }
 
-Lora checked_lora(const PackedLora* lora, const PackedWeight& weight, bool bf16) {
-  require(lora, "lora must not hold None");
-  require(lora->down.layout.depth == weight.layout.depth && lora->ups.back().cols == weight.layout.cols,
-          "lora must have the weight's input and output sizes");
-  require(lora->down.kernels == weight.kernels, "lora and the weight must be packed for one instruction set");
-  require(lora->bf16 || !bf16, "lora must be packed in bfloat16, since x is");
-  return {lora->down.layout, lora->ups.data(), int64_t(lora->ups.size())};
-}
-
-std::optional<Tensor> checked_choices(nb::handle choices_in, int64_t rows, int64_t loras) {
-  if (choices_in.is_none()) return require(loras <= 1, "several adapters need choices"), std::nullopt;
-  const Tensor choices = dense(choices_in, "choices", torch().int32, {rows});
-  const int32_t* first = choices.data<int32_t>();
-  require(std::all_of(first, first + rows, [=](int32_t choice) { return choice >= -1 && choice < loras; }),
-          "choices must be -1 or the index of an adapter");
-  return choices;
-}
-
 // The output, and the low-rank product if it is kept.
 nb::tuple linear(nb::handle x_in, const PackedWeight& weight, nb::handle bias_in,
                  const std::vector<const PackedLora*>& packed, nb::handle choices_in, nb::handle dtype, bool keep_low) {
@@ -175,7 +101,7 @@ nb::tuple linear(nb::handle x_in, const PackedWeight& weight, nb::handle bias_in
   const Tensor out = Tensor::empty({x.shape[0], layout.cols}, dtype.is_none() ? x.dtype : checked_type(dtype));
   launch(weight.kernels->linear,
          Linear{x.matrix(), layout, bias ? bias->data() : nullptr, loras.data(), int64_t(loras.size()),
-                choices ? choices->data<int32_t>() : nullptr, out.matrix(), low ? low->matrix() : Matrix{}});
+                data_or_null(choices), out.matrix(), low ? low->matrix() : Matrix{}});
   return nb::make_tuple(out.object, low ? low->object : nb::none());
 }
 
@@ -207,18 +133,6 @@ nb::object matmul(nb::handle a_in, nb::handle b_in, nb::handle out_in, bool accu
   return out.object;
 }
 
-void check_slots(const Attention& in) {
-  for (int64_t row = 0; row < in.q.tokens; ++row) {
-    require(in.lengths[row] >= 0 && in.lengths[row] <= in.table.cols,
-            "lengths must lie between 0 and the table's width");
-    const int32_t* slots = in.table.at(row, 0);
-    int32_t lowest = 0, highest = -1;
-    for (int64_t p = in.first_seen(row); p < in.lengths[row]; ++p)
-      lowest = std::min(lowest, slots[p]), highest = std::max(highest, slots[p]);
-    require(lowest >= 0 && highest < in.k.tokens, "table names a slot outside the cache");
-  }
-}
-
 nb::object decode_attention(nb::handle q_in, nb::handle k_in, nb::handle v_in, nb::handle table_in,
                             nb::handle lengths_in, float scale, std::optional<float> softcap,
                             std::optional<int64_t> window) {
@@ -227,18 +141,17 @@ nb::object decode_attention(nb::handle q_in, nb::handle k_in, nb::handle v_in, n
   const Tensor table = dense(table_in, "table", torch().int32, {q.shape[0], kAny});
   const Tensor lengths = dense(lengths_in, "lengths", torch().int32, {q.shape[0]});
   require(k.shape[1] > 0 && q.shape[1] % k.shape[1] == 0, "query heads must be a multiple of the cache's heads");
-  require(!window || *window > 0, "window must be positive");
   const Tensor out = Tensor::empty(q.shape, q.dtype);
   const Attention in{q.heads(),
                      k.heads(),
                      v.heads(),
                      table.strided<int32_t>(),
                      lengths.data<int32_t>(),
-                     window.value_or(INT64_MAX),
+                     checked_window(window),
                      scale,
                      checked_softcap(softcap),
                      out.pointer()};
-  check_slots(in);
+  check_slots(in.table, in.lengths, in.window, in.k.tokens);
   launch(active->decode_attention, in);
   return out.object;
 }
@@ -293,7 +206,6 @@ struct TreeArguments {
         path_ends(table_of(layout, "path_ends", path_addresses.shape)),
         tiles(table_of(layout, "query_tiles", {kAny, 2})) {
     require(k.shape[1] > 0 && q.shape[1] % k.shape[1] == 0, "query heads must be a multiple of k's heads");
-    require(!window || *window > 0, "window must be positive");
     in = {q.heads(),
           k.heads(),
           v.heads(),
@@ -305,7 +217,7 @@ struct TreeArguments {
           path_addresses.data<int32_t>(),
           path_ends.data<int32_t>(),
           tiles.strided<int32_t>(),
-          int32_t(std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX)),
+          int32_t(std::min<int64_t>(checked_window(window), INT32_MAX)),
           scale,
           checked_softcap(softcap)};
     check_tiles(in);
@@ -402,14 +314,30 @@ nb::object rms_norm_backward(nb::handle grad_in, nb::handle x_in, nb::handle wei
   const Tensor x = number_rows(x_in, "x"), weight = numbers(weight_in, "weight", {x.shape.back()});
   const Tensor grad = Tensor(grad_in, "grad", x.dtype, x.shape).with_even_rows();
   const Tensor out = Tensor::empty(x.shape, x.dtype);
-  launch(active->rms_norm_backward, Norm{x.rows(), weight.pointer(), eps, offset}, grad.rows(), out.pointer());
+  launch(active->rms_norm_backward, Norm{x.rows(), weight.pointer(), eps, offset},
+         NormGradients{grad.rows(), {}, out.pointer(), {}});
   return out.object;
 }
 
-Activation activation(const std::string& kind) {
-  if (kind == "silu") return Activation::silu;
-  if (kind == "gelu_tanh") return Activation::gelu_tanh;
-  throw std::invalid_argument("kind must be silu or gelu_tanh, not " + kind);
+nb::tuple add_norm(nb::handle stream_in, nb::handle update_in, nb::handle weight_in, float eps, float offset) {
+  const Tensor stream = floats(stream_in, "stream", {kAny, kAny}), update = numbers(update_in, "update", stream.shape);
+  const Tensor weight = numbers(weight_in, "weight", {stream.shape[1]});
+  const Tensor sum = Tensor::empty(stream.shape), out = Tensor::empty(stream.shape, update.dtype);
+  launch(active->add_norm, Norm{stream.matrix(), weight.pointer(), eps, offset}, update.matrix(), sum.pointer(),
+         out.pointer());
+  return nb::make_tuple(sum.object, out.object);
+}
+
+nb::tuple add_norm_backward(nb::handle grad_sum_in, nb::handle grad_in, nb::handle sum_in, nb::handle weight_in,
+                            float eps, float offset) {
+  const Tensor sum = floats(sum_in, "total", {kAny, kAny}), weight = numbers(weight_in, "weight", {sum.shape[1]});
+  const Tensor grad_sum = floats(grad_sum_in, "grad_total", sum.shape), grad = numbers(grad_in, "grad", sum.shape);
+  const Tensor d_stream = Tensor::empty(sum.shape);
+  const Tensor d_update = grad.bf16() ? Tensor::empty(sum.shape, grad.dtype) : d_stream;
+  const Pointer copy = grad.bf16() ? d_update.pointer() : Pointer{};
+  launch(active->rms_norm_backward, Norm{sum.matrix(), weight.pointer(), eps, offset},
+         NormGradients{grad.matrix(), grad_sum.matrix(), d_stream.pointer(), copy});
+  return nb::make_tuple(d_stream.object, d_update.object);
 }
 
 Shape gated_shape(Shape shape) {
@@ -462,6 +390,8 @@ void bind_cpu(nb::module_& module) {
   module.def("rotary", &rotary);
   module.def("rms_norm", &rms_norm);
   module.def("rms_norm_backward", &rms_norm_backward);
+  module.def("add_norm", &add_norm);
+  module.def("add_norm_backward", &add_norm_backward);
   module.def("gated", &gated);
   module.def("gated_backward", &gated_backward);
 }

@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "decoder.h"
 #include "gemm.h"
 #include "pointwise.h"
 #include "sample.h"
@@ -22,7 +23,9 @@ const Kernels KERNELS = {
     absorb,
     rotary,
     rms_norm,
+    add_norm,
     rms_norm_backward,
     gated,
     gated_backward,
+    decode_layers,
 };

@@ -119,7 +119,48 @@ struct Norm {
   float eps, offset;
 };
 
+// out = the gradient of x through the norm, plus `direct`. `copy` gets the same. Those two may have null data.
+struct NormGradients {
+  Matrix upstream, direct;
+  Pointer out, copy;
+};
+
 enum class Activation { silu, gelu_tanh };
+enum Projection { kQkv, kOut, kGateUp, kDown, kProjections };
+
+// The weights of the norm after a residual sum, and of the one that the update may get before it.
+struct SumNorms {
+  Pointer sum, update;
+};
+
+// What is constant of a decoder's layer. It ends with the norm that the next one begins with.
+struct Layer {
+  Packed weights[kProjections];
+  const float* biases[kProjections];
+  Pointer q_norm, k_norm;  // may be null
+  SumNorms attention_norms, mlp_norms;
+  int64_t heads, window;
+  Activation activation;
+  float eps, offset, scale, softcap;
+};
+
+struct LayerPass {
+  const Layer* layer;
+  const Lora* loras[kProjections];
+  Floats cos, sin;
+  Heads k, v;  // the pools
+};
+
+// `stream` and its norm `x` are contiguous, and are overwritten by each layer.
+struct Decode {
+  const LayerPass* passes;
+  int64_t layers;
+  Matrix stream, x;
+  int64_t lora_count;
+  const int32_t *choices, *slots;
+  Table table;
+  const int32_t* lengths;
+};
 
 // Rows are dense, except that the operands of `pack`, `linear` and `matmul` may have dense columns instead. The last
 // argument is the thread count.
@@ -136,9 +177,11 @@ struct Kernels {
   void (*absorb)(const Absorb&, int);
   void (*rotary)(Heads x, Floats cos, Floats sin, Pointer out, int);
   void (*rms_norm)(const Norm&, Pointer out, int);
-  void (*rms_norm_backward)(const Norm&, Matrix grad, Pointer out, int);
+  void (*add_norm)(const Norm&, Matrix update, Pointer sum, Pointer out, int);
+  void (*rms_norm_backward)(const Norm&, const NormGradients&, int);
   void (*gated)(Matrix gate_up, Activation, Pointer out, int);
   void (*gated_backward)(Matrix gate_up, Matrix grad, Activation, Pointer out, int);
+  void (*decode_layers)(const Decode&, int);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;

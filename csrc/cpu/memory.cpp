@@ -7,9 +7,6 @@
 #endif
 
 float* scratch(int64_t floats) {
-  struct alignas(64) Line {
-    float values[16];
-  };
   thread_local std::vector<Line> lines;
   const size_t needed = floats / 16 + 1;
   if (lines.size() < needed) lines.resize(needed);

@@ -2,6 +2,10 @@
 
 #include <cstdint>
 
+struct alignas(64) Line {
+  float values[16];
+};
+
 // The calling thread's working memory, aligned to a cache line and valid until its next call.
 float* scratch(int64_t floats);
 

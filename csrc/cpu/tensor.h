@@ -92,6 +92,13 @@ class Tensor {
     return strides[0] == 1 ? std::move(*this) : std::move(*this).with_dense_rows();
   }
 
+  // A contiguous copy, for a kernel to overwrite.
+  Tensor copy() const {
+    const Tensor result = empty(shape, dtype);
+    result.object.attr("copy_")(object.attr("detach")());
+    return result;
+  }
+
   bool bf16() const { return dtype.is(torch().bfloat16); }
   int64_t size() const { return product(shape.size()); }
 

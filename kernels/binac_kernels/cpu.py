@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import binac_kernels._native as native
+from binac_kernels._native import PackedLayer as PackedLayer
 from binac_kernels._native import PackedLora as PackedLora
 from binac_kernels._native import PackedWeight as PackedWeight
 
@@ -118,6 +119,18 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offse
     return native.rms_norm_backward(grad, x, weight, eps, offset)
 
 
+def add_norm(stream: Tensor, update: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    """The fp32 `stream` [T, H] plus `update`, and that total's `rms_norm` in the dtype of `update`."""
+    return native.add_norm(stream, update, weight, eps, offset)
+
+
+def add_norm_backward(
+    grad_total: Tensor, grad: Tensor, total: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    """From the gradients of `add_norm`'s two results, those of `stream` and `update`. In fp32 they are one tensor."""
+    return native.add_norm_backward(grad_total, grad, total, weight, eps, offset)
+
+
 def gated(gate_up: Tensor, kind: str) -> Tensor:
     """activation(gate) · up for gate_up [..., 2·I] → [..., I]. `kind` is `silu` or `gelu_tanh`."""
     return native.gated(gate_up, kind)
@@ -126,3 +139,48 @@ def gated(gate_up: Tensor, kind: str) -> Tensor:
 def gated_backward(grad: Tensor, gate_up: Tensor, kind: str) -> Tensor:
     """The gradient of `gated` with respect to gate_up."""
     return native.gated_backward(grad, gate_up, kind)
+
+
+def pack_layer(
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Tensor | None],
+    qk_norms: tuple[Tensor, Tensor] | None,
+    attention_norms: tuple[Tensor, Tensor | None],
+    mlp_norms: tuple[Tensor, Tensor | None],
+    *,
+    heads: int,
+    kv_heads: int,
+    kind: str,
+    eps: float,
+    offset: float,
+    scale: float,
+    softcap: float | None = None,
+    window: int | None = None,
+) -> PackedLayer:
+    """A layer for `decode_layers`, from its four projections: QKV, output, gate and up, down. Nothing is copied.
+
+    `attention_norms` and `mlp_norms` are the weights of the norm that follows that block's residual sum, and of the one
+    that its update may get first. So a layer ends with the norm that the next begins with.
+    """
+    norms = *(qk_norms or (None, None)), *attention_norms, *mlp_norms
+    return native.pack_layer(weights, tuple(biases), norms, heads, kv_heads, kind, eps, offset, scale, softcap, window)
+
+
+def decode_layers(
+    layers: Sequence[PackedLayer],
+    loras: Sequence[Sequence[Sequence[PackedLora]]],
+    choices: Tensor,
+    stream: Tensor,
+    x: Tensor,
+    angles: Sequence[tuple[Tensor, Tensor]],
+    pools: Sequence[tuple[Tensor, Tensor]],
+    slots: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    """One token a row through all layers, from the fp32 residual `stream` [B, H] and its norm `x` to the last norm.
+
+    Each layer has its projections' lists of adapters, (cos, sin), and (k_cache, v_cache) in x's dtype, to which row b
+    writes at the int32 slots[b]. `choices` is as in `linear`, and `table` and `lengths` are as in `decode_attention`.
+    """
+    return native.decode_layers(layers, loras, choices, stream, x, angles, pools, slots, table, lengths)

@@ -287,6 +287,22 @@ def test_rms_norm_and_its_gradient(layout, shape, offset, dtype):
     assert_close(cpu.rms_norm_backward(layout(grad), layout(x), layout(weight), 1e-5, offset), exact.grad, dtype=dtype)
 
 
+@pytest.mark.parametrize("layout", [fenced, padded, spaced])
+@pytest.mark.parametrize("shape", [(1, 3), (0, 8), (67, 577)])
+def test_add_norm_and_its_gradient(layout, shape, dtype):
+    stream, grad_total = torch.randn(2, *shape)
+    (update, grad), weight = randn(2, *shape, dtype=dtype), randn(shape[1], dtype=dtype)
+    exact = (stream.double() + update).requires_grad_()
+    expected = F.rms_norm(exact, shape[1:], 1 + weight.double(), 1e-5)
+    expected.backward(grad.double())
+    total, normed = cpu.add_norm(*map(layout, (stream, update, weight)), 1e-5, 1.0)
+    assert_close(total, exact)
+    assert_close(normed, expected, dtype=dtype)
+    grad_stream, grad_update = cpu.add_norm_backward(*map(layout, (grad_total, grad, total, weight)), 1e-5, 1.0)
+    assert_close(grad_stream, exact.grad + grad_total)
+    assert torch.equal(grad_update, grad_stream.to(dtype))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(0, 4), (67, 2 * 111), (2, 3, 10)])
 @pytest.mark.parametrize("kind", ACTIVATIONS)

@@ -26,6 +26,24 @@ def attend(**changes):
     return cpu.decode_attention(**caches | arguments | changes)
 
 
+def layer(shapes=((16, 3), (3, 8), (10, 3), (3, 5)), **changes):
+    weights, norms = [cpu.pack_weight(ones(shape)) for shape in shapes], (ones(3), None)
+    arguments = {"biases": [None] * 4, "qk_norms": None, "attention_norms": norms, "mlp_norms": norms}
+    options = {"heads": 2, "kv_heads": 1, "kind": "silu", "eps": 1e-6, "offset": 0.0, "scale": 1.0}
+    return cpu.pack_layer(weights, **arguments | options | changes)
+
+
+def decode(**changes):
+    layers = {
+        "layers": [layer()],
+        "loras": [[[]] * 4],
+        "angles": [(ones(1, 2),) * 2],
+        "pools": [tuple(ones(2, 5, 1, 4))],
+    }
+    rows = {"choices": ints([-1]), "stream": ones(1, 3), "x": ones(1, 3), "slots": ints([4]), "lengths": ints([2])}
+    return cpu.decode_layers(**layers | rows | {"table": ints([[0, 4]])} | changes)
+
+
 def square_in_place():
     x = ones(3, 3)
     cpu.matmul(x, x, x)
@@ -89,6 +107,24 @@ CASES = [
     ("x must have a dimension", lambda: cpu.rms_norm(ones(()), ones(1), 1e-6, 0)),
     ("weight must have shape [3]", lambda: cpu.rms_norm(ones(2, 3), ones(2), 1e-6, 0)),
     ("grad must have shape [2, 3]", lambda: cpu.rms_norm_backward(ones(1, 3), ones(2, 3), ones(3), 1e-6, 0)),
+    ("stream must be torch.float32", lambda: cpu.add_norm(ones(2, 3).bfloat16(), ones(2, 3), ones(3), 1e-6, 0)),
+    ("update must have shape [2, 3]", lambda: cpu.add_norm(ones(2, 3), ones(1, 3), ones(3), 1e-6, 0)),
+    ("the sizes of one layer", lambda: layer(((16, 3), (3, 8), (10, 3), (3, 4)))),
+    ("the sizes of one layer", lambda: layer(kv_heads=2)),
+    ("heads must be a multiple", lambda: layer(kv_heads=0)),
+    ("a norm must have shape [4], not [3]", lambda: layer(qk_norms=(ones(4), ones(3)))),
+    ("each residual sum needs a norm", lambda: layer(mlp_norms=(None, None))),
+    ("bias must have shape [10]", lambda: layer(biases=[None, None, ones(5), None])),
+    ("layers must hold a layer", lambda: decode(layers=[])),
+    ("an entry for each layer", lambda: decode(pools=[])),
+    ("slots names a slot outside", lambda: decode(slots=ints([5]))),
+    ("table names a slot outside", lambda: decode(table=ints([[5, 4]]))),
+    ("choices must be -1 or the index", lambda: decode(choices=ints([0]))),
+    ("the same number of loras", lambda: decode(loras=[[[], [lora()], [], []]])),
+    ("input and output sizes", lambda: decode(loras=[[[lora()]] * 4])),
+    ("angles must have shape [1, 2]", lambda: decode(angles=[(ones(1, 2), ones(1, 1))])),
+    ("a pool must be torch.bfloat16", lambda: decode(x=ones(1, 3).bfloat16())),
+    ("a pool's last dimension", lambda: decode(pools=[tuple(ones(2, 5, 1, 8)[..., ::2])])),
     ("even width", lambda: cpu.gated(ones(2, 3), "silu")),
     ("silu or gelu_tanh, not relu", lambda: cpu.gated(ones(2, 4), "relu")),
     ("grad must have shape [2, 2]", lambda: cpu.gated_backward(ones(2, 4), ones(2, 4), "silu")),

@@ -26,6 +26,13 @@ def test_random_forests(seed):
     case.check("auto", **options)
 
 
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([1, 23, 64, 16, 71, 136])))
+def test_bf16(seed, size):
+    case, options = TreeCase.draw(300 + seed, 70, size=size, dtype=torch.bfloat16)
+    case.check("auto", **options)
+    torch.testing.assert_close(case.run(**options)[0].double(), case.expected(**options)[0], rtol=2**-8, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("size", "heads", "options"),
     [

@@ -1,8 +1,8 @@
 """What a decoder needs of its kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -16,6 +16,13 @@ Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each fp32 [T, D/2]
 Selection = int | Tensor | None  # the adapter slot of all rows, int32 [T] with each row's slot or -1, or no adapter
 
 
+class Store(NamedTuple):
+    """Where a pass writes its keys and values."""
+
+    pools: list[Pool]  # a layer each
+    slots: Tensor  # a token each
+
+
 class Linear(Protocol):
     """A frozen packed projection, with slots for adapters' working copies."""
 
@@ -24,6 +31,19 @@ class Linear(Protocol):
 
     def load(self, slot: int, lora: Lora) -> None:
         """A backward pass through this slot then adds to the gradients of `lora`."""
+
+
+class DecoderLayer(Protocol):
+    """What a back end sees of a `Layer`, if it runs whole layers."""
+
+    index: int
+    linears: dict[str, Any]
+    qk_norms: tuple[Tensor, Tensor] | None
+    attention_norms: tuple[Tensor, Tensor | None]
+    mlp_norms: tuple[Tensor, Tensor | None]
+
+    @property
+    def __call__(self) -> Callable[..., tuple[Tensor, Tensor]]: ...
 
 
 class ModelBackend(ABC):
@@ -78,6 +98,27 @@ class ModelBackend(ABC):
     def decode_attention(
         self, q: Tensor, pool: Pool, table: Tensor, lengths: Tensor, plan: Tensor, window: int | None
     ) -> Tensor: ...
+
+    def decode(
+        self,
+        layers: Sequence[DecoderLayer],
+        stream: Tensor,
+        x: Tensor,
+        angles: Sequence[Angles],
+        adapters: Tensor,
+        store: Store,
+        table: Tensor,
+        lengths: Tensor,
+        plan: Tensor,
+    ) -> Tensor:
+        """One token a row through all layers, from the residual stream and its norm to the final hidden states."""
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return self.decode_attention(q, store.pools[layer], table, lengths, plan, self.spec.windows[layer])
+
+        for layer, own in zip(layers, angles, strict=True):
+            stream, x = layer(self, stream, x, own, attend, adapters, store, None)
+        return x
 
     @abstractmethod
     def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:

@@ -1,60 +1,82 @@
-"""The C++ kernels, on prepacked weights."""
+"""The C++ kernels, on prepacked weights. The residual stream is fp32, whatever the other activations are."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from binac_fast.model.backends.base import Angles, ModelBackend, Pool, Selection
-from binac_fast.model.families import Activation
+from binac_fast.model.backends.base import Angles, DecoderLayer, ModelBackend, Pool, Selection, Store
+from binac_fast.model.families import Activation, ModelSpec
 from binac_fast.model.lora import Lora
-from binac_kernels import cpu, rotary
+from binac_fast.model.runtime import Runtime
+from binac_kernels import cpu
+
+PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
+
+
+class _Slot:
+    """A LoRA's working copies."""
+
+    def __init__(self, lora: Lora, dtype: torch.dtype) -> None:
+        self.lora, self.dtype = lora, dtype
+        self.packed = cpu.pack_lora(lora.a, lora.b, lora.splits, lora.scale, dtype)
+
+    @cached_property
+    def packed_back(self) -> cpu.PackedLora:
+        """The transpose, which is a LoRA too: B's parts project down side by side, and A projects up."""
+        lora = self.lora
+        down = torch.block_diag(*(lora.b[rows].T for rows, _ in lora.parts)).mul_(lora.scale)
+        return cpu.pack_lora(down, lora.a.T, (lora.a.shape[1],), 1.0, self.dtype)
 
 
 class NativeLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.bias = None if bias is None else bias.float()
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.bias, self.dtype = None if bias is None else bias.float(), dtype
         # A bf16 checkpoint stays bf16 when packed, so both directions together take one fp32 copy's memory.
-        weight = weight if weight.dtype == torch.bfloat16 else weight.float()
+        weight = weight if weight.dtype == torch.bfloat16 else weight.to(dtype)
         self.packed, self.packed_back = cpu.pack_weight(weight), cpu.pack_weight(weight.T)
         self.reserve(0, 0)
 
     def reserve(self, rank: int, slots: int) -> None:
-        self.loras: dict[int, Lora] = {}
-        self.packed_loras: dict[int, cpu.PackedLora] = {}  # slots fill in order
+        self.slots: list[_Slot] = []  # they fill in order
+        self.packed_loras: list[cpu.PackedLora] = []
 
     def load(self, slot: int, lora: Lora) -> None:
-        self.loras[slot], self.packed_loras[slot] = lora, cpu.pack_lora(lora.a, lora.b, lora.splits, lora.scale)
+        self.slots[slot : slot + 1] = [_Slot(lora, self.dtype)]
+        self.packed_loras = [held.packed for held in self.slots]
 
     def forward(self, x: Tensor, selection: Selection) -> Tensor:
         if isinstance(selection, Tensor):
-            return cpu.linear(
-                x, self.packed, self.bias, [self.packed_loras[n] for n in range(len(self.loras))], selection
-            )
+            return cpu.linear(x, self.packed, self.bias, self.packed_loras, selection)
         return cpu.linear(x, self.packed, self.bias, None if selection is None else self.packed_loras[selection])
 
-    def backward(self, grad: Tensor, x: Tensor, lora: Lora) -> Tensor:
-        """Add to the LoRA's fp32 gradients, and return the gradient of x."""
-        low = cpu.matmul(x, lora.a.T)  # [T, P·r]
-        grad_low = torch.cat([cpu.matmul(grad[:, rows], lora.b[rows]) for rows, _ in lora.parts], dim=1) * lora.scale
+    def backward(self, grad: Tensor, x: Tensor, low: Tensor, slot: _Slot) -> Tensor:
+        """Add to the LoRA's fp32 gradients, and return the gradient of x. `low` is x @ A.T."""
+        lora = slot.lora
+        grad_x, grad_low = cpu.linear_and_low(grad, self.packed_back, None, slot.packed_back)
         for rows, ranks in lora.parts:
             lora.grad_b[rows].add_(cpu.matmul(low[:, ranks].T, grad[:, rows]).T, alpha=lora.scale)
-        lora.grad_a.add_(cpu.matmul(grad_low.T, x))
-        return cpu.matmul(grad_low, lora.a, out=cpu.linear(grad, self.packed_back), accumulate=True)
+        cpu.matmul(grad_low.T, x, out=lora.grad_a, accumulate=True)
+        return grad_x
 
 
 class NativeBackend(ModelBackend):
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self._packed_layers: dict[DecoderLayer, cpu.PackedLayer] = {}
+
     @property
     def saved_width(self) -> int:
         spec = self.spec
         q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        return (6 if spec.family.output_norms else 4) * spec.hidden + 3 * q + 4 * kv + 3 * spec.intermediate
+        streams = 2 * 4 // self.runtime.dtype.itemsize
+        return (streams + (4 if spec.family.output_norms else 2)) * spec.hidden + 3 * q + 4 * kv + 3 * spec.intermediate
 
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> NativeLinear:
-        return NativeLinear(weight, bias)
+        return NativeLinear(weight, bias, self.runtime.dtype)
 
     def project(self, linear: NativeLinear, x: Tensor, selection: Selection) -> Tensor:
         return _Project.apply(x, linear, selection) if x.requires_grad else linear.forward(x, selection)
@@ -62,9 +84,12 @@ class NativeBackend(ModelBackend):
     def add_norm(
         self, stream: Tensor, update: Tensor | None, weight: Tensor, update_weight: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if update is not None:
-            stream = stream + (update if update_weight is None else self._norm(update, update_weight))
-        return stream, self._norm(stream, weight)
+        if update is None:
+            return stream.float(), self._norm(stream, weight)
+        if update_weight is not None:
+            update = self._norm(update, update_weight)
+        op = _AddNorm.apply if update.requires_grad else cpu.add_norm
+        return op(stream.float(), update, weight, self.spec.norm_eps, self.norm_offset)
 
     def qkv(
         self,
@@ -77,7 +102,7 @@ class NativeBackend(ModelBackend):
         q, k, v = projected.unflatten(1, (-1, spec.head_size)).split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         if weights is not None:
             q, k = self._norm(q, weights[0]), self._norm(k, weights[1])
-        turn = rotary if projected.requires_grad else cpu.rotary
+        turn = _Rotary.apply if projected.requires_grad else cpu.rotary
         q, k = turn(q, *angles), turn(k, *angles)
         if store is not None:
             store[0][store[2]], store[1][store[2]] = k, v
@@ -88,8 +113,10 @@ class NativeBackend(ModelBackend):
 
     def pool(self, slots: int) -> Pool:
         # numpy's zeros take memory only once they are written to.
-        shape = slots, self.spec.kv_heads, self.spec.head_size
-        return torch.from_numpy(np.zeros(shape, np.float32)), torch.from_numpy(np.zeros(shape, np.float32))
+        dtype, spec = self.runtime.dtype, self.spec
+        shape = 2, slots, spec.kv_heads, spec.head_size
+        keys, values = torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
+        return keys, values
 
     def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
         return table.new_empty(0)
@@ -100,8 +127,26 @@ class NativeBackend(ModelBackend):
         scale, softcap = self.spec.attention_scale, self.spec.attention_softcap
         return cpu.decode_attention(q, *pool, table, lengths, scale=scale, softcap=softcap, window=window)
 
+    def decode(
+        self,
+        layers: Sequence[DecoderLayer],
+        stream: Tensor,
+        x: Tensor,
+        angles: Sequence[Angles],
+        adapters: Tensor,
+        store: Store,
+        table: Tensor,
+        lengths: Tensor,
+        plan: Tensor,
+    ) -> Tensor:
+        packed = [self._packed_layers.get(layer) or self._pack(layer) for layer in layers]
+        loras = [[layer.linears[name].packed_loras for name in PROJECTIONS] for layer in layers]
+        return cpu.decode_layers(
+            packed, loras, adapters, stream, x, angles, store.pools, store.slots.int(), table, lengths
+        )
+
     def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        return partial(cpu.linear, packed=cpu.pack_weight(weight))
+        return partial(cpu.linear, packed=cpu.pack_weight(weight), dtype=torch.float32)
 
     def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
         return cpu.sample(logits, uniform, temperatures, self.spec.logit_softcap)
@@ -109,17 +154,52 @@ class NativeBackend(ModelBackend):
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, self.spec.norm_eps, self.norm_offset)
 
+    def _pack(self, layer: DecoderLayer) -> cpu.PackedLayer:
+        spec, linears = self.spec, [layer.linears[name] for name in PROJECTIONS]
+        self._packed_layers[layer] = cpu.pack_layer(
+            [linear.packed for linear in linears], [linear.bias for linear in linears],
+            layer.qk_norms, layer.attention_norms, layer.mlp_norms,
+            heads=spec.heads, kv_heads=spec.kv_heads, kind=spec.activation, eps=spec.norm_eps, offset=self.norm_offset,
+            scale=spec.attention_scale, softcap=spec.attention_softcap, window=spec.windows[layer.index],
+        )  # fmt: skip
+        return self._packed_layers[layer]
+
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, linear: NativeLinear, slot: int) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.linear, ctx.lora = linear, linear.loras[slot]
-        return linear.forward(x, slot)
+        ctx.linear, ctx.slot = linear, linear.slots[slot]
+        y, low = cpu.linear_and_low(x, linear.packed, linear.bias, ctx.slot.packed)
+        ctx.save_for_backward(x, low)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.linear.backward(grad, *ctx.saved_tensors, ctx.lora), None, None
+        return ctx.linear.backward(grad, *ctx.saved_tensors, ctx.slot), None, None
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, update: Tensor, *constants: Any) -> tuple[Tensor, Tensor]:
+        total, x = cpu.add_norm(stream, update, *constants)
+        ctx.save_for_backward(total)
+        ctx.constants = constants
+        return total, x
+
+    @staticmethod
+    def backward(ctx: Any, grad_total: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *cpu.add_norm_backward(grad_total, grad, *ctx.saved_tensors, *ctx.constants), None, None, None
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.cos, ctx.sin = cos, sin
+        return cpu.rotary(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return cpu.rotary(grad, ctx.cos, -ctx.sin), None, None
 
 
 class _Norm(torch.autograd.Function):
