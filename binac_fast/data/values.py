@@ -72,28 +72,3 @@ def structured(value: Any) -> Any:
         if repr(literal) == value:  # NumPy's ['a' 'b'] is a literal too, of ['ab']
             return literal
     return value
-
-
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
-
-
-def as_prompt(value: Any) -> str | list[dict[str, str]]:
-    if not (isinstance(value, list) or (isinstance(value, str) and _MESSAGES.match(value))):
-        return as_text(value, "prompt")
-    messages = [_message(structured(item)) for item in as_list(value, "prompt")]
-    if not messages or messages[-1]["role"] != "user":
-        raise RowError("the prompt's messages must end in a user turn; a reply after it would give the answer away")
-    return messages
-
-
-def _message(item: Any) -> dict[str, str]:
-    if not isinstance(item, dict) or item.get("role") not in ("system", "user", "assistant") or item.get("tool_calls"):
-        raise RowError(f"a message needs a role (system, user or assistant) and a content, not {item!r:.60}")
-    content = item.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
-            raise RowError("a message's content must be text only")
-        content = "".join(part["text"] for part in content)
-    if item["role"] == "system" and content == "":  # the usual way to switch off a template's own system turn
-        return {"role": "system", "content": ""}
-    return {"role": item["role"], "content": as_text(content, f"{item['role']} message")}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import Context, Decimal
 from typing import Any
 
-from binac_fast.rewards.columns import Texts, last_text, rows
+from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.cues import UNSPACED
 from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
 from binac_fast.rewards.math_colons import same_colons
@@ -72,7 +72,7 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
     colons = [same_colons(gold.rpartition("=")[2], text.rpartition("=")[2]) for text in found]
     if False in colons or all(colons):
         return Score(all(colons))
-    value, question = _number(gold), last_text(prompt or "")
+    value, question = _number(gold), question_of(prompt or "")
     numeric = value is not None or _FRACTION.fullmatch(gold)
     if numeric and all(_is_unfinished(text) or _is_unsolved(text, question) for text in found):
         return Score(0.0)

@@ -64,8 +64,9 @@ def _differ_in_scale(gold: Any, answer: Any) -> bool:
 
 def _real(latex: str) -> Any:
     value = next(iter(_parse(latex.strip().removeprefix("+"))), None)
-    real = isinstance(value, Expr) and value.is_number and value.is_extended_real
-    return nsimplify(value.doit(), rational=True) if real else None
+    if isinstance(value, Expr) and value.is_number and value.is_extended_real:
+        return nsimplify(value.doit(), rational=True)
+    return None
 
 
 def check(gold: str, answers: list[str], whole: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
+from binac_fast.rewards.columns import final_text
 from binac_fast.tasks.task import Task, TaskOptions
 
 MULTI_TURN = True
@@ -21,7 +22,7 @@ class GuessTheNumber(Environment):
 
     def step(self, action: str) -> Outcome:
         """A reply that names no number, several, or one outside the range wastes a guess."""
-        named, self.left = set(re.findall(r"-?\d+", action)), self.left - 1
+        named, self.left = set(re.findall(r"-?\d+", final_text(action))), self.left - 1
         if named == {str(self.number)}:
             return Outcome("Correct.", reward=1.0, done=True)
         if len(named) != 1 or not named <= set(map(str, self.allowed)):

@@ -10,6 +10,7 @@ from binac_fast.data.files import read_text
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError, first_line
 from binac_fast.problem import Messages, Problem
+from binac_fast.rewards.columns import final_text
 from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
 from binac_fast.tasks.task import Task, TaskOptions
 
@@ -39,13 +40,14 @@ class TwentyQuestions(Environment):
 
     def step(self, action: str) -> Generator[Messages, str, Outcome]:
         """Only the first question counts. The model's words never pass through, as they may name the object."""
-        question, self.left = "".join(action.partition("?")[:2]).strip(), self.left - 1
+        question, self.left = "".join(final_text(action).partition("?")[:2]).strip(), self.left - 1
         sentence = _words(re.split(r"[.!:)]\**\s|\n|,\s(?=[Ii]s )", question)[-1])
         if any(re.fullmatch(f"{LEAD_IN}{re.escape(_words(name))}s?", sentence) for name in self.names):
             return Outcome("Yes, that is it.", reward=1.0, done=True)
         if not self.left:
             return Outcome("That was the last question.", done=True)
-        reply = yield [{"role": "user", "content": ORACLE.format(name=self.names[0], question=question)}]
+        request = [{"role": "user", "content": ORACLE.format(name=self.names[0], question=question)}]
+        reply = (yield request) if question else ""
         answer = re.search(r"\b(yes|no)\b", reply, re.IGNORECASE)
         return Outcome(f"{answer[1].capitalize()}." if answer else "I cannot answer that with yes or no.")
 
