@@ -70,6 +70,14 @@ def forks_skip_the_imports():
     multiprocessing.set_forkserver_preload(modules)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_stays_out_of_the_home(tmp_path_factory):
+    """Training keeps a key of the user's there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def triton_device():
     """Where backend="triton" runs: the GPU, or the CPU under the interpreter."""
