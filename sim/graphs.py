@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from sim import streams, transfers
-from sim.memory import ON_HOST, place_of
+from sim.memory import on_device
 from sim.state import DeviceError, device
 
 CAPTURE_STREAM = streams.Stream()  # torch's own, for a capture that names none
@@ -86,4 +86,4 @@ def capture(
 
 def _freeze(tensor: Tensor) -> Tensor | Address:
     """A scalar on the host is passed by value, so every replay sees the value that it had at the capture."""
-    return tensor.clone() if place_of(tensor) in ON_HOST and not tensor.ndim else Address(tensor)
+    return Address(tensor) if tensor.ndim or on_device(tensor) else tensor.clone()

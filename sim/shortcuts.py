@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import triton.language as tl
 from triton.runtime import interpreter
@@ -98,7 +99,9 @@ def _traced(operation: Callable[..., Any]) -> Callable[..., Any]:
             return trace.run(inputs)
         semantic = copy(interpreter_semantic)
         semantic.builder = tracer = Tracer(inputs)
-        result = operation(*args, **kwargs, _semantic=semantic)
+        # As in the compiler, `if other:` asks whether it was given. The interpreter would look at its value.
+        with patch.object(tl.tensor, "__bool__", lambda _: True):
+            result = operation(*args, **kwargs, _semantic=semantic)
         if trace := tracer.trace(result):
             traces[key] = trace
         return result
@@ -106,14 +109,14 @@ def _traced(operation: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _once(patch: Callable[[Callable], object]) -> Callable[[Callable], object]:
+def _once(patch_module: Callable[[Callable], object]) -> Callable[[Callable], object]:
     """The interpreter would patch triton.language anew at every call of a jit function."""
     modules: set[str] = set()
 
     def patch_language(function: Callable) -> object:
         if function.__module__ not in modules:
             modules.add(function.__module__)
-            patch(function)
+            patch_module(function)
             tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails on NumPy 2.4
         return SimpleNamespace(restore=lambda: None)
 

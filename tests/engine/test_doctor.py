@@ -1,5 +1,7 @@
 """The start-up check passes right kernels, and catches a tenth too much in any one result."""
 
+import pkgutil
+
 import pytest
 import torch
 
@@ -46,18 +48,19 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [(torch.float32, 1e-4), pytest.param(torch.bfloat16, 0.015, marks=pytest.mark.gpu)]
+)
 def test_triton_with_a_planted_fault_in_each_gradient_fails_just_those_at_bf16s_limit(
-    tiny_model, triton_device, monkeypatch
+    tiny_model, triton_device, monkeypatch, dtype, rounding
 ):
-    import pkgutil
-
     for target, where in FAULTS.values():
         function = pkgutil.resolve_name(f"binac_kernels.{target}")
         monkeypatch.setattr(f"binac_kernels.{target}", scaled(function, **where))
-    spec, runtime = Pretrained(str(tiny_model("gemma"))).spec, Runtime(triton_device, torch.float32, "triton")
+    spec, runtime = Pretrained(str(tiny_model("gemma"))).spec, Runtime(triton_device, dtype, "triton")
     errors = {check.name: check.value for check in compare_ops(spec, runtime, rank=4, slots=2)}
     assert all(errors[name] > 0.04 for name in FAULTS), errors
-    assert all(error < 1e-4 for name, error in errors.items() if "gradient" not in name and ", d" not in name)
+    assert all(error < rounding for name, error in errors.items() if "gradient" not in name and ", d" not in name)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])

@@ -8,8 +8,10 @@ from binac_kernels.attention import decode, decode_attention, plan_decode, tree_
 from binac_kernels.attention.reference import decode_attention_reference
 from binac_kernels.forest import pack_forest
 from tests.kernels.attention_cases import assert_near, fan, poison_new_buffers, poisoned, random_sequences  # noqa: F401
+from tests.kernels.graphs import captured
 
 pytestmark = pytest.mark.usefixtures("poison_new_buffers")
+
 BACKENDS = ["auto", "torch", "triton"]
 UNUSED = 2**30  # in the table past a row's length
 
@@ -146,8 +148,7 @@ def test_bf16_in_a_cuda_graph(backend, size, heads, options):
     step.lengths.copy_((final - 19).clamp(min=1))
     step.plan.copy_(plan_decode(step.table, step.lengths, heads[0] // heads[1]))
     step.check(backend, **options)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = decode_attention(*step.arguments(), backend=backend, **options)
+    graph, out = captured(lambda: decode_attention(*step.arguments(), backend=backend, **options))
     step.lengths.copy_(final)
     graph.replay()
     assert_near(out, step.expected(**options))

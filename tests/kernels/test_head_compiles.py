@@ -27,7 +27,7 @@ def call_every_op():
         for rows in (hidden, hidden.detach()):
             token_logprobs(rows, weight, targets, softcap=softcap, backend="triton")[0].sum().backward()
             policy_loss(rows, weight, targets, row, row, softcap=softcap, backend="triton")
-        for temperature in (0, 1):
+        for temperature in (0, 1, row):
             sample_tokens(torch.zeros(2, 256_000), row, temperature, softcap, backend="triton")
     for heads, size in [(9, 64), (16, 128), (1, 256)]:
         table = torch.zeros(2, size // 2)

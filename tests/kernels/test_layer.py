@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from binac_kernels import LoraLinear, add_norm, gated_activation, qkv_rotary
 from binac_kernels.layer import reference
-from tests.kernels.head_cases import ON_GPU, TRITON_DEVICE, assert_near, poisoned_buffers, wide  # noqa: F401
+from tests.kernels.head_cases import ON_GPU, ON_TRITON, assert_near, poisoned_buffers, wide  # noqa: F401
 
-TRITON = pytest.param(TRITON_DEVICE, "triton", marks=[pytest.mark.gpu] * (TRITON_DEVICE == "cuda"))
-both = pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), TRITON])
+both = pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), ON_TRITON])
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 

@@ -35,9 +35,10 @@ def call_every_op(hidden, wide, heads, kv_heads, size, norms, activation, rank, 
         with torch.set_grad_enabled(store is None):
             qkv = project(adapter, heads * size, kv_heads * size, kv_heads * size)
             weights, post = ((zeros(size), zeros(size)), zeros(hidden)) if norms else (None, None)
+            update = project(adapter, hidden)
             outputs = [
                 *qkv_rotary(qkv, turns, turns, heads, kv_heads, weights=weights, store=store, backend="triton"),
-                *add_norm(zeros(tokens, hidden), project(adapter, hidden), zeros(hidden), update_weight=post, backend="triton"),
+                *add_norm(zeros(tokens, hidden), update, zeros(hidden), update_weight=post, backend="triton"),
                 gated_activation(project(adapter, wide, wide), activation, backend="triton"),
             ]  # fmt: skip
             if store is None:

@@ -69,7 +69,8 @@ MISTAKES = {
         ({"logits": zeros(2, 1, 5)}, r"logits must be fp32 \[B, V\]"),
         ({"uniform": zeros(3)}, "uniform must have shape"),
         ({"temperature": -1.0}, "temperature must be positive"),
-        ({"temperature": ones(2)}, "temperature must be a number"),
+        ({"temperature": ones(3)}, "temperature must have shape"),
+        ({"temperature": "1"}, "temperature must be a number"),
     ],
     "rotary": [
         ({"x": zeros(3, 2, 7)}, "even D"),
@@ -162,6 +163,7 @@ def test_sizes_that_depend_on_the_data_are_compared_when_the_graph_runs():
 
 
 @pytest.mark.gpu
+@pytest.mark.no_sim("a device-side assert")
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_a_target_out_of_range_stops_a_gpu(backend):
     """In a process of its own, since a device-side assert ends the CUDA context."""

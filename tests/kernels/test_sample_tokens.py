@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from binac_kernels.head import head_logits, reference, sample_tokens, token_logprobs
+from tests.kernels.graphs import captured
 from tests.kernels.head_cases import everywhere, head_inputs, poisoned_buffers  # noqa: F401
 
 ALMOST_ONE = 1 - 2**-24
@@ -64,6 +65,19 @@ def test_temperature_zero_takes_the_first_largest_logit(device, backend, softcap
 
 
 @everywhere
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_each_row_has_its_own_temperature_and_some_are_greedy(device, backend, softcap):
+    logits, uniform = 3 * torch.randn(6, 4500, device=device), torch.rand(6, device=device)
+    temperatures = [0.0, 0.5, 1.0, 0.0, 2.0, 0.25]
+    strided = torch.tensor(temperatures, device=device).repeat_interleave(2)[::2]
+    tokens, logp = sample_tokens(logits, uniform, strided, softcap, backend=backend)
+    for row, temperature in enumerate(temperatures):
+        token, exact = reference.sample_tokens(logits[[row]].double(), uniform[[row]], temperature, softcap)
+        assert tokens[row] == token
+        torch.testing.assert_close(logp[[row]].double(), exact.double(), atol=2e-5, rtol=1e-5)
+
+
+@everywhere
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_nan_gives_a_token_in_range_and_a_nan_logp(device, backend, temperature):
     logits = torch.randn(3, 2500, device=device)
@@ -101,10 +115,7 @@ def test_runs_on_the_meta_device():
 def test_a_cuda_graph_replays_with_fresh_numbers():
     hidden, weight, _ = head_inputs(64, 256, 256_000, "cuda", torch.bfloat16)
     uniform = torch.rand(64, device="cuda")
-    decode(hidden, weight, uniform)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        tokens, _ = decode(hidden, weight, uniform)
+    graph, (tokens, _) = captured(lambda: decode(hidden, weight, uniform))
     for _ in range(2):
         uniform.uniform_()
         graph.replay()
