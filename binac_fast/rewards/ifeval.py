@@ -48,7 +48,7 @@ def _grade(reply: str, names: Any, arguments: Any, prompt: Any) -> Score | Failu
         return Score(0.0, error=str(error))
     if isinstance(broken, Failure):
         return broken
-    worded = any(map(str.isalpha, reply))
+    worded = any(map(str.isalnum, reply))
     faults = broken if worded else ["The reply must have words.", *broken]
     feedback = "\n- ".join(["Broken constraints:", *faults]) if faults else "No constraint is broken."
     return Score(not faults, parsed=worded, feedback=Verdict(feedback), correct=not broken)

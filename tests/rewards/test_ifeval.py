@@ -52,14 +52,14 @@ def test_diagnostics_name_only_the_broken_constraints():
     assert fine == "No constraint is broken."
 
 
-@pytest.mark.parametrize("reply", [".", "...", "<<>> []", "* * *", "42", "\u200b"])
+@pytest.mark.parametrize("reply", [".", "...", "<<>> []", "* * *", "___", "\u200b"])
 def test_a_reply_without_words_earns_nothing_and_counts_as_published(reply):
     (score,) = ifeval_reward([reply], [["punctuation:no_comma"]], [[{}]])
     assert (score, score.correct, score.parsed) == (0, True, False) and "must have words" in score.feedback
 
 
-def test_any_script_has_words():
-    assert ifeval_reward(["No", "好", "हाँ"], [["punctuation:no_comma"]] * 3, [[{}]] * 3) == [1, 1, 1]
+def test_a_number_or_any_script_is_a_word():
+    assert ifeval_reward(["19", "好", "हाँ"], [["punctuation:no_comma"]] * 3, [[{}]] * 3) == [1, 1, 1]
 
 
 def test_bad_constraints_are_errors():

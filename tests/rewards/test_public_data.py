@@ -82,4 +82,4 @@ def test_ifeval_labels(public_data):
 
     scores = ifeval_reward(column("response"), column("instruction_id_list"), column("kwargs"), column("prompt"))
     assert not scores.errors
-    assert len(misses("IFEval labels", column("key"), scores, column("follow_all_instructions"))) <= 0.03 * len(rows)
+    assert misses("IFEval labels", column("key"), scores, column("follow_all_instructions")) == [1129]
