@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from binac_fast.model.backends import choose_backend
-from binac_fast.model.backends.base import Angles
+from binac_fast.model.backends.base import Angles, Attend, Store
 from binac_fast.model.families import ModelSpec, Rope
-from binac_fast.model.layer import Attend, Layer, Store, Weights
+from binac_fast.model.layer import Layer, Weights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_fast.model.slots import AdapterSlots

@@ -1,17 +1,13 @@
 """One decoder layer: four projections, and what its back end does between them."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from binac_fast.model.backends import Linear, ModelBackend
-from binac_fast.model.backends.base import Angles, Selection
+from binac_fast.model.backends.base import Angles, Attend, Selection
 from binac_fast.model.backends.base import Store as Store
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer, q [T, Hq, D], k [T, Hkv, D], v [T, Hkv, D]) -> [T, Hq, D]"""
 
 
 class Weights(Protocol):

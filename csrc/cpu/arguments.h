@@ -78,8 +78,8 @@ inline std::optional<Tensor> checked_choices(nb::handle choices_in, int64_t rows
   return choices;
 }
 
-inline const int32_t* data_or_null(const std::optional<Tensor>& choices) {
-  return choices ? choices->data<int32_t>() : nullptr;
+inline const int32_t* data_or_null(const std::optional<Tensor>& indices) {
+  return indices ? indices->data<int32_t>() : nullptr;
 }
 
 inline int64_t checked_window(std::optional<int64_t> window) {
@@ -87,12 +87,15 @@ inline int64_t checked_window(std::optional<int64_t> window) {
   return window.value_or(INT64_MAX);
 }
 
-inline void check_slots(Table table, const int32_t* lengths, int64_t window, int64_t pool_size) {
-  for (int64_t row = 0; row < table.rows; ++row) {
-    require(lengths[row] >= 0 && lengths[row] <= table.cols, "lengths must lie between 0 and the table's width");
-    const int32_t* slots = table.at(row, 0);
+inline void check_slots(const Paths& paths, int64_t rows, int64_t window, int64_t pool_size) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const int32_t length = paths.lengths[row];
+    require(length >= 0 && length <= paths.table.cols, "lengths must lie between 0 and the table's width");
+    require(!paths.table_rows || (paths.table_rows[row] >= 0 && paths.table_rows[row] < paths.table.rows),
+            "table_rows names a row outside the table");
+    const int32_t* slots = paths.slots(row);
     int32_t lowest = 0, highest = -1;
-    for (int64_t p = std::max<int64_t>(lengths[row] - window, 0); p < lengths[row]; ++p)
+    for (int64_t p = paths.first_seen(row, window); p < length; ++p)
       lowest = std::min(lowest, slots[p]), highest = std::max(highest, slots[p]);
     require(lowest >= 0 && highest < pool_size, "table names a slot outside the cache");
   }

@@ -23,7 +23,7 @@ struct Segment {
 };
 
 Range seen_blocks(const Attention& in, int64_t row) {
-  return {in.first_seen(row) / kLanes, ceil_div(in.lengths[row], kLanes)};
+  return {in.first_seen(row) / kLanes, ceil_div(in.paths.lengths[row], kLanes)};
 }
 
 // Adjacent rows that a thread takes together.
@@ -40,12 +40,12 @@ struct Team {
   }
 
   void add(const Attention& in, int64_t block, int64_t row) {
-    const int64_t start = block * kLanes, first = in.first_seen(row), last = in.lengths[row] - 1;
+    const int64_t start = block * kLanes, first = in.first_seen(row), last = in.paths.lengths[row] - 1;
     Segment own{{}, block, {row, row + 1}};
     if (first <= start && start + kLanes - 1 <= last)
-      std::memcpy(&own.slots, in.table.at(row, start), sizeof own.slots);
+      std::memcpy(&own.slots, in.paths.slots(row) + start, sizeof own.slots);
     else
-      for (int j = 0; j < kLanes; ++j) own.slots[j] = *in.table.at(row, std::clamp(start + j, first, last));
+      for (int j = 0; j < kLanes; ++j) own.slots[j] = in.paths.slots(row)[std::clamp(start + j, first, last)];
     Segment* previous = segments.empty() ? nullptr : &segments.back();
     if (previous && previous->block == block && previous->rows.end == row && previous->slots == own.slots)
       ++previous->rows.end;
@@ -95,7 +95,7 @@ class AttentionTask {
     });
     for_queries([&](int64_t query, int64_t row, int64_t head) {
       const Pointer out = in.out + (row * in.q.heads + head) * in.q.size;
-      for_vectors(in.q.size, [&](int64_t d, int count) { store(out + d, load(at(vectors, d / kLanes, query)), count); });
+      for_vectors(in.q.size, [&](int64_t d, int n) { store(out + d, load(at(vectors, d / kLanes, query)), n); });
     });
   }
 
@@ -133,7 +133,7 @@ class AttentionTask {
 
   void softmax(int64_t query, int64_t row) const {
     const Range blocks = seen_blocks(in, row);
-    const int first = in.first_seen(row), length = in.lengths[row];
+    const int first = in.first_seen(row), length = in.paths.lengths[row];
     const auto update = [&](auto change) {
       for (int64_t b = blocks.begin; b < blocks.end; ++b)
         store(at(scores, b, query), change(load(at(scores, b, query)), int(b * kLanes)));
@@ -168,7 +168,7 @@ void decode_attention(const Attention& in, int threads) {
     own_floats = std::max(own_floats, round_up(AttentionTask::floats(in, teams.back()), kLineFloats));
   }
   float* const memory = scratch(threads * own_floats);
-  parallel_for(count * kv_heads, threads, [&](int64_t task, int thread) {
+  parallel_queue(count * kv_heads, threads, [&](int64_t task, int thread) {
     AttentionTask(in, teams[task / kv_heads], task % kv_heads, memory + thread * own_floats).run();
   });
 }

@@ -134,24 +134,25 @@ nb::object matmul(nb::handle a_in, nb::handle b_in, nb::handle out_in, bool accu
 }
 
 nb::object decode_attention(nb::handle q_in, nb::handle k_in, nb::handle v_in, nb::handle table_in,
-                            nb::handle lengths_in, float scale, std::optional<float> softcap,
+                            nb::handle lengths_in, nb::handle table_rows_in, float scale, std::optional<float> softcap,
                             std::optional<int64_t> window) {
   const Tensor q = numbers(q_in, "q", {kAny, kAny, kAny});
   const Tensor k = numbers(k_in, "k_cache", {kAny, kAny, q.shape[2]}), v = dense(v_in, "v_cache", k.dtype, k.shape);
-  const Tensor table = dense(table_in, "table", torch().int32, {q.shape[0], kAny});
+  std::optional<Tensor> table_rows;
+  if (!table_rows_in.is_none()) table_rows = dense(table_rows_in, "table_rows", torch().int32, {q.shape[0]});
+  const Tensor table = dense(table_in, "table", torch().int32, {table_rows ? kAny : q.shape[0], kAny});
   const Tensor lengths = dense(lengths_in, "lengths", torch().int32, {q.shape[0]});
   require(k.shape[1] > 0 && q.shape[1] % k.shape[1] == 0, "query heads must be a multiple of the cache's heads");
   const Tensor out = Tensor::empty(q.shape, q.dtype);
   const Attention in{q.heads(),
                      k.heads(),
                      v.heads(),
-                     table.strided<int32_t>(),
-                     lengths.data<int32_t>(),
+                     {table.strided<int32_t>(), data_or_null(table_rows), lengths.data<int32_t>()},
                      checked_window(window),
                      scale,
                      checked_softcap(softcap),
                      out.pointer()};
-  check_slots(in.table, in.lengths, in.window, in.k.tokens);
+  check_slots(in.paths, in.q.tokens, in.window, in.k.tokens);
   launch(active->decode_attention, in);
   return out.object;
 }
@@ -378,8 +379,8 @@ void bind_cpu(nb::module_& module) {
   module.def("linear", &linear, "x"_a, "packed"_a, "bias"_a.none(), "loras"_a, "choices"_a.none(),
              "dtype"_a.none(), "keep_low"_a);
   module.def("matmul", &matmul, "a"_a, "b"_a, "out"_a.none(), "accumulate"_a);
-  module.def("decode_attention", &decode_attention, "q"_a, "k_cache"_a, "v_cache"_a, "table"_a, "lengths"_a, "scale"_a,
-             "softcap"_a.none(), "window"_a.none());
+  module.def("decode_attention", &decode_attention, "q"_a, "k_cache"_a, "v_cache"_a, "table"_a, "lengths"_a,
+             "table_rows"_a.none(), "scale"_a, "softcap"_a.none(), "window"_a.none());
   module.def("tree_attention", &tree_attention, "q"_a, "k"_a, "v"_a, "context"_a.none(), "layout"_a, "scale"_a,
              "softcap"_a.none(), "window"_a.none());
   module.def("tree_attention_backward", &tree_attention_backward, "d_out"_a, "out"_a, "lse"_a, "q"_a, "k"_a, "v"_a,

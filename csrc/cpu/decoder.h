@@ -70,8 +70,7 @@ class DecodeLayer {
       }
     }
     const Heads q{qkv.data, qkv.rows, heads, size, qkv.cols, size};
-    decode_attention({q, pass.k, pass.v, in.table, in.lengths, layer.window, layer.scale, layer.softcap, mixed},
-                     threads);
+    decode_attention({q, pass.k, pass.v, in.paths, layer.window, layer.scale, layer.softcap, mixed}, threads);
     return dense(mixed, heads * size);
   }
 

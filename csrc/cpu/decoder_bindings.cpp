@@ -88,7 +88,8 @@ nb::object decode_layers(const std::vector<const PackedLayer*>& layers, const st
   int64_t window = 0, pool_size = INT64_MAX;
   for (size_t i = 0; i < count; ++i) {
     const PackedLayer& layer = *layers[i];
-    require(layer.hidden == x.shape[1] && layer.head_size == layers[0]->head_size && layer.weights[0].kernels == kernels,
+    require(layer.hidden == x.shape[1] && layer.head_size == layers[0]->head_size &&
+                layer.weights[0].kernels == kernels,
             "the layers must have one hidden size, head size and instruction set");
     if (i == 0 || !angles[i].first.is(angles[i - 1].first) || !angles[i].second.is(angles[i - 1].second))
       for (nb::handle half : {angles[i].first, angles[i].second})
@@ -107,12 +108,12 @@ nb::object decode_layers(const std::vector<const PackedLayer*>& layers, const st
     window = std::max(window, layer.layer.window), pool_size = std::min({pool_size, pass.k.tokens, pass.v.tokens});
   }
 
-  const Decode in{passes.data(), int64_t(count),        stream.matrix(),          x.matrix(),
-                  lora_count,    data_or_null(choices), slots.data<int32_t>(),    table.strided<int32_t>(),
-                  lengths.data<int32_t>()};
+  const Paths paths{table.strided<int32_t>(), nullptr, lengths.data<int32_t>()};
+  const Decode in{passes.data(), int64_t(count),        stream.matrix(),       x.matrix(),
+                  lora_count,    data_or_null(choices), slots.data<int32_t>(), paths};
   require(std::all_of(in.slots, in.slots + rows, [=](int32_t slot) { return slot >= 0 && slot < pool_size; }),
           "slots names a slot outside the cache");
-  check_slots(in.table, in.lengths, window, pool_size);
+  check_slots(paths, rows, window, pool_size);
   launch(kernels->decode_layers, in);
   return x.object;
 }

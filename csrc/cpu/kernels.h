@@ -71,15 +71,24 @@ struct Heads {
   Pointer at(int64_t token, int64_t head) const { return data + (token * token_stride + head * head_stride); }
 };
 
+// The cache slots of each query's positions.
+struct Paths {
+  Table table;
+  const int32_t* table_rows;  // each query's row of the table; if null, its own
+  const int32_t* lengths;
+
+  const int32_t* slots(int64_t row) const { return table.at(table_rows ? table_rows[row] : row, 0); }
+  int64_t first_seen(int64_t row, int64_t window) const { return lengths[row] > window ? lengths[row] - window : 0; }
+};
+
 struct Attention {
   Heads q, k, v;
-  Table table;
-  const int32_t* lengths;
+  Paths paths;
   int64_t window;
   float scale, softcap;  // a softcap of 0 is none
   Pointer out;
 
-  int64_t first_seen(int64_t row) const { return lengths[row] > window ? lengths[row] - window : 0; }
+  int64_t first_seen(int64_t row) const { return paths.first_seen(row, window); }
 };
 
 // The tables are those of TreeLayout, in attention/layout.py.
@@ -158,8 +167,7 @@ struct Decode {
   Matrix stream, x;
   int64_t lora_count;
   const int32_t *choices, *slots;
-  Table table;
-  const int32_t* lengths;
+  Paths paths;
 };
 
 // Rows are dense, except that the operands of `pack`, `linear` and `matmul` may have dense columns instead. The last

@@ -84,13 +84,15 @@ def decode_attention(
     scale: float,
     softcap: float | None = None,
     window: int | None = None,
+    table_rows: Tensor | None = None,
 ) -> Tensor:
     """One query a row, q [B, Hq, D], over caches [slots, Hkv, D] → [B, Hq, D].
 
     Row b sees its positions p < lengths[b], or the last `window` of them, in the slots table[b, p]; both are int32.
-    A row of length 0 gives zeros. Rows that share a prefix are fastest when adjacent.
+    A row of length 0 gives zeros. Rows that share a prefix are fastest when adjacent. With int32
+    `table_rows` [B], row b reads table[table_rows[b]] instead, so that all the tokens of a sequence can share one.
     """
-    return native.decode_attention(q, k_cache, v_cache, table, lengths, scale, softcap, window)
+    return native.decode_attention(q, k_cache, v_cache, table, lengths, table_rows, scale, softcap, window)
 
 
 def sample(

@@ -1,5 +1,6 @@
 """The C++ back end: bf16 against transformers + PEFT in fp32, and its one-call decode pass against its own ops."""
 
+import random
 from functools import partial
 
 import pytest
@@ -9,12 +10,13 @@ from binac_fast.budgets import Budgets
 from binac_fast.doctor.ops import compare_ops
 from binac_fast.engine import Engine
 from binac_fast.model.backends import ModelBackend
-from binac_fast.model.layer import Store
+from binac_fast.model.backends.base import Store
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_kernels import pack_forest, tree_attention
 from tests.engine.test_against_transformers import check_against_twin
+from tests.kernels.attention_cases import random_sequences
 from tests.kernels.test_cpu import instruction_set  # noqa: F401
 from tests.tiny import FAMILIES, perturb
 
@@ -68,6 +70,43 @@ def test_one_call_decodes_as_the_ops_do(tiny_model, family, dtype):
     expected = run(1)
     assert expected[0].dtype == torch.float32 and not torch.equal(expected[1], before)
     assert all(all(map(torch.equal, result, expected)) for result in results)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gemma3_text"])
+def test_prefill_gives_the_bits_of_decode_however_it_is_cut(tiny_model, family, dtype):
+    _, decoder, adapters = load(tiny_model(family), dtype)
+    rng, backend = random.Random(1), decoder.backend
+    sequences = random_sequences(rng, 6, 30)
+    forest = pack_forest(sequences)
+    homes = torch.randperm(len(forest))
+    choices = torch.tensor(decoder.slots.hold([None, *adapters]), dtype=torch.int32)[forest.positions // 9 % 3]
+
+    def fill_pools(compute, masks):
+        pools = torch.stack([torch.stack(backend.pool(len(forest))) for _ in decoder.layers]).fill_(torch.nan)
+        logits = torch.empty(len(forest), decoder.spec.vocabulary)
+        for live in masks:
+            logits[live] = compute(live, Store([tuple(pool) for pool in pools], homes[live]))
+        return pools, logits
+
+    def decode(live, store):
+        depths, paths = forest.positions[live], [live.nonzero()[:, 0]]
+        while len(paths) <= depths[0]:
+            paths.insert(0, forest.parents[paths[0]])
+        table, lengths = homes[torch.stack(paths, 1)].int(), depths.int() + 1
+        return decoder.decode(forest.tokens[live], lengths - 1, choices[live], store, table, lengths, None)
+
+    def prefill(live, store):
+        attend = backend.prefill_attention(forest, live, homes, store.pools)
+        hidden = decoder(forest.tokens[live], forest.positions[live], attend, choices[live], store=store)
+        return backend.head(decoder.head)(hidden)
+
+    expected = fill_pools(decode, [forest.positions == depth for depth in forest.positions.unique()])
+    for threads, chunk in ((1, len(forest)), (3, 37)):
+        torch.set_num_threads(threads)
+        chunks = torch.arange(len(forest)) // chunk
+        assert all(map(torch.equal, fill_pools(prefill, [chunks == index for index in chunks.unique()]), expected))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

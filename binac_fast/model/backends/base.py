@@ -9,11 +9,14 @@ from torch import Tensor
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
+from binac_kernels import Forest, tree_attention, tree_layout
 
 Projected = Any  # what a back end's `project` returns, which only the same back end reads
 Pool = tuple[Tensor, Tensor]  # a layer's keys and values, each [slots, Hkv, D]
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each fp32 [T, D/2]
 Selection = int | Tensor | None  # the adapter slot of all rows, int32 [T] with each row's slot or -1, or no adapter
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""(layer, q [T, Hq, D], k [T, Hkv, D], v [T, Hkv, D]) -> [T, Hq, D]"""
 
 
 class Store(NamedTuple):
@@ -98,6 +101,22 @@ class ModelBackend(ABC):
     def decode_attention(
         self, q: Tensor, pool: Pool, table: Tensor, lengths: Tensor, plan: Tensor, window: int | None
     ) -> Tensor: ...
+
+    def tree_attention(self, forest: Forest, live: Tensor, homes: Tensor, pools: Sequence[Pool]) -> Attend:
+        """For the `live` nodes of a forest, with gradients. The other nodes' KV lies in the pools' slots `homes`."""
+        spec, layout = self.spec, tree_layout(forest, live, homes, device=self.runtime.device)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return tree_attention(
+                q, k, v, layout, context=pools[layer], scale=spec.attention_scale, softcap=spec.attention_softcap,
+                window=spec.windows[layer], backend=self.runtime.backend,
+            )  # fmt: skip
+
+        return attend
+
+    def prefill_attention(self, forest: Forest, live: Tensor, homes: Tensor, pools: Sequence[Pool]) -> Attend:
+        """The same without gradients, for a pass that has stored the live nodes' KV in their `homes` too."""
+        return self.tree_attention(forest, live, homes, pools)
 
     def decode(
         self,

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from binac_fast.model.backends.base import Angles, DecoderLayer, ModelBackend, Pool, Selection, Store
+from binac_fast.model.backends.base import Angles, Attend, DecoderLayer, ModelBackend, Pool, Selection, Store
 from binac_fast.model.families import Activation, ModelSpec
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
-from binac_kernels import cpu
+from binac_kernels import Forest, cpu
 
 PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
 
@@ -126,6 +126,22 @@ class NativeBackend(ModelBackend):
     ) -> Tensor:
         scale, softcap = self.spec.attention_scale, self.spec.attention_softcap
         return cpu.decode_attention(q, *pool, table, lengths, scale=scale, softcap=softcap, window=window)
+
+    def prefill_attention(self, forest: Forest, live: Tensor, homes: Tensor, pools: Sequence[Pool]) -> Attend:
+        """On the decode kernel, so that a token's KV is the same to the bit whichever pass computes it."""
+        spec, sequences = self.spec, torch.repeat_interleave(forest.offsets.diff())
+        table = torch.zeros(len(forest.offsets) - 1, int(forest.positions.max()) + 1, dtype=torch.int32)
+        table[sequences, forest.positions[forest.nodes]] = homes[forest.nodes].int()
+        through = torch.empty_like(homes).index_put_((forest.nodes,), sequences)  # any sequence holds the node's path
+        table_rows, lengths = through[live].int(), forest.positions[live].int() + 1
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return cpu.decode_attention(
+                q, *pools[layer], table, lengths, scale=spec.attention_scale, softcap=spec.attention_softcap,
+                window=spec.windows[layer], table_rows=table_rows,
+            )  # fmt: skip
+
+        return attend
 
     def decode(
         self,
