@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cache
+from threading import Thread
 from typing import Any
 
 import torch
@@ -46,6 +47,14 @@ class Simulation(TorchDispatchMode):
 
 
 def install() -> None:
+    """A mode belongs to one thread, so each new thread enters one too."""
+    start = Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def start_simulated(thread: Thread) -> None:
+        with Simulation():
+            start(thread)
+
+    Thread._bootstrap_inner = start_simulated  # type: ignore[attr-defined]
     Simulation().__enter__()
 
 

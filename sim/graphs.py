@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -53,10 +54,11 @@ class Graph:
         if streams.current_stream() is streams.DEFAULT:
             raise DeviceError("CUDA graphs must be captured on a non-default stream")
         device.counts["captures"] += 1
-        device.capturing = self
+        device.captures[get_ident()] = self
 
     def capture_end(self) -> None:
-        device.capturing, self.captured = None, True
+        del device.captures[get_ident()]
+        self.captured = True
 
     def record(self, function: Callable[..., object], *arguments: object) -> None:
         self.steps.append((function, tree_map_only(Tensor, _freeze, arguments)))

@@ -30,8 +30,8 @@ def from_floats(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return TensorHandle(np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16), dtype)
 
 
-def _is_bf16(value: object) -> bool:
-    return isinstance(value, TensorHandle) and value.data.dtype == np.uint16 and value.dtype.scalar.is_bf16()
+def _is_bf16(value: Any) -> bool:
+    return type(value) is TensorHandle and value.dtype.scalar.name == "bf16"
 
 
 def _widen(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Triton's launches: each is checked, noted for the compiler, and interpreted with every access held to its bounds."""
 
 from collections.abc import Callable, Sequence
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from sim.state import DeviceError, device
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _interpret = InterpretedFunction.run
+_running = Lock()  # the interpreter holds one kernel's state
 _storages: list[tuple[int, int]] = []  # of the running kernel's arguments: the first address, and the one past the last
 
 
@@ -41,9 +43,9 @@ def launch(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool, **k
 
 def _run(kernel: InterpretedFunction, grid: tuple[int, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     storages = (tensor.untyped_storage() for tensor in tensors_in((args, kwargs)))
-    _storages[:] = {(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages}
     try:
-        with np.errstate(all="ignore"):
+        with _running, np.errstate(all="ignore"):
+            _storages[:] = {(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages}
             _interpret(kernel, *args, grid=grid, warmup=False, **kwargs)
     except InterpreterError as error:
         cause: BaseException = error

@@ -126,6 +126,7 @@ def _once(patch_module: Callable[[Callable], object]) -> Callable[[Callable], ob
 def install() -> None:
     interpreter._patch_attr = lambda owner, name, member, *_: setattr(owner, name, _traced(member))
     interpreter._patch_lang = _once(interpreter._patch_lang)
+    TensorHandle.__post_init__ = lambda self: None  # a check of the interpreter's own casts
     numpy_dtype = interpreter._get_np_dtype
     by_name = cache(lambda name: numpy_dtype(tl.dtype(name)))
     interpreter._get_np_dtype = lambda dtype: by_name("uint64" if dtype.scalar.is_ptr() else dtype.scalar.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from sim.cards import CARDS, Card
@@ -23,10 +24,14 @@ class Device:
     installed: bool = False
     allocated: int = 0  # bytes
     peak: int = 0
-    capturing: Graph | None = None
+    captures: dict[int, Graph] = field(default_factory=dict)  # in progress, by thread
     # Of "ops", "kernels", "captures", "replays", "syncs", "blocking copies" and "non-blocking copies".
     counts: Counter[str] = field(default_factory=Counter)
     launches: dict[str, Launch] = field(default_factory=dict)  # one for each kernel that Triton would compile
+
+    @property
+    def capturing(self) -> Graph | None:
+        return self.captures.get(get_ident())
 
     def refuse_in_capture(self, what: str) -> None:
         if self.capturing is not None:

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from threading import get_ident
 from typing import Self
 
 import torch
@@ -38,14 +40,15 @@ class Stream:
     device = torch.device("cuda", 0)
 
     def __init__(self, *_: object, **__: object) -> None:
-        self.cuda_stream, self.has_workspace = id(self), False
+        self.cuda_stream = id(self)
+        self.workspaces: set[int] = set()  # by thread
 
     def __enter__(self) -> Self:
-        _entered.append(self)
+        _entered.set((*_entered.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        _entered.pop()
+        _entered.set(_entered.get()[:-1])
 
     def wait_stream(self, stream: Self) -> None:
         pass
@@ -63,11 +66,11 @@ class Stream:
 
 
 DEFAULT = Stream()
-_entered = [DEFAULT]
+_entered = ContextVar("streams", default=(DEFAULT,))
 
 
 def current_stream(device: object = None) -> Stream:
-    return _entered[-1]
+    return _entered.get()[-1]
 
 
 @contextmanager
@@ -77,11 +80,11 @@ def use_stream(stream: Stream | None) -> Iterator[None]:
 
 
 def claim_workspace() -> None:
-    """cuBLAS gets a workspace at each stream's first GEMM, and keeps it even if it lies in a graph's pool."""
+    """cuBLAS gets a workspace at each thread's first GEMM on a stream, and keeps it even in a graph's pool."""
     stream = current_stream()
-    if device.capturing is not None and not stream.has_workspace:
+    if device.capturing is not None and get_ident() not in stream.workspaces:
         raise DeviceError(
             "cuBLAS's workspace would be allocated inside the capture, whose stream has run no GEMM yet: "
             "warm up on a stream, and pass that one to torch.cuda.graph"
         )
-    stream.has_workspace = True
+    stream.workspaces.add(get_ident())

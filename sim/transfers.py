@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Transfer:
 
 
 in_flight: deque[Transfer] = deque()
+_finishing = Lock()
 
 
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -53,13 +55,13 @@ def synchronize(what: str, until: int | None = None) -> None:
 
 def finish(until: int | None = None) -> None:
     """Complete the copies that were queued before a time on `clock`, or all of them."""
-    while in_flight and (until is None or in_flight[0].time < until):
-        with _disable_current_modes():
+    with _finishing, _disable_current_modes():
+        while in_flight and (until is None or in_flight[0].time < until):
             in_flight.popleft().finish()
 
 
 def require_arrived(tensor: Tensor) -> None:
-    if any(transfer.to_host and _overlap(tensor, transfer.pinned) for transfer in in_flight):
+    if any(transfer.to_host and _overlap(tensor, transfer.pinned) for transfer in in_flight.copy()):
         raise DeviceError("pinned memory was used before its non-blocking copy from the device was waited for")
 
 

@@ -1,6 +1,7 @@
 """What is right on a GPU runs on the simulated device, and gives what torch gives on the host."""
 
 import copy as copying
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,6 +28,20 @@ def test_results_and_gradients_lie_where_they_would():
     assert {x.device for x in (moved, layer.weight.grad, *made)} == {torch.device("cuda", 0)}
     assert all(x.is_cpu for x in (host.grad, moved.cpu(), moved.new_zeros(1, device="cpu")))
     assert torch.equal(host.grad, 2 * layer.weight[1].float().cpu())
+
+
+def test_another_thread_sees_the_device():
+    x = randn(3, 3)
+
+    def replayed():
+        graph, product = captured(lambda: x @ x)
+        graph.replay()
+        return product
+
+    with ThreadPoolExecutor(1) as thread:
+        product = thread.submit(replayed).result()
+        assert "same device" in str(thread.submit(torch.add, x, torch.ones(3)).exception())
+    assert torch.equal(product, x @ x)
 
 
 def test_memory_is_counted_once_and_given_back():
