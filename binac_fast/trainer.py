@@ -158,10 +158,9 @@ class Trainer:
             raise UserError(f"the last evaluation gave no score: {result.unscored}")
         metrics = result.metrics | progress.spent()
         progress.evaluated, progress.evaluated_tokens = progress.step, progress.generated_tokens
-        score = metrics.get("accuracy", metrics.get("reward"))
         # Chosen on the test problems, a checkpoint's test score would be too high.
-        choosing = self.config.eval_split == "validation" and score is not None
-        if choosing and (progress.best_step is None or score > progress.best_accuracy):
+        score = metrics.get("accuracy", metrics.get("reward")) if self.config.eval_split == "validation" else None
+        if score is not None and (progress.best_step is None or score > progress.best_accuracy):
             progress.best_step, progress.best_accuracy = progress.step, score
         self._append("eval", metrics, result.samples)
         self.display.evaluation(result)
