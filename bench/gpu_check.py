@@ -19,15 +19,13 @@ from bench.machine import describe_machine
 from bench.markdown import markdown
 from bench.sheet import Record
 from bench.tables import TINY, ratios
+from bench.timing import simulated
 from bench.workloads import GPU
 
 ROOT = Path(__file__).parent.parent
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", "--show-capture=no", "-p", "no:cacheprovider"]
-CHECKS = {
-    "tests": [*PYTEST, "-m", "gpu", "tests"],
-    "doctor": ["-c", "import sys; from binac_fast.cli import main; sys.exit(main())", "doctor"],
-}
-PARTS = [*CHECKS, *(case for case in CASES if case in cases_of("gpu"))]
+BINAC = "import sys; from binac_fast.cli import main; sys.exit(main())"
+PARTS = ["tests", "doctor", *(case for case in CASES if case in cases_of("gpu"))]
 QUOTED_LINES, QUOTED_COLUMNS = 12, 200  # of a failed part's log
 
 
@@ -40,8 +38,13 @@ class Outcome:
 
 
 def command(part: str, results: Path, options: Sequence[str]) -> list[str]:
-    case = [*PYTEST, f"bench/test_speed.py::test_case[{part}]", "--whole-step", f"--results={results}", *options]
-    return [sys.executable, *CHECKS.get(part, case)]
+    python = [sys.executable, "-m", "sim"] if simulated() else [sys.executable]
+    if part == "doctor":
+        return [*python, "doctor"] if simulated() else [*python, "-c", BINAC, "doctor"]
+    if part == "tests":
+        return [*python, *PYTEST, "-m", "gpu", "tests", *["--sim"] * simulated()]
+    case = f"bench/test_speed.py::test_case[{part}]"
+    return [*python, *PYTEST, case, "--whole-step", f"--results={results}", *options]
 
 
 def run(part: str, arguments: Sequence[str], log: Path, limit: float) -> Outcome:

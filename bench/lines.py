@@ -58,6 +58,12 @@ LINES = {
     "attention128.floor": Line("Tree attention, head size 128", "GEMM floor", {"gpu": None}, "floor"),
     "attention256.peer": Line("Tree attention, head size 256", "faster of Flex and varlen", {"gpu": 1.2}),
     "attention256.floor": Line("Tree attention, head size 256", "GEMM floor", {"gpu": None}, "floor"),
+    **{
+        f"layer.{lora}{op}_{size}": Line(f"{before}`{name}`, {size}", "faster of torch and Liger", {"gpu": 1})
+        for op, name in {"qkv": "qkv_rotary", "norm": "add_norm", "gate": "gated_activation"}.items()
+        for lora, before in {"": "", "lora_": "`LoraLinear` + "}.items()
+        for size in ("decode", "update")
+    },
     "forest.peer": Line("`pack_forest`", "Python trie", {"cpu": 20}),
     "forest.floor": Line("`pack_forest`", "copying its output", {"cpu": None}, "floor"),
     "forest.from_tenth": Line("`pack_forest`", "10 × a tenth of the tokens", {"cpu": 10 / 12}, "own"),

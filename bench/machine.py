@@ -40,7 +40,7 @@ def gemm_rate(sheet: Sheet) -> float:
     a, b, out = torch.randn(3, work.probe, work.probe, device=work.device, dtype=work.dtype)
     gemms: dict[str, Callable[[], object]] = {"torch.mm": partial(torch.mm, a, b.T, out=out)}
     if not work.cuda:
-        gemms["cpu.matmul"] = partial(cpu.matmul, a, b.T, out)
+        gemms["cpu.matmul"] = partial(cpu.matmul, a, b.T, out.float())
         gemms["cpu.linear"] = partial(cpu.linear, a, cpu.pack_weight(b.bfloat16()))
     rates = {name: 2 * work.probe**3 / _probe(work, gemm) for name, gemm in gemms.items()}
     sheet.note("GFLOP/s: " + ", ".join(f"`{name}` {rate / 1e9:,.0f}" for name, rate in rates.items()))

@@ -88,7 +88,8 @@ class Sheet:
             except Exception as error:  # one setting may run out of memory, or be refused by this device
                 self.record.skipped[name], failed = f"{type(error).__name__}: {first_line(error)}", True
             self.save()
-            release_memory(self.work)
+            if self.work.cuda:
+                release_memory(self.work)
         if failed and not results:
             self.record.errors.append(f"no setting of {peer} ran")
         return results

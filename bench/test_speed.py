@@ -1,19 +1,17 @@
-import gc
 import shlex
 
 import pytest
-import torch
 
 from bench.cases import CASES, ONE_HEADLINE, WHOLE_STEP, run_case
 from bench.lines import LINES, cases_of, shortfalls
 from bench.sheet import Record, Sheet
+from bench.timing import release_memory
 
 
 @pytest.fixture(autouse=True)
-def free_memory():
+def free_memory(work):
     yield
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory(work)
 
 
 @pytest.mark.parametrize("case", CASES)

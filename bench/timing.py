@@ -69,16 +69,23 @@ class Stopwatch:
         self.times.append(now(self.work) - start)
 
 
+def simulated() -> bool:
+    """Whether this process runs on the simulated device, which a new process does not inherit."""
+    return "sim" in sys.modules and sys.modules["sim"].device.installed
+
+
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Call it in a new process. A fork server's child inherits neither CUDA state nor this process's peak memory."""
+    if simulated():
+        return function(*arguments)
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def release_memory(work: Workload) -> None:
     """Hand back what is no longer used: on a 24 GB card, two sides do not fit at once."""
-    if work.table == "gpu":
-        gc.collect()
+    gc.collect()
+    if work.cuda:
         torch.cuda.empty_cache()
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,19 +11,32 @@ import triton
 from transformers import AutoConfig
 
 from bench.architectures import ARCHITECTURES, model_config
+from bench.floors import Work
 from bench.ledger import recorded
 from bench.ledger.__main__ import main
 from bench.ledger.counts import Counts, Launch, Rates
 from bench.ledger.device import META, meta_device
-from bench.ledger.ledger import floors, ledger
+from bench.ledger.ledger import floors, ledger, meta_passes
 from bench.ledger.passes import Sizes
 from bench.ledger.tables import by_op, summary
 from bench.workloads import Trees
+from binac_fast.budgets import GIB, activation_bytes, plan_budgets, weight_bytes
 from binac_fast.checkup import small_config
 from binac_fast.model.families import FAMILIES, describe
-from binac_kernels import decode_attention, pack_forest, plan_decode, tree_attention, tree_layout
+from binac_fast.model.lora import Lora
+from binac_fast.model.runtime import Runtime
+from binac_fast.settings import make_config
+from binac_kernels import (
+    LoraLinear,
+    decode_attention,
+    pack_forest,
+    plan_decode,
+    qkv_rotary,
+    tree_attention,
+    tree_layout,
+)
 
-SMALL = Sizes(Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4), update_rows=4)
+SMALL = Sizes(Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4))
 
 
 @pytest.fixture
@@ -147,6 +161,20 @@ def test_tree_attention_counts_its_context_and_not_the_pool(device):
     assert launches(3) == launches(1000)
 
 
+def test_the_layers_kernels_count_their_columns_and_their_slots(device):
+    linear = LoraLinear(empty(64, 8), splits=[32, 16, 16], rank=4, slots=2)  # 64 + 2·3·4 columns, padded to 96
+    x, choice, angles, pool = (
+        empty(5, 8),
+        empty(5, dtype=torch.int32),
+        empty(5, 8, dtype=torch.float32),
+        empty(99, 1, 16),
+    )
+    store = pool, empty(99, 1, 16), choice
+    counts = device.count(lambda: qkv_rotary(linear(x, choice), angles, angles, 2, 1, store=store))
+    read, written = 2 * (5 * (64 + 24) + 2 * 4 * 64) + 2 * angles.nbytes + 2 * choice.nbytes, 2 * 5 * (64 + 32)
+    assert costs(counts) == [(2 * (5 * 8 + 96 * 8 + 5 * 96), 2 * 5 * 8 * 96), (read + written, 2 * 2 * 5 * 4 * 64)]
+
+
 def test_the_peers_attention_is_one_launch(device):
     q, kv = empty(1, 2, 3, 8), empty(1, 1, 3, 8)
     counts = device.count(lambda: F.scaled_dot_product_attention(q, kv, kv, is_causal=True, enable_gqa=True))
@@ -160,7 +188,7 @@ def test_estimates_and_floors():
     layer = 256 * (256 + 128 + 128) + 256 * 256 + 3 * 256 * 512
     weights, keys = 2 * layer + 4096 * 256, 9 + 2 * 5 + 4 * 3 + 8 * 2
     assert floors(spec, SMALL, Rates(flops=1e9, bytes=1))["decode"] == 2 * weights + keys * 2 * 2 * 128 * 2
-    assert floors(spec, SMALL, Rates(flops=1, bytes=1))["update"] == 4 * weights * 16
+    assert floors(spec, SMALL, Rates(flops=1, bytes=1))["update"] == 4 * weights * 2 * 4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -200,6 +228,32 @@ def test_no_count_of_the_default_model_is_above_its_record():
         "decode, attention_programs_at_batch_8",
         "update, bytes",
     ]
+
+
+def default_budgets(model, card_gib):
+    """Bi-NAC's defaults, and the bytes that are taken before the first update. CUDA itself takes up to 1 GiB."""
+    spec, runtime = describe(model_config(model)), Runtime(torch.device("cuda"), torch.bfloat16)
+    with patch.object(torch.cuda, "is_available", lambda: True):
+        config = make_config({"device": "cuda"})
+    longest = config.longest(config.max_prompt_tokens, lambda text: 40)
+    adapter = 4 * spec.layers * sum(Lora.size(packing, config.lora_rank) for packing in spec.packings.values())
+    taken = GIB + weight_bytes(spec, runtime) + 2 * 4 * adapter  # two adapters, with gradients and AdamW's moments
+    budgets = plan_budgets(spec, runtime, card_gib * GIB - taken, longest)
+    return spec, budgets, longest, taken + budgets.cache_tokens * Work(spec).kv_bytes(2)
+
+
+def test_24_gb_hold_a_full_micro_batch_of_the_default_model(device):
+    spec, budgets, longest, taken = default_budgets("gemma-2b", 22)
+    assert budgets.micro_batch_tokens >= longest and budgets.cache_tokens >= 64 * longest
+    passes = meta_passes(spec, Sizes(Trees(1, 256, 512, 128, budgets.micro_batch_tokens // 2)))
+    assert taken + device.count(passes.update()).peak_bytes < 21 * GIB
+    planned = activation_bytes(spec, passes.decoder.runtime)[1] * passes.sizes.trees.revision
+    assert 0.5 * planned < device.count(passes.update(recompute=True)).peak_bytes < planned
+
+
+def test_80_gb_hold_a_full_batch_of_qwen3s_keys():
+    _, budgets, longest, _ = default_budgets("qwen3-1.7b", 79)
+    assert budgets.cache_tokens >= 64 * longest
 
 
 def test_the_architectures_are_those_of_the_published_configs(public_data):

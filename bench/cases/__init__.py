@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from bench.cases import attention, forest, head, passes, sampling, step, trl_update, update
+from bench.cases import attention, forest, head, layer, passes, sampling, step, trl_update, update
 from bench.sheet import Sheet
 
 CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
     "forest": lambda sheet, _: forest.measure(sheet),
     "ledger": lambda sheet, model: passes.measure(sheet, model()),
+    "layer": lambda sheet, model: layer.measure(sheet, model()),
     "head": lambda sheet, _: head.measure(sheet),
     "attention128": lambda sheet, _: attention.measure(sheet, heads=16, kv_heads=8, size=128),
     "attention256": lambda sheet, _: attention.measure(sheet, heads=8, kv_heads=1, size=256),

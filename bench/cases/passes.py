@@ -19,13 +19,13 @@ from binac_fast.rollout.decode import ROUND
 
 def measure(sheet: Sheet, model: str) -> None:
     work, files = sheet.work, Pretrained(model)
-    sizes, rates = Sizes(work.trees, 2 * work.trees.count), Rates(gemm_rate(sheet), bandwidth(sheet))
+    sizes, rates = Sizes(work.trees), Rates(gemm_rate(sheet), bandwidth(sheet))
     counts = count_ours(files.spec, sizes)
     passes = Passes(files.decoder(Runtime.on(work.device, dtype=work.precision)), sizes)
 
     def decode_round() -> Call:
         batch = passes.decode(sizes.decode_rows, torch.cuda.graph_pool_handle() if work.cuda else None)
-        return partial(batch.run, np.full((sizes.decode_rows, ROUND), 0.5, np.float32), ROUND)
+        return partial(batch.run, np.full((sizes.decode_rows, ROUND), 0.5, np.float32), stop_ids=())
 
     def time(name: str, prepare: Callable[[], Call], passes_a_call: int = 1) -> None:
         ready: list[Call] = []

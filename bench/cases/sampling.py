@@ -1,6 +1,5 @@
 """Sampling at temperature 1. Ours keeps its adapter live; the peers run at the cost of a merged one."""
 
-import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from bench.machine import bandwidth, rollout_floor
 from bench.ours import Ours
 from bench.peers.models import load_base, with_adapters
 from bench.sheet import OURS, Sheet
+from bench.timing import release_memory
 from bench.workloads import Rollouts, Workload
 from binac_fast.engine import Engine
 from binac_fast.problem import Messages
@@ -79,7 +79,7 @@ def measure_small_batches(sheet: Sheet, model: str) -> None:
         for rows in SMALL_BATCHES:
             decode(engine, precision, rows)
         del engine
-        gc.collect()
+        release_memory(work)
 
 
 def _cache_prompts(engine: Engine, conversations: list[Messages]) -> None:

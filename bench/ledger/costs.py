@@ -92,10 +92,25 @@ def _tree_keys(a: Any, values: Values) -> dict[str, float]:
     return {"flops": _attention_flops(a, products, live_keys)}
 
 
+def _adds_low_rank(a: Any, _: Values) -> dict[str, float]:
+    """A kernel that takes SLOTS multiplies by every slot's B, and masks the rows that chose another."""
+    return {"flops": 2 * a.tokens * a.WIDTH * a.RANK * getattr(a, "SLOTS", 1)}
+
+
+def _qkv(a: Any, values: Values) -> dict[str, float]:
+    pool = a.tokens / (a.pool_size or 1)
+    return _adds_low_rank(a, values) | {"k_cache_ptr": pool, "v_cache_ptr": pool}
+
+
 KERNELS: dict[str, Rule] = {
-    "split_kernel": _decode_attention,
-    "qkv_kernel": lambda a, _: dict.fromkeys(("k_cache_ptr", "v_cache_ptr"), a.tokens / (a.pool_size or 1)),
+    "add_norm_kernel": _adds_low_rank,
+    "add_norm_backward_kernel": _adds_low_rank,
+    "gate_kernel": _adds_low_rank,
+    "qkv_kernel": _qkv,
+    "qkv_backward_kernel": _adds_low_rank,
+    "products_kernel": lambda a, _: {"flops": 4 * a.grad_ptr.numel() * a.RANK},
     "sums_kernel": _fixed(grad_b_ptr=2),
+    "split_kernel": _decode_attention,
     "queries_kernel": _tree_queries,
     "dkv_kernel": _tree_keys,
     "pick_kernel": lambda a, _: {"logits_ptr": min(1, a.BLOCK_V / a.vocab)},

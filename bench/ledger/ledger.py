@@ -14,14 +14,11 @@ from bench.workloads import GPU
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.runtime import Runtime
+from binac_kernels.backend import Backend
 
-SIZES = Sizes(GPU.trees, update_rows=16)
+SIZES = Sizes(GPU.trees)
 SMALL_BATCH = 8
 DECODE_ATTENTION = "split_kernel"
-
-
-class _CudaPath(Runtime):
-    fused = True
 
 
 class _NoWeights:
@@ -35,22 +32,22 @@ class _NoWeights:
         return torch.empty(shape, dtype=torch.bfloat16, device=META)
 
 
+def meta_passes(spec: ModelSpec, sizes: Sizes, backend: Backend = "auto", biased: bool = False) -> Passes:
+    """Within `meta_device`. `biased` gives q, k and v a bias."""
+    return Passes(Decoder(spec, _NoWeights(biased), Runtime(META, torch.bfloat16, backend)), sizes)
+
+
 def count_ours(spec: ModelSpec, sizes: Sizes, biased: bool = False) -> dict[str, Counts]:
-    """`biased` gives q, k and v a bias."""
-
-    def passes(spec: ModelSpec) -> Passes:
-        return Passes(Decoder(spec, _NoWeights(biased), _CudaPath(META, torch.bfloat16, "triton")), sizes)
-
     def first_layer(times: int) -> ModelSpec:
         return replace(spec, windows=spec.windows[:1] * times, ropes=spec.ropes[:1] * times)
 
     with meta_device() as device:
-        whole, two, three = map(passes, (spec, first_layer(2), first_layer(3)))
+        whole, two, three = (meta_passes(s, sizes, biased=biased) for s in (spec, first_layer(2), first_layer(3)))
         return {
             "decode": device.count(whole.decode(sizes.decode_rows).step),
             "prefill": device.count(whole.prefill()),
             "update": device.count(whole.update()),
-            "refresh": device.count(whole.adapter.refresh),
+            "refresh": device.count(whole.refresh()),
             "two layers": device.count(two.decode(sizes.decode_rows).step),
             "three layers": device.count(three.decode(sizes.decode_rows).step),
             "small batch": device.count(two.decode(SMALL_BATCH).step),

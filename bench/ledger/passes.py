@@ -26,7 +26,6 @@ class Sizes:
     """Every row is a revision in one of Bi-NAC's trees."""
 
     trees: Trees
-    update_rows: int
 
     @property
     def context(self) -> int:
@@ -40,6 +39,10 @@ class Sizes:
     def decode_length(self) -> int:
         """Halfway through the revision."""
         return self.context + self.trees.revision // 2
+
+    @property
+    def update_rows(self) -> int:
+        return 2 * self.trees.count
 
     @property
     def update_tokens(self) -> int:
@@ -99,9 +102,18 @@ class Passes:
         self.cache.clear()
         return partial(self._prefill, paths, self.adapter)
 
-    def update(self) -> Call:
-        """Forward, loss and backward in one micro-batch, in scope `reply`. The contexts are cached, as by a rollout."""
+    def update(self, recompute: bool = False) -> Call:
+        """Forward, loss and backward in one micro-batch, in scope `reply`. The contexts are cached, as by a rollout.
+
+        With `recompute`, each row is a micro-batch of its own, with activation checkpointing.
+        """
         update, context = update_of(self.sizes, self.vocabulary), self.sizes.context
         self.cache.clear()
         self._prefill([Path.of(e.reply.context.ids[:context], context, BASE) for e in update.examples], None)
-        return partial(Learner(self._prefill, "reply", self.sizes.update_tokens).backward, update, self.adapter)
+        learner = Learner(self._prefill, "reply", 1 if recompute else self.sizes.update_tokens)
+        return partial(learner.backward, update, self.adapter)
+
+    def refresh(self) -> Call:
+        """What an optimiser step costs the next pass."""
+        self.adapter.refresh()
+        return partial(self.decoder.slots.hold, [self.adapter])

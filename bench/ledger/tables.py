@@ -44,7 +44,7 @@ def by_op(ledger: dict[str, Any]) -> str:
     def table(title: str, counts: dict[str, Any]) -> str:
         ops = dict(islice(counts["ops"].items(), LISTED_OPS))
         if rest := list(counts["ops"].values())[LISTED_OPS:]:
-            ops[f"{len(rest)} others"] = {key: sum(part[key] for part in rest) for key in rest[0]}
+            ops["the rest"] = {key: sum(part[key] for part in rest) for key in rest[0]}
         rows = [[op, *_counts(part), duration(part["estimated_seconds"])] for op, part in ops.items()]
         return markdown([title, "Launches", "GB", "TFLOP", "Estimate"], rows)
 
