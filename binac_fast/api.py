@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from binac_fast import evaluation
-from binac_fast.assembly import assemble, read_task
+from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.config import expanded
-from binac_fast.display import Display
+from binac_fast.trainer.display import Display
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
@@ -18,11 +18,11 @@ from binac_fast.runs.records import Line, sample_lines
 from binac_fast.runs.report import leave_report
 from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
-from binac_fast.settings import normalised, read_settings
+from binac_fast.runs.settings import normalised, read_settings
 from binac_fast.tasks import Task, diagnoser, pose
 from binac_fast.tasks.interactive import in_environment
-from binac_fast.trainer import Trainer
-from binac_fast.world import World, join_world
+from binac_fast.trainer.loop import Trainer
+from binac_fast.engine.ranks import World, join_world
 
 Location = str | os.PathLike[str]
 

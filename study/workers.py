@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from binac_fast.errors import Interrupted, UserError
-from binac_fast.signals import StopRequests
+from binac_fast.trainer.signals import StopRequests
 from study.design import Trial
 from study.trial import complete, is_done, read_result
 

@@ -5,8 +5,8 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from binac_fast.budgets import Budgets
-from binac_fast.engine import Engine
+from binac_fast.engine.budgets import Budgets
+from binac_fast.engine.engine import Engine
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime

@@ -18,10 +18,10 @@ from bench.peers.models import load_base, with_adapters
 from bench.sheet import OURS, Sheet
 from bench.timing import release_memory
 from bench.workloads import Rollouts, Workload
-from binac_fast.engine import Engine
+from binac_fast.engine.engine import Engine
 from binac_fast.problem import Messages
-from binac_fast.rollout.sampler import gap_limit
-from binac_fast.settings import make_config
+from binac_fast.engine.scheduler import gap_limit
+from binac_fast.runs.settings import make_config
 from binac_kernels import pack_forest
 
 GREEDY_TOKENS = 16

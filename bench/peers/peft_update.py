@@ -11,7 +11,7 @@ from torch import Tensor
 from bench.peers.losses import Batch
 from bench.peers.models import factors
 from bench.workloads import LR, MAX_GRAD_NORM
-from binac_fast.experience import Example, Update
+from binac_fast.types import Example, Update
 
 
 class PeftUpdate:

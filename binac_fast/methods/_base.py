@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-from binac_fast.assessor import Assessor
+from binac_fast.rewards.grading import Assessor
 from binac_fast.config import Config
 from binac_fast.errors import UserError
-from binac_fast.experience import Metrics, Policy, Rollout, Sample
+from binac_fast.types import Metrics, Policy, Rollout, Sample
 from binac_fast.methods._groups import mean_rewards
 from binac_fast.problem import Messages, Problem
-from binac_fast.world import World
+from binac_fast.engine.ranks import World
 from binac_kernels.head import Objective
 
 C = TypeVar("C", bound=Config)

@@ -8,7 +8,7 @@ from typing import Any
 
 from binac_fast.environments.environment import Outcome
 from binac_fast.environments.session import Session, step_together
-from binac_fast.experience import Reply, Sample
+from binac_fast.types import Reply, Sample
 from binac_fast.methods._base import Method
 from binac_fast.methods._groups import is_right
 from binac_fast.methods._templates import as_turn

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from binac_fast.experience import Metrics, Sample
+from binac_fast.types import Metrics, Sample
 
 T = TypeVar("T")
 Scores = Sequence[float | None]

@@ -3,7 +3,7 @@
 import re
 
 from binac_fast.config import Length
-from binac_fast.experience import Policy, Reply
+from binac_fast.types import Policy, Reply
 from binac_fast.rewards.columns import final_text
 
 FIELD = re.compile(r"\{(\w+)\}")

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
-from binac_fast.experience import Example, Rollout, Sample, Update
+from binac_fast.types import Example, Rollout, Sample, Update
 from binac_fast.methods._base import Method, accuracies
 from binac_fast.methods._groups import (
     Scores,

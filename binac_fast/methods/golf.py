@@ -8,15 +8,15 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, model_validator
 
-from binac_fast.assessor import Assessor
+from binac_fast.rewards.grading import Assessor
 from binac_fast.config import Config, Count, Length, Positive, setting
 from binac_fast.errors import UserError
-from binac_fast.experience import Example, Policy, Reply, Rollout, Sample, Update
+from binac_fast.types import Example, Policy, Reply, Rollout, Sample, Update
 from binac_fast.methods._base import Method
 from binac_fast.methods._groups import groups, is_right, known, mean, repeat, reward_metrics, rewards
 from binac_fast.methods._templates import fill, filled_length, quoted
 from binac_fast.problem import Messages, Problem
-from binac_fast.world import World
+from binac_fast.engine.ranks import World
 from binac_kernels.head import Objective
 
 REFINEMENT = "{problem}\n\n{failures}\n\nWrite a correct answer that stands alone."

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from binac_fast.config import Config, Count, setting
-from binac_fast.experience import Example, Rollout, Update
+from binac_fast.types import Example, Rollout, Update
 from binac_fast.methods._base import Method
 from binac_fast.methods._groups import Scores, deviation, groups, mean, repeat, reward_metrics, rewards
 from binac_fast.problem import Problem

@@ -3,7 +3,7 @@
 from binac_fast.rewards.choice import choice_reward
 from binac_fast.rewards.code import code_diagnostics, code_reward, require_sandbox
 from binac_fast.rewards.endpoint import Endpoint
-from binac_fast.rewards.grader import Grader
+from binac_fast.rewards.weighted import Grader
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward
 from binac_fast.rewards.judge import Complete, Judge
 from binac_fast.rewards.loading import load_reward

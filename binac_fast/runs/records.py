@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from binac_fast.experience import Sample
+from binac_fast.types import Sample
 
 Line = dict[str, Any]
 Columns = Mapping[str, Sequence[float | None]]  # None: not graded

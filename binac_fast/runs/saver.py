@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from binac_fast.engine import Engine
+from binac_fast.engine.engine import Engine
 from binac_fast.runs.checkpoint import Progress, State, save_checkpoint
 from binac_fast.runs.export import export_adapter
 from binac_fast.runs.folder import RunFolder

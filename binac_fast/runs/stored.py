@@ -16,7 +16,7 @@ from binac_fast.runs.files import read_json
 from binac_fast.runs.folder import never_saved
 from binac_fast.runs.origin import CODE, STARTS, Origin, content
 from binac_fast.runs.trust import require_trust
-from binac_fast.settings import make_config
+from binac_fast.runs.settings import make_config
 from binac_fast.tasks import task_defaults
 
 # These say what the adapters are, so another value would make them meaningless or be ignored.

@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
-from binac_fast.data import RowError
-from binac_fast.data.columns import Role
-from binac_fast.data.values import as_text, require_backslashes, structured
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_text, require_backslashes, structured
 from binac_fast.rewards.math_answers import find_boxes
 from binac_fast.tasks._layout import Unusable
 

@@ -6,9 +6,9 @@ from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from binac_fast.data import RowError
-from binac_fast.data.columns import Role
-from binac_fast.data.values import as_list, as_text, is_empty, structured
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks._layout import PROMPT, Fields, Layout, Parser, load_layout

@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from binac_fast.data import Table, read_table
-from binac_fast.data.prompts import as_prompt
-from binac_fast.data.values import require_backslashes
+from binac_fast.tasks.readers import Table, read_table
+from binac_fast.tasks.readers.prompts import as_prompt
+from binac_fast.tasks.readers.values import require_backslashes
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks import mbpp

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from binac_fast.data.columns import Role
-from binac_fast.data.values import as_text
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_text
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks import choice
 from binac_fast.tasks._layout import Fields, Layout, load_layout

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from binac_fast.data import RowError
-from binac_fast.data.columns import Role
-from binac_fast.data.prompts import as_prompt
-from binac_fast.data.values import as_list, as_text, structured
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.prompts import as_prompt
+from binac_fast.tasks.readers.values import as_list, as_text, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward, require_checker
 from binac_fast.tasks._layout import PROMPT, Fields, Layout, load_layout

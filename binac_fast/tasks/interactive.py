@@ -3,9 +3,9 @@
 import json
 from dataclasses import replace
 
-from binac_fast.data import RowError, read_table
-from binac_fast.data.columns import cell, find_column
-from binac_fast.data.prompts import as_prompt
+from binac_fast.tasks.readers import RowError, read_table
+from binac_fast.tasks.readers.columns import cell, find_column
+from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.environments import Environment
 from binac_fast.environments.session import blaming
 from binac_fast.errors import UserError

@@ -1,6 +1,6 @@
 """Competition mathematics: train on MATH, test on MATH-500."""
 
-from binac_fast.data.prompts import as_prompt
+from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks._gold import ANSWER, gold_answer

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from binac_fast.data import RowError
-from binac_fast.data.columns import Role
-from binac_fast.data.values import as_list, as_text, is_empty
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_list, as_text, is_empty
 from binac_fast.problem import Problem
 from binac_fast.rewards import code_diagnostics, code_reward, require_sandbox
 from binac_fast.rewards.sandbox.checker import parse_tests

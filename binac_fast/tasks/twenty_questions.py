@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
-from binac_fast.data.files import read_text
+from binac_fast.tasks.readers.files import read_text
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError, first_line
 from binac_fast.problem import Messages, Problem

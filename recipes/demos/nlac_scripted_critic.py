@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import binac_fast
-from binac_fast.experience import Policy
+from binac_fast.types import Policy
 from binac_fast.problem import Messages
 
 

@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from binac_fast.data import read_table
+from binac_fast.tasks.readers import read_table
 from binac_fast.errors import UserError
 from tests.data.local_hub import LocalHub
 

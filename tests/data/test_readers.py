@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from binac_fast.data import read_table, table
+from binac_fast.tasks.readers import read_table, table
 from binac_fast.errors import UserError
 from binac_fast.tasks import TaskOptions, load_task
 

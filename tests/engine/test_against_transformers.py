@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from binac_fast.experience import Example, Update
+from binac_fast.types import Example, Update
 from binac_kernels.head import Objective
 from tests.tiny import CONVERSATIONS, FAMILIES, make_engine, peft_twin, relative_error, twin_grads, twin_logp
 

@@ -5,16 +5,16 @@ import pkgutil
 import pytest
 import torch
 
-from binac_fast.checkup import small_config
-from binac_fast.doctor import example_contexts, require_agreement, run_checks
-from binac_fast.doctor.ops import compare_ops
+from binac_fast.cli.doctor import small_config
+from binac_fast.engine.self_check import example_contexts, require_agreement, run_checks
+from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.errors import UserError
 from binac_fast.model.backends.native import NativeBackend
 from binac_fast.model.families import describe
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
 from binac_fast.model.slots import AdapterSlots
-from binac_fast.rollout.sampler import gap_limit
+from binac_fast.engine.scheduler import gap_limit
 from tests.tiny import make_engine
 
 
@@ -72,7 +72,7 @@ def test_bf16s_rounding_stays_far_below_the_limit(family):
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_stale_adapters_are_caught_at_a_gpus_limit(tiny_model, family, monkeypatch):
     engine, hold, first = make_engine(tiny_model(family), "reply"), AdapterSlots.hold, {}
-    monkeypatch.setattr("binac_fast.doctor.model.gap_limit", lambda dtype: gap_limit(torch.bfloat16))
+    monkeypatch.setattr("binac_fast.engine.self_check.model.gap_limit", lambda dtype: gap_limit(torch.bfloat16))
     require_agreement(engine.decoder, engine.chat, "reply")
 
     def stale(adapters):

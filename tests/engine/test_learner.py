@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from binac_fast.errors import UserError
-from binac_fast.experience import Example, Reply, Update
+from binac_fast.types import Example, Reply, Update
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
 from binac_kernels.head import Objective

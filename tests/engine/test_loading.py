@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import constants, errors
 from safetensors.torch import load_file, save_file
 
-from binac_fast.budgets import GIB, RESERVE, plan_budgets, weight_bytes
+from binac_fast.engine.budgets import GIB, RESERVE, plan_budgets, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.model import families, loading
 from binac_fast.model.families import describe

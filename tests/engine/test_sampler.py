@@ -9,9 +9,9 @@ from binac_fast.model.decoder import Decoder
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.rollout.cache import SCRATCH, PrefixCache
-from binac_fast.rollout.decode import DecodeBatch
-from binac_fast.rollout.path import Path
+from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.engine.decode import DecodeBatch
+from binac_fast.engine.path import Path
 from tests.tiny import CONVERSATIONS, FAMILIES, make_engine, peft_twin, perturb, user
 
 

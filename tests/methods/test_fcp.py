@@ -7,12 +7,12 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.methods._fcp_feedback import ABOUT_LENGTH, STYLES
+from binac_fast.methods.fcp.feedback import ABOUT_LENGTH, STYLES
 from binac_fast.methods.fcp import Fcp
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.runs.folder import read_log
-from binac_fast.settings import make_config
+from binac_fast.runs.settings import make_config
 from tests.commands import small
 from tests.methods.staging import Staged, assert_resumes_exactly, assert_same_update, make_method, scripted
 from tests.tiny import make_engine, peft_twin, twin_logp, user

@@ -12,7 +12,7 @@ from binac_fast import UserError
 from binac_fast.methods.golf import Golf
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
-from binac_fast.settings import make_config
+from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task
 from tests.commands import small
 from tests.methods.staging import Staged, assert_resumes_exactly, assert_same_update, descend, make_method, scripted

@@ -26,7 +26,7 @@ def weights(run, name="actor"):
 
 @pytest.fixture(autouse=True)
 def short_probes(monkeypatch):
-    monkeypatch.setattr("binac_fast.rollout.vllm_checks.PROBE_COPIES", 1)
+    monkeypatch.setattr("binac_fast.integrations.vllm.checks.PROBE_COPIES", 1)
 
 
 def test_binac_trains_evaluates_and_solves(tiny_model, serve, tmp_path, exchange):

@@ -10,7 +10,7 @@ import pytest
 
 from binac_fast import UserError
 from binac_fast.rollout import vllm_client
-from binac_fast.rollout.vllm import VllmSampler
+from binac_fast.integrations.vllm.sampler import VllmSampler
 from binac_fast.runs.export import export_adapter
 from tests.rollout_server.loopback import Refusal
 from tests.tiny import CONVERSATIONS, make_engine, perturb, user
@@ -103,7 +103,7 @@ def test_an_update_reaches_the_server_once_and_replaces_the_old_weights(tiny_mod
 
 
 def test_the_loopback_server_is_stale_under_a_reused_name(tiny_model, serve, monkeypatch):
-    monkeypatch.setattr("binac_fast.rollout.vllm_adapters.uuid4", lambda: type("Fixed", (), {"hex": "0"}))
+    monkeypatch.setattr("binac_fast.integrations.vllm.adapters.uuid4", lambda: type("Fixed", (), {"hex": "0"}))
     engine = engine_on(serve(tiny_model()))
     largest_gap(engine, "actor")
     perturb(engine.adapters["actor"], 5)

@@ -13,7 +13,7 @@ from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
-from binac_fast.trainer import Trainer
+from binac_fast.trainer.loop import Trainer
 from tests.commands import as_flags, small
 
 REWARDS = """

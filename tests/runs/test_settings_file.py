@@ -1,7 +1,7 @@
 import pytest
 
 from binac_fast import UserError
-from binac_fast.settings import make_config, read_settings
+from binac_fast.runs.settings import make_config, read_settings
 
 
 def config(tmp_path, text):

@@ -113,7 +113,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model, tmp
 
 
 def test_a_sampler_on_stale_weights_stops_the_run(tiny_model, tmp_path, monkeypatch):
-    from binac_fast.rollout.decode import DecodeBatch
+    from binac_fast.engine.decode import DecodeBatch
 
     load = DecodeBatch.load
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import binac_fast
 from binac_fast.cli import main
-from binac_fast.engine import Engine
-from binac_fast.experience import Update
+from binac_fast.engine.engine import Engine
+from binac_fast.types import Update
 from binac_fast.runs.folder import read_log
 from sim import CARDS, device
 from sim.aot import SPILL_LIMIT, compile_ahead

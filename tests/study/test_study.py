@@ -10,7 +10,7 @@ import binac_fast
 from binac_fast import UserError
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
-from binac_fast.settings import make_config
+from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
 from study import design as designs
 from study.__main__ import main

@@ -6,7 +6,7 @@ import pytest
 
 import binac_fast
 from binac_fast import api
-from binac_fast.engine import Engine
+from binac_fast.engine.engine import Engine
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks import TASKS, is_multi_turn

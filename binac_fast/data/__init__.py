@@ -1,6 +1,0 @@
-"""Rows from files and Hub data sets, as they were typed."""
-
-from binac_fast.data.source import read_table
-from binac_fast.data.table import RowError, Table
-
-__all__ = ["RowError", "Table", "read_table"]

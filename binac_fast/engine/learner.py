@@ -1,0 +1,200 @@
+"""Replies to log-probs and gradients: pack them into forests, run the decoder once over each, apply the fused loss."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from binac_fast.errors import UserError
+from binac_fast.types import Example, Reply, Update
+from binac_fast.model.lora import BASE, Adapter, Scope
+from binac_fast.engine.path import Path, pack_paths
+from binac_fast.engine.prefill import Prefill, attend_tree
+from binac_kernels.attention import tree_layout
+from binac_kernels.head import policy_loss, token_logprobs
+from binac_kernels.head.layout import MAX_LOG_RATIO
+from binac_kernels.transfer import upload
+
+LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others are read from the KV cache
+HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
+
+
+@dataclass(frozen=True, eq=False)
+class _Item:
+    index: int
+    reply: Reply
+    path: Path  # context and reply, without the last token, from which nothing is predicted
+    start: int  # of the live tokens
+
+
+class Learner:
+    def __init__(self, prefill: Prefill, scope: Scope, micro_batch_tokens: int) -> None:
+        self.prefill, self.scope, self.micro_batch_tokens = prefill, scope, micro_batch_tokens
+        self.decoder, self.cache = prefill.decoder, prefill.cache
+
+    @torch.no_grad()
+    def score(self, replies: Sequence[Reply], adapter: Adapter | None) -> list[list[float]]:
+        scores: list[list[float]] = [[] for _ in replies]
+        for items, _ in self._micro_batches(replies, adapter):
+            logp = self._logp(self._hidden(items, adapter), items).cpu()
+            for item, row in zip(items, logp.split([len(item.reply.ids) for item in items]), strict=True):
+                scores[item.index] = row.tolist()
+        return scores
+
+    def backward(self, update: Update, adapter: Adapter, reference: Adapter | None = None) -> Counter[str]:
+        """Set `adapter.grad` to the gradient of the summed loss, and return the sums that the metrics need.
+
+        The KL term pulls towards `reference`, by default the base model.
+        """
+        objective = update.objective
+        examples = [e for e in update.examples if e.weight and (objective.beta or e.advantage(objective))]
+        replies = [example.reply for example in examples]
+        while True:
+            adapter.grad.zero_()
+            try:
+                anchor = self.score(replies, reference) if objective.beta else None
+                totals = Counter(examples=len(examples), dropped=len(update.examples) - len(examples))
+                totals["advantaged"] = sum(bool(example.advantage(objective)) for example in examples)
+                for items, live in self._micro_batches(replies, adapter):
+                    ref_logp = None if anchor is None else [anchor[item.index] for item in items]
+                    chosen = [examples[item.index] for item in items]
+                    totals.update(self._accumulate(items, chosen, ref_logp, update, adapter, live))
+                return totals
+            except torch.OutOfMemoryError:
+                if self.micro_batch_tokens == 1:
+                    raise UserError(
+                        "out of memory on a single reply with activation checkpointing; "
+                        "lower --max-new-tokens, --max-prompt-tokens or --cache-tokens"
+                    ) from None
+            self.micro_batch_tokens //= 2
+            self.prefill.chunk_tokens = max(self.prefill.chunk_tokens // 2, 64)
+
+    def _micro_batches(self, replies: Sequence[Reply], adapter: Adapter | None) -> Iterator[tuple[list[_Item], int]]:
+        """Runs of neighbouring paths, and their live tokens. Only a lone path may exceed the token budget."""
+        items = []
+        for index, reply in enumerate(replies):
+            start = 0 if adapter and self.scope == "all" else reply.context.header
+            items.append(_Item(index, reply, Path.of([*reply.context.ids, *reply.ids[:-1]], start, LIVE), start))
+        batch: list[_Item] = []
+        live = cached = rows = 0
+        for item in sorted(items, key=lambda item: (item.reply.temperature, item.path.key)):
+            shared = item.path.shared(batch[-1].path if batch else None)
+            if batch and (
+                max(live + len(item.path) - max(shared, item.start), rows + len(item.reply.ids))
+                > self.micro_batch_tokens
+                or cached + max(0, item.start - shared) > self.cache.capacity
+                or item.reply.temperature != batch[-1].reply.temperature
+            ):
+                yield batch, live
+                batch, live, cached, rows, shared = [], 0, 0, 0, 0
+            batch.append(item)
+            live += len(item.path) - max(shared, item.start)
+            cached += max(0, item.start - shared)
+            rows += len(item.reply.ids)
+        if batch:
+            yield batch, live
+
+    def _hidden(self, items: list[_Item], adapter: Adapter | None, recompute: bool = False) -> Tensor:
+        """For each reply token, the hidden state that predicts it."""
+        device = self.decoder.runtime.device
+        forest = pack_paths([item.path for item in items])
+        live, slots = forest.labels == LIVE, torch.zeros(len(forest), dtype=torch.int64)
+        if not live.all():
+            for index, held in enumerate(self.prefill([item.path.head(item.start) for item in items], None)):
+                slots[forest.path(index)[: len(held)]] = torch.from_numpy(held)
+        parents = torch.cat([forest.path(i)[len(item.reply.context.ids) - 1 :] for i, item in enumerate(items)])
+        keep, rows = (live.cumsum(0) - 1)[parents].unique(return_inverse=True)
+        attend = partial(attend_tree, self.decoder, self.cache, tree_layout(forest, live, slots, device=device))
+        indices = forest.tokens[live], forest.positions[live], keep, rows
+        tokens, positions, keep, rows = (upload(index, device) for index in indices)
+        hidden = self.decoder(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
+        return hidden.index_select(0, rows)
+
+    def _logp(self, hidden: Tensor, items: list[_Item]) -> Tensor:
+        decoder, temperature = self.decoder, items[0].reply.temperature
+        inputs = hidden, decoder.head, self._targets(items), temperature, decoder.spec.logit_softcap
+        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.backend)[0]
+
+    def _targets(self, items: list[_Item]) -> Tensor:
+        return upload(torch.tensor([token for item in items for token in item.reply.ids]), self.decoder.runtime.device)
+
+    def _accumulate(
+        self,
+        items: list[_Item],
+        examples: list[Example],
+        ref_logp: list[list[float]] | None,
+        update: Update,
+        adapter: Adapter,
+        live: int,
+    ) -> dict[str, float]:
+        device, objective = self.decoder.runtime.device, update.objective
+        replies = [item.reply for item in items]
+        lengths = torch.tensor([len(reply.ids) for reply in replies])
+        owner = torch.arange(len(replies)).repeat_interleave(lengths)
+
+        def per_token(rows: Sequence[Sequence[float]]) -> Tensor:
+            return upload(torch.tensor(list(chain.from_iterable(rows)), dtype=torch.float32), device)
+
+        def per_reply(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+            return upload(torch.tensor(values, dtype=dtype)[owner], device)
+
+        known = [reply.logp for reply in replies if reply.logp is not None]
+        if 0 < len(known) < len(replies):
+            raise ValueError("either every reply of an update has log-probs, or none has")
+        old_logp = sampled_logp = per_token(known) if known else None
+        # Where the advantage is exactly 0 in fp64, the kernel must not find a rounding error in fp32.
+        signal = per_reply([bool(example.advantage(objective)) for example in examples])
+        weights = per_reply([example.weight for example in examples])
+        reference = None if ref_logp is None else per_token(ref_logp)
+        with torch.enable_grad():
+            hidden = self._hidden(items, adapter, recompute=live > self.micro_batch_tokens)
+            if update.sequence_ratio and old_logp is not None:
+                # Giving each token its reply's ratio yields the sequence-level loss and gradient.
+                logp = self._logp(hidden.detach(), items)
+                owners = upload(owner, device)
+                sums = logp.new_zeros(len(replies)).index_add_(0, owners, logp - old_logp)
+                old_logp = logp - sums[owners] / per_reply(lengths.tolist())
+            result = policy_loss(
+                hidden,
+                self.decoder.head,
+                self._targets(items),
+                old_logp,
+                signal * per_reply([example.reward for example in examples]),
+                utility=signal * per_reply([example.utility for example in examples]),
+                baseline=signal * per_reply([example.baseline for example in examples]),
+                row_weight=weights,
+                ref_logp=reference,
+                shaped=per_reply([example.shaped for example in examples], torch.bool),
+                objective=replace(objective, beta=0.0) if update.weighted_kl else objective,
+                temperature=replies[0].temperature,
+                softcap=self.decoder.spec.logit_softcap,
+                workspace_bytes=HEAD_WORKSPACE,
+                backend=self.decoder.runtime.backend,
+            )
+            loss, kl = result.loss, result.kl
+            if update.weighted_kl and reference is not None:
+                kl = _times_ratio(kl, self._logp(hidden, items), sampled_logp, reference)
+                loss = loss + objective.beta * (weights * kl).sum()
+            loss.backward()
+
+        sums_of = {"loss": loss.detach(), "entropy": result.entropy, "kl": kl.detach(), "clipped": result.clipped}
+        sums_of["nll"] = -result.logp
+        if sampled_logp is not None:
+            fresh = per_reply([reply.version == adapter.label for reply in replies])
+            gap = (result.logp - sampled_logp).abs() * fresh
+            # A low temperature magnifies rounding; scaled back, one limit serves every temperature.
+            sums_of |= {"gap": gap, "scaled_gap": gap * min(replies[0].temperature, 1), "gap_tokens": fresh}
+        values = torch.stack([column.float().sum() for column in sums_of.values()]).tolist()
+        sizes = {"tokens": len(owner), "live_tokens": live, "unpacked_tokens": sum(len(item.path) for item in items)}
+        return dict(zip(sums_of, values, strict=True)) | sizes
+
+
+def _times_ratio(kl: Tensor, logp: Tensor, old_logp: Tensor | None, ref_logp: Tensor) -> Tensor:
+    """Each token's k3 times its ratio. The product's slope is ratio·(logp − ref_logp), even where k3 was bounded."""
+    fixed = logp.detach()
+    ratio = 1.0 if old_logp is None else (fixed - old_logp).clamp(max=MAX_LOG_RATIO).exp()
+    return ratio * (kl + (fixed - ref_logp) * (logp - fixed))

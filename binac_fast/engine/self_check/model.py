@@ -1,0 +1,64 @@
+"""The whole model on its real weights: the sampler, with its CUDA graph, and the forward pass.
+
+Gradients are compared op by op, since through many bf16 layers rounding alone can change one by half.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from binac_fast.engine.self_check.check import Check
+from binac_fast.types import Reply
+from binac_fast.engine.learner import Learner
+from binac_fast.model.chat import Context
+from binac_fast.model.decoder import Decoder
+from binac_fast.model.lora import Adapter, Scope
+from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.engine.prefill import Prefill
+from binac_fast.engine.scheduler import LocalSampler, gap_limit
+
+REPLY_TOKENS = 12
+UPDATE_SIZES = 0.06 / 2.0 ** np.arange(4, -1, -1)  # of B's entries. Larger ones magnify rounding
+
+
+class _Endless:
+    stop_ids: tuple[int, ...] = ()
+
+    def stop_length(self, ids: Sequence[int], checked: int) -> None:
+        return None
+
+
+def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Context], scope: Scope) -> Iterator[Check]:
+    contexts = [*contexts, *contexts]
+    capacity = sum(len(context.ids) + REPLY_TOKENS for context in contexts)
+    fast, plain = (
+        Learner(Prefill(model, PrefixCache(model.backend, capacity), capacity), scope, capacity)
+        for model in (decoder, reference)
+    )
+    sampler = LocalSampler(fast.prefill, _Endless(), scope, len(contexts))
+    rank, rng = decoder.slots.rank, np.random.default_rng(0)
+    adapter, limit = Adapter(decoder.spec, decoder.runtime, rank, alpha=6 * rank**0.5), gap_limit(decoder.runtime.dtype)
+
+    def sample() -> list[Reply]:
+        completions = sampler.sample(contexts, adapter, REPLY_TOKENS, 1.0, rng)
+        return [
+            Reply([], context, c.ids, "", "", logp=c.logp) for context, c in zip(contexts, completions, strict=True)
+        ]
+
+    def gap(replies: list[Reply], rows: Sequence[Sequence[float] | None] | None = None) -> float:
+        rows = rows or [reply.logp for reply in replies]
+        ours, theirs = (list(chain(*filter(None, table))) for table in (rows, plain.score(replies, adapter)))
+        return float(np.abs(np.subtract(ours, theirs)).mean())
+
+    before = sample()
+    yield Check(f"sampler log-probs, scope {scope}", gap(before), limit)
+    # B grows until a sampler that still ran the old weights would be well over the limit.
+    for size in UPDATE_SIZES:
+        adapter.randomise(size)
+        if (moved := gap(before)) > 2 * limit:
+            break
+    after = sample()
+    yield Check(f"sampler log-probs after an update, scope {scope}", gap(after), min(limit, moved / 2))
+    yield Check(f"forward log-probs, scope {scope}", gap(after, fast.score(after, adapter)), limit)
+    decoder.slots.release(adapter)

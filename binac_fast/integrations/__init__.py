@@ -1,0 +1,1 @@
+"""Clients of other programs: vLLM, and any server that speaks OpenAI's protocol."""

@@ -1,0 +1,21 @@
+"""What --data names, to a table."""
+
+from pathlib import Path
+
+from binac_fast.tasks.readers.files import SUFFIXES, kind_of, path_rows
+from binac_fast.tasks.readers.hub import HUB_ID, hub_rows
+from binac_fast.tasks.readers.table import Table, collect
+from binac_fast.errors import UserError
+
+
+def read_table(source: str, default_split: str = "train") -> Table:
+    """Read a file, a folder or a Hub id. `default_split` applies to a Hub set that has several."""
+    path = Path(source).expanduser()
+    try:
+        if source and path.exists():
+            return collect(source, path_rows(path, default_split), editable=True)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or source}: {error.strerror or error}") from None
+    if not HUB_ID.fullmatch(source) or kind_of(path.name) in SUFFIXES:
+        raise UserError(f"no such file: {source!r} (a Hub data set is written OWNER/NAME[:CONFIG][:SPLIT])")
+    return collect(source, hub_rows(source, default_split), editable=False)

@@ -1,0 +1,211 @@
+"""From a config to a model, a task and a method that are ready to run. Everything quick to check comes first."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from binac_fast.rewards.grading import Assessor
+from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets, require_room_for_weights, weight_bytes
+from binac_fast.config import Config
+from binac_fast.engine.self_check import example_contexts, require_agreement
+from binac_fast.engine.engine import Engine
+from binac_fast.errors import UserError
+from binac_fast.methods import Method, method_class
+from binac_fast.model.chat import ChatFormat
+from binac_fast.model.families import ModelSpec
+from binac_fast.model.loading import Pretrained
+from binac_fast.model.lora import Adapter
+from binac_fast.model.runtime import Runtime
+from binac_fast.problem import Messages, Problem
+from binac_fast.engine.request import Sampler
+from binac_fast.integrations.vllm.sampler import VllmSampler
+from binac_fast.integrations.vllm.checks import require_same_policy, require_usable
+from binac_fast.runs.export import StoredAdapter, export_adapter
+from binac_fast.tasks import Task, TaskOptions, load_task, set_aside, wordings
+from binac_fast.engine.ranks import World
+
+ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
+SAVED_COPIES = 3  # on the host: the weights and moments of the last finished step
+OPTIMISER_COPIES = 2  # AdamW's moments
+
+Folders = Mapping[str, str | Path | None]
+
+
+@dataclass(frozen=True)
+class Assembly:
+    config: Config
+    world: World
+    model: Pretrained
+    task: Task  # without the problems that are too long
+    budgets: Budgets
+    engine: Engine
+    assessor: Assessor
+    method: Method[Any]
+    sampler: Sampler
+
+    def begin(self, steps_done: int, stream: int) -> None:
+        """Reset the counters and seed the sampler. Each `stream` of a step has its own random numbers."""
+        self.engine.begin(self.config.seed, steps_done, stream, self.world.rank)
+        self.assessor.begin(steps_done)
+
+    def require_judge(self) -> None:
+        """Every rank calls this after a rollout, so that all stop together if one of them has lost the judge."""
+        if outage := next(filter(None, self.world.gather(self.assessor.outage)), None):
+            raise UserError(outage)
+
+    def close(self) -> None:
+        self.sampler.close()
+
+
+def read_task(config: Config, *, training: bool) -> Task:
+    validating = config.eval_split == "validation"
+    options = TaskOptions(
+        data=config.data,
+        eval_data=config.eval_data,
+        columns=dict(pair.split("=", 1) for pair in config.column),
+        eval_size=config.eval_size,
+        unsafe_code=config.unsafe_code,
+        own_reward=bool(config.reward),
+        training=training or validating,
+        env=config.env,
+    )
+    task = load_task(config.task, options)
+    if not validating:
+        return task
+    train, aside = set_aside(task.train, config.eval_size)
+    return replace(task, train=train if training else [], test=aside, held_out=task.held_out | wordings(aside))
+
+
+def assemble(
+    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None
+) -> Assembly:
+    """`adapters` names the folder that an adapter is read from; the others start fresh.
+
+    `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
+    """
+
+    def base_model(conversations: list[Messages]) -> list[str | None]:
+        limit = min(model.spec.max_positions, engine.sampler.positions) - config.judge_max_tokens
+        fits = [chat.length(messages) <= limit for messages in conversations]
+        fitting = [messages for messages, ok in zip(conversations, fits, strict=True) if ok]
+        replies = iter(engine.sample(fitting, None, config.judge_max_tokens, 0.0))
+        return [next(replies).full_text if ok else None for ok in fits]
+
+    assessor = Assessor(config, task, base_model)
+    for problem in task.train[:1] + task.test[:1]:
+        assessor.grader.check(problem)
+    stored, frozen = (
+        {name: StoredAdapter(Path(folder)) for name, folder in folders.items() if folder}
+        for folders in (adapters, references or {})
+    )
+    model = Pretrained(config.model)
+    chat = model.chat(config.template_arguments)
+    for adapter in stored.values():
+        adapter.require_scope(config.adapter_scope, chat)
+    task, longest = _within_limits(task, config, chat, model.spec.max_positions)
+
+    device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
+    runtime = Runtime.on(device, config.kernels, config.dtype)
+    runtime.require_support()
+    require_room_for_weights(model.spec, runtime)
+    rates = config.learning_rates()
+    _require_room_for_adapters(config, model.spec, runtime, len(rates) + len(frozen))
+    server = _connect(config, model, chat, runtime, longest)
+    decoder = model.decoder(runtime)
+    live = {name: _adapter(config, model.spec, runtime, stored.get(name)) for name in rates}
+    anchors = {name: _adapter(config, model.spec, runtime, source) for name, source in frozen.items()}
+    moments = sum(OPTIMISER_COPIES * live[name].weights.nbytes for name, rate in rates.items() if rate)
+    budgets = plan_budgets(
+        model.spec,
+        runtime,
+        free_memory(device) - moments,
+        longest,
+        cache_tokens=config.cache_tokens,
+        micro_batch_tokens=config.micro_batch_tokens,
+        decode_rows=config.decode_rows,
+    )
+    engine = Engine(decoder, chat, live, config.adapter_scope, budgets, server)
+    engine.references.update(anchors)
+    if runtime.fused:
+        require_agreement(decoder, chat, config.adapter_scope)
+    if server:
+        probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
+        require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
+    method = method_class(config.method)(config, engine, assessor, world)
+    return Assembly(config, world, model, task, budgets, engine, assessor, method, engine.sampler)
+
+
+def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:
+    """Every fresh one starts from the same A: an average of two is then an adapter of the same kind."""
+    adapter = Adapter(spec, runtime, config.lora_rank, config.lora_alpha, config.seed)
+    if stored:
+        stored.load_into(adapter)
+    return adapter
+
+
+def _require_room_for_adapters(config: Config, spec: ModelSpec, runtime: Runtime, count: int) -> None:
+    factors = spec.layers * sum(
+        config.lora_rank * (packing.inputs + outputs)
+        for packing in spec.packings.values()
+        for outputs in packing.outputs.values()
+    )
+    copies = ADAPTER_COPIES + OPTIMISER_COPIES + (SAVED_COPIES if runtime.device.type == "cpu" else 0)
+    needed = count * factors * copies * torch.float32.itemsize
+    if needed > (free := free_memory(runtime.device) - weight_bytes(spec, runtime)):
+        raise UserError(
+            f"adapters of --lora-rank {config.lora_rank} need {needed / GIB:,.1f} GiB on {runtime.device}, "
+            f"where {free / GIB:.1f} are free beside the model"
+        )
+
+
+def _connect(config: Config, model: Pretrained, chat: ChatFormat, runtime: Runtime, longest: int) -> VllmSampler | None:
+    if not config.rollout_server:
+        return None
+    export = partial(export_adapter, scope="all", chat=chat, base_model=model.name)
+    server = VllmSampler(config.rollout_server, model.name, chat, export, config.decode_rows)
+    temperatures = [value for name, value in config if name.endswith("temperature") and value is not None]
+    require_usable(server, Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha), longest, temperatures)
+    return server
+
+
+def _within_limits(task: Task, config: Config, chat: ChatFormat, positions: int) -> tuple[Task, int]:
+    """The task without its over-long problems, and the longest conversation that the others can lead to."""
+    sizes = range(1, config.max_prompt_tokens + 1)
+    limit = bisect_right(sizes, positions, key=lambda size: config.longest(size, chat.length))
+    if not limit:
+        needed = config.longest(0, chat.length)
+        raise UserError(
+            f"replies and templates may take {needed} of the model's {positions} positions; lower --max-new-tokens"
+        )
+
+    @cache
+    def overhead(roles: tuple[str, ...]) -> int:
+        return chat.length([{"role": role, "content": "a"} for role in roles]) + 2 * len(roles)
+
+    def tokens(problem: Problem) -> int:
+        """A token has at least one byte, so most problems need no tokenising to be known to fit."""
+        messages = problem.messages
+        if any(len(m) > 2 or m["role"] == "tool" for m in messages):  # tools or a prefill, which the bound would miss
+            return chat.length(messages)
+        bound = overhead(tuple(m["role"] for m in messages)) + sum(len(m["content"].encode()) for m in messages)
+        return bound if bound <= limit else chat.length(messages)
+
+    def fitting(problems: Sequence[Problem], split: str) -> list[Problem]:
+        measured = [(problem, size) for problem in problems if (size := tokens(problem)) <= limit]
+        if problems and not measured:
+            raise UserError(
+                f"every {split} problem is over {limit} tokens; see --max-prompt-tokens and --max-new-tokens"
+            )
+        if len(measured) < len(problems):
+            dropped[f"{split} problems over {limit} tokens"] = len(problems) - len(measured)
+        kept_sizes.extend(size for _, size in measured)
+        return [problem for problem, _ in measured]
+
+    dropped, kept_sizes = dict(task.dropped), [1]
+    task = replace(task, train=fitting(task.train, "training"), test=fitting(task.test, "evaluation"), dropped=dropped)
+    return task, config.longest(max(kept_sizes), chat.length)

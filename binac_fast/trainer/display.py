@@ -1,0 +1,174 @@
+"""What a run shows in the terminal. A model's text is printed as text: no markup, no escape codes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bar
+
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.config import Config
+from binac_fast.errors import printable
+from binac_fast.trainer.evaluation import Evaluation
+from binac_fast.runs.checkpoint import Progress, checkpoints
+from binac_fast.runs.records import Line
+from binac_fast.runs.start import Start, kl_references
+
+SCOPES = {
+    "reply": "Adapter scope reply: Activated LoRA. It opens with binac_fast.load_peft; it cannot be merged, and vLLM "
+    "does not serve it. For that, train with --adapter-scope all.",
+    "all": "Adapter scope all: ordinary LoRA, which PEFT, transformers and vLLM load.",
+}
+STEP_FIELDS = {"reward": "reward", "attempt_reward": "attempt", "completions/clipped_ratio": "cut off"}
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Bar(
+            *(BarColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)),
+            console=self._console,
+            transient=True,
+            disable=quiet or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=1)
+        self._errors: set[str] = set()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(printable(text), style=style)
+
+    def setup(self, assembly: Assembly) -> None:
+        config, task, runtime = assembly.config, assembly.task, assembly.engine.decoder.runtime
+        where = f"{runtime.device.type}, {str(runtime.dtype).removeprefix('torch.')}"
+        where += f", {assembly.world.size} processes" if assembly.world.size > 1 else ""
+        self.say(f"{config.method} on {assembly.model.name} ({where})", "bold")
+        use = "set aside for validation" if config.eval_split == "validation" else "to evaluate"
+        train, test = f"{len(task.train):,}", f"{len(task.test):,}"
+        sizes = f"{train} problems to train on, {test}" if task.train else f"{test} problems"
+        self.say(f"Task {config.task}: {sizes} {use}")
+        for reason, count in task.dropped.items():
+            self.say(f"  left out: {count:,} {reason}")
+        if note := assembly.assessor.accuracy_note:
+            self.say(note)
+
+    def source(self, start: Start) -> None:
+        """Whose answers follow, since a command chooses the run itself when none is named."""
+        folders = start.path or ", ".join(dict.fromkeys(str(folder) for folder in start.adapters.values() if folder))
+        self.say(f"Adapters from {folders}" if folders else "No adapters: the untrained model")
+        self.changes(start)
+
+    def changes(self, start: Start) -> None:
+        for file in start.edited:
+            self.say(f"{file} has changed since the run was saved, and is used as it is now.", "bold yellow")
+        if start.checkpoint and start.references.keys() != kl_references(start.config).keys():
+            self.say("This run began with its KL term towards the base model, and keeps it so.", "yellow")
+
+    def best(self, run: Path, step: int | None) -> None:
+        if path := checkpoints(run).get(step) if step is not None else None:
+            self.say(f"Step {step} did best on validation. For its test score: binac eval {path} --eval-split test")
+
+    def start(self, assembly: Assembly, run: Path, progress: Progress) -> None:
+        budgets, step = assembly.budgets, progress.step
+        self.setup(assembly)
+        self.say(SCOPES[assembly.config.adapter_scope])
+        self.say(f"KV cache {budgets.cache_tokens:,} tokens; micro-batches of {budgets.micro_batch_tokens:,}")
+        self.say(f"Resuming {run} after step {step}" if step else f"Writing to {run}")
+        self._bar.update(self._task, completed=_position(assembly.config, progress)[0])
+        if not self._bar.disable:
+            self._bar.start()
+
+    def stop(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def evaluating(self, done: float) -> None:
+        self._bar.update(self._task, description=f"evaluating {done:.0%}")
+
+    def step(self, config: Config, progress: Progress, metrics: Line, errors: Mapping[str, int]) -> None:
+        fields = [
+            f"{label} {metrics[name]:.2f}" for name, label in STEP_FIELDS.items() if metrics.get(name) is not None
+        ]
+        if any(name.endswith("grad_norm") and value is None for name, value in metrics.items()):
+            fields.append("gradient not finite, skipped")
+        done, where = _position(config, progress)
+        text = "  ".join([where, *fields, f"{metrics['step_time']:.1f} s"])
+        self._bar.update(self._task, completed=done, description=text)
+        if self._bar.disable or progress.step % 10 == 0:
+            self.say(text)
+        self._grader_errors(errors)
+
+    def evaluation(self, result: Evaluation) -> None:
+        self.say(f"eval at step {result.metrics['step']}: {_headline(result.metrics)}")
+        self._grader_errors(result.errors)
+
+    def table(self, result: Evaluation) -> None:
+        for name, value in result.metrics.items():
+            if isinstance(value, float):
+                bounds = result.metrics.get(f"{name}_interval")
+                self.say(f"{name:27} {value:.3f}" + ("  (95%: {:.3f} to {:.3f})".format(*bounds) if bounds else ""))
+        self.say(f"{'grader_errors':28}{result.metrics['grader_errors']}")
+        self._grader_errors(result.errors)
+
+    def summary(self, evaluations: Sequence[Line], samples: Sequence[Line]) -> None:
+        if samples:
+            caption, chain = _example(samples)
+            self.say(f"\n{caption}")
+            self.transcript(chain)
+        if evaluations:
+            self.say(f"\nBefore: {_headline(evaluations[0])}", "bold")
+            self.say(f"After:  {_headline(evaluations[-1])}", "bold")
+
+    def transcript(self, turns: Sequence[Line]) -> None:
+        self.say("Problem", "bold")
+        self.say(_indented(turns[0]["messages"][-1]["content"]))
+        for turn in turns:
+            notes = [f"reward {turn['reward']:g}"] if turn["reward"] is not None else []
+            notes += ["cut off"] if turn["cut_off"] else []
+            self.say(turn["role"].capitalize() + (f" ({', '.join(notes)})" if notes else ""), "bold")
+            self.say(_indented(turn["reply"] if turn["reply"].strip() else "(empty)"))
+            if "observation" in turn:
+                self.say("Observation", "bold")
+                self.say(_indented(turn["observation"]))
+
+    def _grader_errors(self, errors: Mapping[str, int]) -> None:
+        for reason, count in errors.items():
+            if reason not in self._errors and len(self._errors) < 10:
+                self._errors.add(reason)
+                self.say(f"{count} grader errors (further ones are only counted): {reason}", "yellow")
+
+
+def _position(config: Config, progress: Progress) -> tuple[float, str]:
+    """The share of the run that is done, and the same in words, by whichever limit is nearer."""
+    step, tokens, budget = progress.step, progress.generated_tokens, config.token_budget
+    done = step / max(config.steps, 1)
+    if budget and tokens / budget > done:
+        return tokens / budget, f"step {step}, {tokens:,}/{budget:,} tokens"
+    return done, f"step {step}/{config.steps}"
+
+
+def _headline(line: Line) -> str:
+    name = "reward" if line.get("accuracy") is None else "accuracy"
+    text = "no score" if line.get(name) is None else f"{name} {line[name]:.3f}"
+    text += " (95%: {:.2f} to {:.2f})".format(*line["accuracy_interval"]) if "accuracy_interval" in line else ""
+    text += f", attempt {line[f'attempt_{name}']:.3f}" if line.get(f"attempt_{name}") is not None else ""
+    return f"{text}, cut off {line['cut_off']:.0%}" + (f", ungraded {line['ungraded']:.0%}" if line["ungraded"] else "")
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"  {line}" for line in text.split("\n"))
+
+
+def _example(samples: Sequence[Line]) -> tuple[str, list[Line]]:
+    """One of the longest chains of turns, and how it was picked."""
+    chains: dict[str, list[Line]] = {}
+    for sample in samples:
+        chains[sample["id"]] = [*chains.get(sample["parent"], []), sample]
+    length = max(map(len, chains.values()))
+    longest = [chain for chain in chains.values() if len(chain) == length]
+    right = [chain for chain in longest if chain[-1].get("correct")]
+    fixed = [chain for chain in right if chain[0]["role"] == "attempt" and chain[0].get("correct") is False]
+    for picked, how in ((fixed, " that went from wrong to right"), (right, " that ended right")):
+        if picked:
+            return f"The first of {len(picked)} in {len(longest)}{how}:", picked[0]
+    return f"The first of {len(longest)}:", longest[0]

@@ -1,0 +1,85 @@
+"""Held-out accuracy with its confidence interval, and pass@k."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, sample_lines, total
+
+Z = statistics.NormalDist().inv_cdf(0.975)
+MOST_FAILED = 0.5  # if the grader fails on a larger share, the other answers do not stand for the set
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Line  # a line of eval.jsonl
+    samples: list[Line]
+    errors: dict[str, int]  # the graders', by reason
+
+    @property
+    def unscored(self) -> str:
+        """Why too few answers were graded for a score. Empty if there is one."""
+        counts = reply_counts(self.samples)
+        if counts["failed"] > MOST_FAILED * counts["replies"]:
+            return failures(self.samples)
+        return "no reward function gave a number for any answer" if counts["ungraded"] == counts["replies"] else ""
+
+
+def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = lambda _: None) -> Evaluation:
+    """Every rank calls this, and gets the whole result. `on_chunk` is told the share that is done."""
+    config, world, problems = assembly.config, assembly.world, assembly.task.test
+    n = config.eval_samples
+    chunks = math.ceil(len(problems) / max(2, 4 * assembly.budgets.decode_rows * world.size // n))
+    results = []
+    for index in range(chunks):
+        on_chunk(index / chunks)
+        chunk = world.share(problems[len(problems) * index // chunks : len(problems) * (index + 1) // chunks])
+        assembly.begin(step, stream=1 + index)
+        rollout = assembly.method.evaluate([problem for problem in chunk for _ in range(n)])
+        assembly.require_judge()
+        lines = sample_lines(rollout.samples, step, "eval", f"{index}.{world.rank}.")
+        results += world.gather((rollout.metrics, lines, assembly.assessor.errors))
+    tables, line_lists, error_counts = zip(*results, strict=True)
+    columns, samples, errors = merged(tables), list(chain(*line_lists)), total(error_counts)
+
+    result = Evaluation({"step": step, "problems": len(problems)}, samples, dict(errors))
+    metrics, counts = result.metrics, reply_counts(samples)
+    if result.unscored:
+        columns = {name: [None] for name in ("reward", *columns)}
+    metrics |= means(columns)
+    for name, values in columns.items():
+        if name.endswith("accuracy") and len(values) == n * len(problems) and known(values):
+            metrics |= _by_problem(name, [known(values[start : start + n]) for start in range(0, len(values), n)], n)
+    metrics |= {name: counts[name] / max(counts["replies"], 1) for name in ("cut_off", "unparsed", "ungraded")}
+    metrics["grader_errors"] = errors.total()
+    return result
+
+
+def _by_problem(name: str, verdicts: Sequence[Sequence[float]], n: int) -> Line:
+    """An accuracy, its interval and pass@k, from those of each problem's n answers that were graded."""
+    shares = [statistics.fmean(graded) for graded in verdicts if graded]
+    figures: Line = {name: statistics.fmean(shares), f"{name}_interval": interval(shares, n)}
+    if n > 1 and name in ("accuracy", "attempt_accuracy"):
+        for k in sorted({*(2**e for e in range(n.bit_length())), n}):
+            chances = [pass_at(k, len(graded), [round(sum(graded))]) for graded in verdicts if len(graded) >= k]
+            figures[f"{name.removesuffix('accuracy')}pass@{k}"] = statistics.fmean(chances) if chances else None
+    return figures
+
+
+def interval(shares: Sequence[float], samples: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the mean of the problems' shares right.
+
+    A problem's samples are not independent, so they count as the sample size that has the variance seen.
+    """
+    p, variance = statistics.fmean(shares), statistics.pvariance(shares)
+    size = len(shares) * (min(p * (1 - p) / variance, samples) if variance else 1)
+    centre, spread = p + Z**2 / (2 * size), Z * math.sqrt(p * (1 - p) / size + (Z / (2 * size)) ** 2)
+    return max(0.0, (centre - spread) / (1 + Z**2 / size)), min(1.0, (centre + spread) / (1 + Z**2 / size))
+
+
+def pass_at(k: int, samples: int, right: Sequence[int]) -> float:
+    """The chance that k of a problem's samples, drawn without replacement, hold a right one."""
+    return statistics.fmean(1 - math.comb(samples - count, k) / math.comb(samples, k) for count in right)

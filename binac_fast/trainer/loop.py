@@ -1,0 +1,206 @@
+"""The training loop: evaluate, step, log and save until the run is done or told to stop."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.tasks import fingerprint
+from binac_fast.trainer.display import Display
+from binac_fast.errors import Interrupted, UserError
+from binac_fast.trainer.evaluation import evaluate
+from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.runs.checkpoint import Checkpoint, Progress, State
+from binac_fast.runs.folder import RunFolder
+from binac_fast.runs.origin import Origin
+from binac_fast.runs.records import Line, failures, reply_counts, total
+from binac_fast.runs.saver import Saver
+from binac_fast.runs.stored import storable
+from binac_fast.runs.trackers import Trackers
+from binac_fast.trainer.signals import StopRequests
+from binac_fast.trainer.step import Step, run_step
+
+SHORTEST_REAL_RUN = 5  # a shorter one is a smoke test: it may learn nothing, and only says so
+
+
+class Trainer:
+    """Every rank runs it. Only rank 0 has a `folder`."""
+
+    def __init__(self, assembly: Assembly, folder: RunFolder | None, display: Display, origin: Origin) -> None:
+        self.assembly, self.folder, self.display = assembly, folder, display
+        self.config, self.world = assembly.config, assembly.world
+        self.optimizers = {
+            name: Optimizer(assembly.engine.adapters[name], rate, self.config, self.world)
+            for name, rate in self.config.learning_rates().items()
+            if rate is not None
+        }
+        self._moments = {f"{name}.{key}": t for name, o in self.optimizers.items() for key, t in o.state.items()}
+        self._data = fingerprint([*assembly.task.train, *assembly.task.test])
+        self.progress = Progress()
+        self.latest_samples: list[Line] = []
+        self.trackers = Trackers(self.config, lambda warning: display.say(warning, "yellow"))
+        state = State(storable(self.config), self._data, self.progress, {}, None, origin)
+        self._saver = folder and Saver(folder, state, assembly.engine, self._moments, assembly.model.name)
+        self._finished = 0  # the last step that is logged, and so can be saved
+        self._grading_failed = False  # for every reply of the last step
+
+    def restore(self, checkpoint: Checkpoint, edited: list[str]) -> None:
+        """The adapters were read from it when the model was assembled. `edited` are files that changed since."""
+        state = checkpoint.state
+        if state.data != self._data:
+            raise UserError(
+                "cannot resume: the training or evaluation problems are not those that the run started with"
+            )
+        try:
+            self.assembly.method.restore(state.method)
+        except (LookupError, TypeError) as error:
+            raise UserError(f"the checkpoint {checkpoint.path} has a damaged state.json: {error!r}") from None
+        checkpoint.load_optimizer(self._moments)
+        self.progress = progress = state.progress
+        progress.edited = list(dict.fromkeys(progress.edited + edited))
+        if progress.idle_steps >= self.config.patience:  # resumed after stopping for that, so try as long again
+            progress.idle_steps, progress.idle_counts = 0, {}
+        if progress.best_step is not None and self.config.eval_split != "validation":
+            progress.kept_step, progress.best_step = progress.best_step, None
+
+        def rewind(folder: RunFolder) -> None:
+            for path in folder.rewind_logs(state.logs, progress.step):
+                self.display.say(f"{path} was cut short, and goes on from its last whole line.", "yellow")
+
+        self._write(rewind)
+
+    def run(self) -> None:
+        """However it ends, the last finished step is saved. That takes no other rank, which may be dead or stuck."""
+        self._keep()
+        with StopRequests(self._save_on_signal) as stop:
+            try:
+                self._loop(stop)
+            except BaseException:
+                if number := stop.received:  # the signal may have ended another rank or a grader first
+                    self._save_alone()
+                    raise Interrupted(number, self._stopped()) from None
+                with suppress(UserError):
+                    self._save_alone()
+                    if self._finished:
+                        self.display.say(f"Step {self._finished} is saved; --resume continues from it.", "yellow")
+                raise
+
+    def _loop(self, stop: StopRequests) -> None:
+        config, progress = self.config, self.progress
+        self._save()  # before any line is logged, so that every run can be resumed
+        with stop.interruptible():
+            self._write(lambda folder: self.trackers.open(folder.path))
+        while True:
+            spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
+            last = spent or progress.step >= config.steps or progress.idle_steps >= config.patience
+            if (last or self._evaluation_due()) and self.assembly.task.test and progress.evaluated != progress.step:
+                self._evaluate(stop, last)
+                self._save()
+            elif last or progress.step % config.save_every == 0:
+                self._save()
+            if last:
+                return
+            self._obey_signal(stop)
+            with stop.interruptible():
+                step = run_step(self.assembly, self.optimizers, progress)
+            self._log(step)
+
+    def verdict(self) -> list[str]:
+        """What the user must know about how the run ended. Raises if it must not pass for a success."""
+        progress, counts = self.progress, total([self.progress.idle_counts])
+        stalled = progress.idle_steps >= self.config.patience
+        if not stalled and (any(progress.updates.values()) or not progress.step):
+            return [
+                f"The {name} never got a gradient: none of its replies had an advantage, so it is as it started."
+                for name in self.optimizers
+                if progress.step and not progress.updates.get(name)
+            ]
+        replies = max(counts["replies"], 1)
+        if counts["correct"] == replies and any(progress.updates.values()):
+            return [f"Stopped at step {progress.step}: every reply of the last {progress.idle_steps} steps was right."]
+        right = f" and {counts['correct'] / replies:.0%} right" if self.assembly.assessor.has_accuracy else ""
+        message = (
+            f"no reply had an advantage in the last {progress.idle_steps} steps, so they taught nothing: "
+            f"{counts['cut_off'] / replies:.0%} of the replies were cut off, {counts['unparsed'] / replies:.0%} "
+            f"unparsed, {counts['ungraded'] / replies:.0%} without a reward{right}"
+        )
+        if stalled or progress.step >= SHORTEST_REAL_RUN:
+            raise UserError(message)
+        return [f"Nothing was learned: {message}."]
+
+    def _log(self, step: Step) -> None:
+        progress, counts = self.progress, reply_counts(step.samples)
+        failed = counts["failed"] == counts["replies"] > 0
+        if failed and self._grading_failed:
+            raise UserError(f"no reply got a reward in two steps running: {failures(step.samples)}")
+        self._grading_failed = failed
+        progress.idle_steps = 0 if step.advantaged else progress.idle_steps + 1
+        progress.idle_counts = {} if step.advantaged else dict(total([progress.idle_counts, counts]))
+        edited, progress.edited = progress.edited, []
+        self._append("metrics", step.metrics | ({"edited": edited} if edited else {}), step.samples)
+        self.display.step(self.config, progress, step.metrics, step.errors)
+
+    def _evaluation_due(self) -> bool:
+        progress, steps, tokens = self.progress, self.config.eval_every, self.config.eval_every_tokens
+        by_steps = steps > 0 and progress.step % steps == 0
+        by_tokens = tokens > 0 and progress.generated_tokens // tokens > progress.evaluated_tokens // tokens
+        return progress.step == 0 or by_steps or by_tokens
+
+    def _evaluate(self, stop: StopRequests, last: bool) -> None:
+        def on_chunk(done: float) -> None:
+            self._obey_signal(stop)
+            self.display.evaluating(done)
+
+        progress = self.progress
+        with stop.interruptible():
+            result = evaluate(self.assembly, progress.step, on_chunk)
+        # Left unlogged, it runs again on --resume. A run that learned nothing has its own message.
+        if last and result.unscored and result.errors and (any(progress.updates.values()) or not progress.step):
+            raise UserError(f"the last evaluation gave no score: {result.unscored}")
+        metrics = result.metrics | progress.spent()
+        progress.evaluated, progress.evaluated_tokens = progress.step, progress.generated_tokens
+        # Chosen on the test problems, a checkpoint's test score would be too high.
+        score = metrics.get("accuracy", metrics.get("reward")) if self.config.eval_split == "validation" else None
+        if score is not None and (progress.best_step is None or score > progress.best_accuracy):
+            progress.best_step, progress.best_accuracy = progress.step, score
+        self._append("eval", metrics, result.samples)
+        self.display.evaluation(result)
+
+    def _append(self, log: str, line: Line, samples: list[Line]) -> None:
+        def append(folder: RunFolder) -> None:
+            folder.append("samples", samples)
+            folder.append(log, [line])
+
+        self._write(append)
+        self._keep()
+        self.latest_samples = samples
+        self.trackers.log(log, line)
+
+    def _obey_signal(self, stop: StopRequests) -> None:
+        if number := next(filter(None, self.world.gather(stop.received)), None):
+            stop.received = number
+            raise KeyboardInterrupt
+
+    def _keep(self) -> None:
+        if self._saver:
+            self._saver.keep(self.progress, self.assembly.method.state())
+        self._finished = self.progress.step
+
+    def _save(self) -> None:
+        self.world.by_leader(self._save_alone)
+
+    def _save_alone(self) -> None:
+        if self._saver:
+            self._saver.save()
+
+    def _save_on_signal(self) -> str:
+        try:
+            self._save_alone()
+        except UserError as error:
+            return f"error: {error}"
+        return self._stopped()
+
+    def _stopped(self) -> str:
+        return f"stopped after step {self._finished} and saved; continue with --resume"
+
+    def _write(self, action: Callable[[RunFolder], None]) -> None:
+        self.world.by_leader(lambda: action(self.folder) if self.folder else None)

@@ -1,0 +1,46 @@
+"""AdamW on an adapter's flat weights, after the gradient has been summed over the ranks, normalised and checked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from binac_fast.config import Config
+from binac_fast.model.lora import Adapter
+from binac_fast.engine.ranks import World
+
+
+def schedule(config: Config, step: int) -> float:
+    """The learning rate's factor at a step counted from 1."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.lr_schedule]
+
+
+class Optimizer:
+    def __init__(self, adapter: Adapter, lr: float, config: Config, world: World) -> None:
+        self.adapter, self.lr, self.config, self.world = adapter, lr, config, world
+        weights = adapter.weights
+        self._adamw = torch.optim.AdamW([weights], lr, weight_decay=config.weight_decay, fused=True)
+        self.state: dict[str, Tensor] = {
+            "step": weights.new_zeros(()),
+            "exp_avg": torch.zeros_like(weights),
+            "exp_avg_sq": torch.zeros_like(weights),
+        }
+        self._adamw.state[weights] = self.state
+
+    def rate(self, step: int) -> float:
+        return self.lr * schedule(self.config, step)
+
+    def apply(self, normaliser: float, step: int) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        grad = self.adapter.grad
+        self.world.add_up(grad)
+        norm = torch.linalg.vector_norm(grad.div_(normaliser)).item()
+        if math.isfinite(norm):
+            grad.mul_(min(1.0, self.config.max_grad_norm / (norm + 1e-6)))
+            self._adamw.param_groups[0]["lr"] = self.rate(step)
+            self._adamw.step()
+            self.adapter.refresh()
+        return norm
