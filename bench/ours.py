@@ -8,14 +8,14 @@ from torch import Tensor
 from bench.inputs import random_reward, randomise
 from bench.peers.models import flat
 from bench.workloads import ALPHA, LR, MAX_GRAD_NORM, RANK, Workload
-from binac_fast.trainer.assembly import assemble
-from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.engine.ranks import World
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.settings import make_config
-from binac_fast.trainer.step import Step, run_step
 from binac_fast.tasks import Task
-from binac_fast.engine.ranks import World
+from binac_fast.trainer.assembly import assemble
+from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.trainer.step import Step, run_step
 
 
 class Ours:

@@ -7,22 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from binac_fast import evaluation
-from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.config import expanded
-from binac_fast.trainer.display import Display
+from binac_fast.engine.ranks import World, join_world
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line, sample_lines
 from binac_fast.runs.report import leave_report
+from binac_fast.runs.settings import normalised, read_settings
 from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
-from binac_fast.runs.settings import normalised, read_settings
 from binac_fast.tasks import Task, diagnoser, pose
 from binac_fast.tasks.interactive import in_environment
+from binac_fast.trainer import evaluation
+from binac_fast.trainer.assembly import assemble, read_task
+from binac_fast.trainer.display import Display
 from binac_fast.trainer.loop import Trainer
-from binac_fast.engine.ranks import World, join_world
+from binac_fast.trainer.rollouts import Rollouts
 
 Location = str | os.PathLike[str]
 
@@ -133,8 +134,8 @@ def solve(
     task = Task([], [problem], diagnose=diagnoser(run_config.task, run_config.unsafe_code))
     assembly = assemble(ungraded, task, World(), start.adapters)
     with closing(assembly):
-        turns = sample_lines(assembly.method.solve(problem), 0, "solve", "")
-    assembly.require_judge()
+        (tree,) = Rollouts(assembly, [problem], "solve", 0).trees()
+    turns = sample_lines(tree.turns, 0, "solve", "")
     display = Display(quiet)
     display.source(start)
     display.transcript(turns)

@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from binac_fast.model.chat import Context
-from binac_fast.problem import Grade, Messages
+from binac_fast.problem import Grade, Messages, Problem
 from binac_kernels.head import Objective
 
-Metrics = dict[str, Sequence[float | None]]  # None: not known for that reply
+Metrics = dict[str, Sequence[float | None]]  # each is logged as its mean over all ranks. None: not known
 
 
-@dataclass(frozen=True, eq=False)
-class Reply:
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+
+
+@dataclass(eq=False)
+class Completion:
+    """One reply in its context, and a line of samples.jsonl."""
+
     messages: Messages
     context: Context
     ids: Sequence[int]  # as sampled, with the token that ended it
@@ -21,19 +28,32 @@ class Reply:
     temperature: float = 1.0  # at which its tokens are scored
     logp: Sequence[float] | None = None  # the ratio's denominator; None makes the ratio 1
     cut_off: bool = False
-    version: int | None = None  # of the adapter that sampled it in this very context
+    version: int | None = None  # the label of the weights that sampled it in this very context
+    role: str = "attempt"
+    parent: "Completion | None" = None  # the turn that it responds to
+    grade: Grade | None = None
+    observation: str = ""  # what an environment answered
 
     @property
     def full_text(self) -> str:
         """What graders read: with the start that the context wrote, such as the tag that opens a thought."""
         return self.context.opening + self.text
 
+    @property
+    def reward(self) -> float | None:
+        return None if self.grade is None else self.grade.reward
+
+    @property
+    def correct(self) -> bool | None:
+        """None for a reply that was not graded, which is no wrong one."""
+        return None if self.grade is None else self.grade.correct
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Every token of the reply is a loss row, with advantage reward + λ·utility − baseline."""
+    """Every token of the completion is a loss row, with advantage reward + λ·utility − baseline."""
 
-    reply: Reply
+    completion: Completion
     reward: float
     baseline: float = 0.0
     utility: float = 0.0
@@ -57,43 +77,11 @@ class Update:
     weighted_kl: bool = False  # each token's KL is multiplied by its own ratio, at the cost of a second head pass
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A line of samples.jsonl."""
-
-    role: str
-    reply: Reply
-    grade: Grade | None = None
-    parent: "Sample | None" = None  # the turn that it responds to
-    observation: str = ""  # what an environment answered
-
-
 @dataclass
-class Rollout:
-    samples: list[Sample] = field(default_factory=list)
-    metrics: Metrics = field(default_factory=dict)  # each is logged as its mean over all ranks
-    updates: list[Update] = field(default_factory=list)  # in order; every rank returns the same adapters
+class Tree:
+    """All that one problem's rollout gave."""
 
-
-class Policy(Protocol):
-    """All that a method sees of the model."""
-
-    def sample(
-        self, conversations: Sequence[Messages], adapter: str | None, max_tokens: int, temperature: float
-    ) -> list[Reply]:
-        """A reply to each conversation. Temperature 0 is greedy."""
-
-    def score(self, replies: Sequence[Reply], adapter: str | None) -> list[list[float]]:
-        """The log-prob of each reply's tokens in its context."""
-
-    def move(self, reply: Reply, messages: Messages) -> Reply:
-        """The same ids as a reply to another conversation, with no log-probs."""
-
-    def write(self, messages: Messages, text: str, adapter: str) -> Reply:
-        """A given text, with the end of the turn, as a reply."""
-
-    def length(self, text: str | Messages) -> int:
-        """In tokens. Messages are counted as a context, with the template."""
-
-    def shorten(self, text: str, limit: int) -> str:
-        """At most `limit` tokens of the text. Each cut is counted in the step's metrics."""
+    problem: Problem
+    turns: list[Completion] = field(default_factory=list)  # in the order in which they are logged
+    metrics: Metrics = field(default_factory=dict)
+    examples: list[Example] = field(default_factory=list)  # for `Method.updates`

@@ -9,9 +9,9 @@ from typing import Any
 
 import study
 from binac_fast.cli import exit_status
+from binac_fast.cli.flags import add_settings
 from binac_fast.config import flag
 from binac_fast.errors import UserError
-from binac_fast.cli.flags import add_settings
 from binac_fast.runs.files import read_json, write_bytes, write_json, writing
 from binac_fast.runs.folder import RunFolder, require_unused
 from binac_fast.runs.settings import read_settings

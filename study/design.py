@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from binac_fast.trainer.assembly import read_task
 from binac_fast.config import flag
 from binac_fast.errors import UserError
 from binac_fast.methods import method_class
-from binac_fast.runs.stored import storable
 from binac_fast.runs.settings import make_config
+from binac_fast.runs.stored import storable
+from binac_fast.trainer.assembly import read_task
 
 Settings = dict[str, Any]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import fmean
 
 import binac_fast
-from binac_fast.trainer.evaluation import Evaluation
 from binac_fast.runs.files import read_json, write_json, writing
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
+from binac_fast.trainer.evaluation import Evaluation
 from study.design import Settings, Trial
 
 RESULT = "test.json"  # the last evaluation with its transcripts; empty in tuning

@@ -12,9 +12,9 @@ from bench.ledger.passes import Call, Passes, Sizes
 from bench.machine import bandwidth, gemm_rate
 from bench.sheet import OURS, Sheet
 from bench.timing import Stopwatch
+from binac_fast.engine.decode import ROUND
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
-from binac_fast.engine.decode import ROUND
 
 
 def measure(sheet: Sheet, model: str) -> None:

@@ -19,8 +19,8 @@ from bench.sheet import OURS, Sheet
 from bench.timing import release_memory
 from bench.workloads import Rollouts, Workload
 from binac_fast.engine.engine import Engine
-from binac_fast.problem import Messages
 from binac_fast.engine.scheduler import gap_limit
+from binac_fast.problem import Messages
 from binac_fast.runs.settings import make_config
 from binac_kernels import pack_forest
 

@@ -21,17 +21,17 @@ from bench.sheet import OURS, Figure, Sheet
 from bench.timing import Stopwatch, isolated, now, peak_bytes
 from bench.workloads import Workload
 from binac_fast import learner
-from binac_fast.engine.engine import Engine
-from binac_fast.types import Reply
-from binac_fast.model.chat import Context
-from binac_fast.model.loading import Pretrained
-from binac_fast.trainer.optimizer import Optimizer
-from binac_fast.problem import Messages, Problem
 from binac_fast.engine.decode import DecodeBatch
+from binac_fast.engine.engine import Engine
 from binac_fast.engine.prefill import Prefill
 from binac_fast.engine.request import Completion
+from binac_fast.model.chat import Context
+from binac_fast.model.loading import Pretrained
+from binac_fast.problem import Messages, Problem
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
+from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.types import Reply
 
 PHASES = {
     "prefill": (Prefill, "__call__"),

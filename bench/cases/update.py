@@ -19,10 +19,10 @@ from bench.sheet import OURS, Figure, Sheet
 from bench.timing import release_memory
 from bench.workloads import Trees, Workload
 from binac_fast.engine.engine import Engine
-from binac_fast.types import Example, Reply, Update
 from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
 from binac_fast.tasks import Task
+from binac_fast.types import Example, Reply, Update
 from binac_kernels import pack_forest
 
 ROLES = ("actor", "critic")

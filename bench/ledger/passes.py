@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from bench.workloads import ALPHA, RANK, Trees
-from binac_fast.types import Example, Reply, Update
+from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
+from binac_fast.engine.kv_cache import PrefixCache
 from binac_fast.engine.learner import Learner
+from binac_fast.engine.path import Path
+from binac_fast.engine.prefill import Prefill
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import BASE, Adapter
-from binac_fast.engine.kv_cache import PrefixCache
-from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
-from binac_fast.engine.path import Path
-from binac_fast.engine.prefill import Prefill
+from binac_fast.types import Example, Reply, Update
 
 Call = Callable[[], object]
 

@@ -61,7 +61,8 @@ def _explained(error: Exception) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    from binac_fast import api, checkup
+    from binac_fast import api
+    from binac_fast.cli.doctor import doctor
     from binac_fast.cli.flags import add_settings
 
     parser = _Parser(prog="binac", description="Train language models from textual feedback.")
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("runs", nargs="*", metavar="RUN", help="runs' folders; without one, the latest run")
     sub.add_argument("--out", metavar="FILE", help="report.html unless given: in a single run's folder, else here")
 
-    sub = command("doctor", checkup.doctor, "Compare the fast kernels with plain torch on this machine.", "[flags]")
+    sub = command("doctor", doctor, "Compare the fast kernels with plain torch on this machine.", "[flags]")
     sub.add_argument("--model", help="check this model, in place of a small random one of each family")
     sub.add_argument("--device", choices=("cpu", "cuda"))
     return parser

@@ -114,6 +114,12 @@ class Config(BaseModel):
     cache_tokens: Count | None = setting(None, "the KV cache's size; from the free memory unless given")
     micro_batch_tokens: Count | None = setting(None, "tokens in one backward pass; from the free memory unless given")
     decode_rows: Count | None = setting(None, "replies sampled at once, here or on a server; 256 on a GPU, 64 on a CPU")
+    max_staleness: Annotated[int, Field(ge=0, le=8)] = setting(
+        0, "by how many steps' updates a reply may lag; above 0, later steps are sampled beside this one"
+    )
+    draft_tokens: Annotated[int, Field(ge=0, le=31)] = setting(
+        7, "the longest draft in speculative decoding, which changes no reply; 0 for none"
+    )
     rollout_server: str | None = setting(None, "the URL of a `vllm serve` to sample from; implies scope all")
 
     @model_validator(mode="after")

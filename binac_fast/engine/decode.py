@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
 from binac_fast.model.slots import NO_ADAPTER
-from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
 from binac_kernels.transfer import fill
 
 ROUND = 16  # decode passes between two looks from the host
@@ -23,9 +24,11 @@ class Seat(NamedTuple):
     token: int  # about to be fed
     adapter: int  # its slot in the decoder
     temperature: float
+    text: Sequence[int] = ()  # to draft from; it ends with `token`
 
 
 IDLE = Seat(np.array([SCRATCH]), 1, 0, NO_ADAPTER, 1.0)
+Sampled = tuple[list[int], list[float]]  # a row's new tokens and their log-probs
 
 
 class DecodeBatch:
@@ -35,12 +38,14 @@ class DecodeBatch:
     goes on past its stop token, and what it samples there is dropped.
     """
 
+    reach = ROUND  # the most tokens that a row samples in a round
+
     def __init__(self, decoder: Decoder, cache: PrefixCache, rows: int, width: int) -> None:
         self.decoder, self.cache = decoder, cache
         self._graph: torch.cuda.CUDAGraph | None = None
-        table, lengths = torch.zeros(rows, width, dtype=torch.int32), torch.ones(rows, dtype=torch.int32)
-        self.table, self.plan = (t.to(decoder.runtime.device) for t in (table, decoder.backend.plan(table, lengths)))
         with decoder.runtime.device:
+            self.table = torch.zeros(rows, width, dtype=torch.int32)
+            self.plan: Tensor | None = None
             self.tokens = torch.zeros(rows, dtype=torch.int64)
             self.adapters = torch.zeros(rows, dtype=torch.int32)
             self.temperatures = torch.zeros(rows)
@@ -51,41 +56,53 @@ class DecodeBatch:
 
     def load(self, seats: Sequence[Seat]) -> None:
         seats = [*seats, *[IDLE] * (len(self.table) - len(seats))]
-        slots, lengths, tokens, adapters, temperatures = zip(*seats, strict=True)
+        slots, lengths, tokens, adapters, temperatures, _ = zip(*seats, strict=True)
         self._table = np.full(self.table.shape, SCRATCH, np.int32)
         for row, held in zip(self._table, slots, strict=True):
             row[: len(held)] = held
         self._lengths, self._ends = np.array(lengths, np.int32), np.array([len(held) for held in slots])
         table = torch.from_numpy(self._table)
+        plan = self.decoder.backend.plan(table[:, : max(lengths)], torch.from_numpy(self._lengths))
+        self.plan = fill(torch.empty_like(plan, device=self.table.device) if self.plan is None else self.plan, plan)
         fill(self.table, table)
-        fill(self.plan, self.decoder.backend.plan(table, torch.from_numpy(self._lengths)))
         for buffer, values in ((self.tokens, tokens), (self.adapters, adapters), (self.temperatures, temperatures)):
             fill(buffer, torch.tensor(values, dtype=buffer.dtype))
 
-    def run(self, uniform: np.ndarray, stop_ids: Collection[int]) -> list[tuple[list[int], list[float]]]:
-        """One round, with a random number for each row and pass. Returns each row's new tokens and log-probs."""
-        rows = len(uniform)
-        left = (self._ends + 1 - self._lengths)[:rows]
-        self.begin_round(uniform)
-        on_host, passes = self.tokens.is_cpu, 0  # there a look is free, and a smaller batch is faster
-        while passes < min(ROUND, left.min() if on_host else left.max()):
+    def start(self, uniform: np.ndarray, stop_ids: Collection[int]) -> int:
+        """Queue one round, with `reach` random numbers for each row in use. Returns its number of passes."""
+        self._stop_ids, self._passes = stop_ids, 0
+        self._left = self.begin_round(uniform)[: len(uniform)]
+        for self._passes in range(1, min(ROUND, max(self._left)) + 1):  # noqa: B020
             self._graph.replay() if self._graph else self.step()
-            passes += 1
-            if on_host and any(token in stop_ids for token in self.tokens[:rows].tolist()):
+            if self.tokens.is_cpu and self._some_row_ended():  # a look is free here, and a smaller batch is faster
                 break
-        self._lengths += passes
-        results = []
-        for ids, logp, most in zip(self.sampled.T.tolist(), self.logp.T.tolist(), left.clip(max=passes), strict=False):
-            count = next((n + 1 for n in range(most) if ids[n] in stop_ids), most)
-            results.append((ids[:count], logp[:count]))
-        return results
+        return self._passes
+
+    def results(self) -> list[Sampled]:
+        """Wait for the round."""
+        self._lengths += self._passes
+        return self._cut(self.sampled.T, self.logp.T, [min(left, self._passes) for left in self._left])
+
+    def begin_round(self, uniform: np.ndarray) -> list[int]:
+        """Write the script, and return how many tokens each row may still sample.
+
+        A row that has used up its slots stays at its last position, and writes to scratch.
+        """
+        wanted = self._lengths + np.arange(ROUND)[:, None]
+        lengths = np.minimum(wanted, self._ends)
+        slots = np.where(wanted == lengths, self._table[np.arange(len(self._table)), lengths - 1], SCRATCH)
+        bits = np.zeros(lengths.shape, np.int32)
+        bits[:, : len(uniform)] = uniform.view(np.int32).T
+        fill(self.script, torch.from_numpy(np.stack([lengths, lengths - 1, slots, bits], 1, dtype=np.int32)))
+        self.cursor.zero_()
+        return (self._ends + 1 - self._lengths).tolist()
 
     @torch.no_grad()
     def step(self) -> None:
         lengths, positions, slots, bits = self.script.index_select(0, self.cursor)[0]
-        store = Store(self.cache.layers, slots)
-        logits = self.decoder.decode(self.tokens, positions, self.adapters, store, self.table, lengths, self.plan)
-        tokens, logp = self.decoder.backend.sample(logits, bits.view(torch.float32), self.temperatures)
+        assert self.plan is not None
+        rows = self.tokens, positions, slots, lengths, bits.view(torch.float32), self.adapters, self.temperatures
+        tokens, logp = self._sample(*rows, self.table, self.plan)
         self.tokens.copy_(tokens)
         self.sampled.index_copy_(0, self.cursor, tokens[None])
         self.logp.index_copy_(0, self.cursor, logp[None])
@@ -94,7 +111,7 @@ class DecodeBatch:
     def capture(self, pool: Any, stream: torch.cuda.Stream) -> None:
         """Record the pass in a CUDA graph. Every row is left idle."""
         self.load([])
-        self.begin_round(np.zeros((0, ROUND), np.float32))
+        self.begin_round(np.zeros((0, self.reach), np.float32))
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self.step()  # compiles the kernels and makes this stream's cuBLAS workspace: a capture allows neither
@@ -104,12 +121,21 @@ class DecodeBatch:
             self.step()
         self._graph = graph
 
-    def begin_round(self, uniform: np.ndarray) -> None:
-        """Write the script. A row that has used up its slots stays at its last position, and writes to scratch."""
-        wanted = self._lengths + np.arange(ROUND)[:, None]
-        lengths = wanted.clip(max=self._ends)
-        slots = np.where(wanted == lengths, self._table[np.arange(len(self._table)), lengths - 1], SCRATCH)
-        bits = np.zeros(lengths.shape, np.int32)
-        bits[:, : len(uniform)] = uniform.view(np.int32).T
-        fill(self.script, torch.from_numpy(np.stack([lengths, lengths - 1, slots, bits], 1, dtype=np.int32)))
-        self.cursor.zero_()
+    def _sample(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, lengths: Tensor, uniform: Tensor,
+        adapters: Tensor, temperatures: Tensor, table: Tensor, plan: Tensor,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        logits = self.decoder.decode(tokens, positions, adapters, Store(self.cache.layers, slots), table, lengths, plan)
+        return self.decoder.backend.sample(logits, uniform, temperatures)
+
+    def _some_row_ended(self) -> bool:
+        last = self.tokens[: len(self._left)].tolist()
+        return self._passes == min(self._left) or any(token in self._stop_ids for token in last)
+
+    def _cut(self, sampled: Tensor, logp: Tensor, counts: Sequence[int]) -> list[Sampled]:
+        """Each row's first `count` tokens, up to its stop token."""
+        ids, rows = sampled[: len(counts)].cpu().numpy(), np.arange(len(counts))
+        stops = np.isin(ids, list(self._stop_ids))
+        ends = np.minimum(counts, np.where(stops[rows, first := stops.argmax(1)], first + 1, ids.shape[1])).tolist()
+        results = zip(ids.tolist(), logp[: len(counts)].tolist(), ends, strict=True)
+        return [(tokens[:end], values[:end]) for tokens, values, end in results]

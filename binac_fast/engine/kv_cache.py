@@ -1,79 +1,136 @@
-"""The prefix KV cache: a pool of one-token slots, and the paths whose KV it holds."""
+"""The prefix KV cache: a pool of one-token slots, and a radix tree of the paths whose KV it holds."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from binac_fast.engine.path import Path, common_prefix
 from binac_fast.model.backends import ModelBackend
-from binac_fast.engine.path import Path, pack_paths
-from binac_kernels.forest import Forest
 
 SCRATCH = 0  # the slot that the padding rows of a decode batch write to
 
 
+@dataclass(eq=False)
+class _Node:
+    keys: np.ndarray
+    slots: np.ndarray
+    parent: "_Node | None"
+    users: int = 0  # leases that end here or below
+    children: dict[int, "_Node"] = field(default_factory=dict)  # by their first key
+
+
 @dataclass(frozen=True, eq=False)
-class Claim:
-    forest: Forest  # the claimed paths first, then the cached ones
-    slots: np.ndarray  # a node each
-    missing: np.ndarray  # a node each: claimed, but its KV is yet to be computed
-    spare: np.ndarray  # [paths, spare]: empty slots for what each path goes on to generate
+class Lease:
+    """A hold on a path's slots, which nothing evicts until it is released."""
+
+    path: Path
+    slots: np.ndarray  # the path's, and then the spare ones
+    hit: int  # how many were there already. The holder computes the others' KV
+    node: _Node
 
 
 class PrefixCache:
-    """A lookup packs the new paths into one forest with the cached ones: a node that both reach is a hit.
-
-    Nothing is locked or released. Slots stay valid until the next `claim`, and through it if named in `in_use`.
-    """
-
     def __init__(self, backend: ModelBackend, capacity: int) -> None:
         self.capacity = capacity
         self.layers = [backend.pool(capacity + 1) for _ in range(backend.spec.layers)]
-        self._entries: dict[bytes, tuple[Path, np.ndarray]] = {}  # least recently used first
+        self._stack = np.arange(capacity, SCRATCH, -1, dtype=np.int32)  # its first `_free` are the empty slots
+        self._free = capacity
+        self.room = capacity  # empty or evictable
+        self._root = _Node(np.empty(0, np.int64), self._stack[:0], None, users=1)
+        self._evictable: OrderedDict[_Node, None] = OrderedDict()  # leaves without users, least recently used first
+
+    def acquire(self, path: Path, spare: int = 0) -> Lease | None:
+        """With `spare` empty slots for what the path goes on to generate. None if there is no room."""
+        node, hit = self._match(self._root, path.keys)
+        self._use(node, 1)
+        fresh = len(path) - hit
+        if fresh + spare > self.room:
+            self._use(node, -1)
+            return None
+        new = self._allocate(fresh + spare)
+        slots = np.concatenate([*reversed([above.slots for above in _upwards(node)]), new])
+        return Lease(path, slots, hit, self._attach(node, path.keys[hit:], new[:fresh]))
+
+    def release(self, lease: Lease, longer: Path | None = None) -> None:
+        """The path stays cached until its slots are needed. So does `longer`, if the spare slots now hold its KV."""
+        start, node = len(lease.path), lease.node
+        known = end = start
+        if longer is not None:
+            node, matched = self._match(node, longer.keys[start:])
+            known, end = start + matched, len(longer)
+            self._use(node, 1)
+            self._use(lease.node, -1)
+            node = self._attach(node, longer.keys[known:], lease.slots[known:end])
+        spare = np.concatenate([lease.slots[start:known], lease.slots[end:]])
+        self._give_back(spare)
+        self.room += len(spare)
+        self._use(node, -1)
+
+    def abandon(self, leases: Sequence[Lease]) -> None:
+        """Undo the latest leases, whose KV was never computed."""
+        for lease in reversed(leases):
+            self.release(lease)
+            node, left = lease.node, len(lease.path) - lease.hit
+            while left:
+                left -= len(node.keys)
+                node = self._evict(node)
 
     def clear(self) -> None:
-        self._entries.clear()
+        """Forget all that no lease holds."""
+        while self._evictable:
+            self._evict(next(iter(self._evictable)))
 
-    def remember(self, path: Path, slots: np.ndarray) -> None:
-        self._entries.pop(path.key, None)
-        self._entries[path.key] = path, slots
+    def _match(self, node: _Node, keys: np.ndarray) -> tuple[_Node, int]:
+        """The node below `node` that ends the longest cached prefix of `keys`, and that prefix's length."""
+        done = 0
+        while done < len(keys) and (child := node.children.get(int(keys[done]))):
+            same = common_prefix(child.keys, keys[done:])
+            if same < len(child.keys):
+                upper = _Node(child.keys[:same], child.slots[:same], node, child.users, {int(child.keys[same]): child})
+                child.keys, child.slots, child.parent = child.keys[same:], child.slots[same:], upper
+                child = node.children[int(keys[done])] = upper
+            node, done = child, done + same
+        return node, done
 
-    def room(self, in_use: Iterable[np.ndarray]) -> int:
-        """How many slots a claim can have, if everything else is evicted."""
-        return int((~self._mask(in_use)).sum())
+    def _attach(self, parent: _Node, keys: np.ndarray, slots: np.ndarray) -> _Node:
+        """One use of `parent` becomes a use of the new node."""
+        if not len(keys):
+            return parent
+        node = parent.children[int(keys[0])] = _Node(keys, slots, parent, users=1)
+        return node
 
-    def claim(self, paths: Sequence[Path], spare: int = 0, in_use: Iterable[np.ndarray] = ()) -> Claim:
-        cached = list(self._entries.values())
-        forest = pack_paths([*paths, *(path for path, _ in cached)])
-        claimed_nodes, cached_nodes = np.split(forest.nodes.numpy(), [int(forest.offsets[len(paths)])])
-        slots = np.full(len(forest), SCRATCH)
-        if cached:
-            slots[cached_nodes] = np.concatenate([held for _, held in cached])
-        claimed = np.zeros(len(forest), dtype=bool)
-        claimed[claimed_nodes] = True
-        missing = claimed & (slots == SCRATCH)
-        count = int(missing.sum())
-        free = self._allocate(count + spare * len(paths), self._mask([*in_use, slots[claimed]]))
-        slots[missing] = free[:count]
-        return Claim(forest, slots, missing, free[count:].reshape(len(paths), spare))
+    def _use(self, node: _Node, change: int) -> None:
+        for above in _upwards(node):
+            self.room += len(above.keys) * (bool(above.users) - bool(above.users + change))
+            above.users += change
+        self._evictable.pop(node, None)
+        if not node.users and not node.children:
+            self._evictable[node] = None
 
-    def _allocate(self, count: int, taken: np.ndarray) -> np.ndarray:
-        """The lowest free slots, once the newest entries that leave room for them have been kept."""
-        room = int((~taken).sum()) - count
-        if room < 0:
-            raise RuntimeError(f"the KV cache of {self.capacity} tokens is {-room} too small for this claim")
-        for key, (_, slots) in reversed(list(self._entries.items())):
-            own = slots[~taken[slots]]
-            if len(own) <= room:
-                taken[own] = True
-                room -= len(own)
-            else:
-                del self._entries[key]
-        return np.flatnonzero(~taken)[:count]
+    def _allocate(self, count: int) -> np.ndarray:
+        while self._free < count:
+            self._evict(next(iter(self._evictable)))
+        self._free, self.room = self._free - count, self.room - count
+        return self._stack[self._free : self._free + count][::-1].copy()
 
-    def _mask(self, groups: Iterable[np.ndarray]) -> np.ndarray:
-        mask = np.zeros(self.capacity + 1, dtype=bool)
-        mask[SCRATCH] = True
-        for slots in groups:
-            mask[slots] = True
-        return mask
+    def _evict(self, leaf: _Node) -> _Node:
+        parent = leaf.parent
+        assert parent is not None
+        del self._evictable[leaf], parent.children[int(leaf.keys[0])]
+        self._give_back(leaf.slots)
+        if not parent.users and not parent.children:
+            self._evictable[parent] = None
+            self._evictable.move_to_end(parent, last=False)
+        return parent
+
+    def _give_back(self, slots: np.ndarray) -> None:
+        self._stack[self._free : self._free + len(slots)] = slots[::-1]
+        self._free += len(slots)
+
+
+def _upwards(node: _Node | None) -> Iterator[_Node]:
+    while node is not None:
+        yield node
+        node = node.parent

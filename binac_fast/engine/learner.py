@@ -1,20 +1,19 @@
 """Replies to log-probs and gradients: pack them into forests, run the decoder once over each, apply the fused loss."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from binac_fast.errors import UserError
-from binac_fast.types import Example, Reply, Update
-from binac_fast.model.lora import BASE, Adapter, Scope
 from binac_fast.engine.path import Path, pack_paths
-from binac_fast.engine.prefill import Prefill, attend_tree
-from binac_kernels.attention import tree_layout
+from binac_fast.engine.prefill import Prefill
+from binac_fast.errors import UserError
+from binac_fast.model.lora import BASE, Adapter, Scope
+from binac_fast.types import Completion, Example, Update
 from binac_kernels.head import policy_loss, token_logprobs
 from binac_kernels.head.layout import MAX_LOG_RATIO
 from binac_kernels.transfer import upload
@@ -26,18 +25,23 @@ HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many
 @dataclass(frozen=True, eq=False)
 class _Item:
     index: int
-    reply: Reply
+    reply: Completion
     path: Path  # context and reply, without the last token, from which nothing is predicted
     start: int  # of the live tokens
 
 
 class Learner:
-    def __init__(self, prefill: Prefill, scope: Scope, micro_batch_tokens: int) -> None:
+    def __init__(
+        self, prefill: Prefill, scope: Scope, micro_batch_tokens: int, make_room: Callable[[int], None]
+    ) -> None:
+        """`make_room` has the sampler leave that many slots of the KV cache."""
+        self._make_room = make_room
+        self.prefilled = 0  # tokens of contexts that were not in the KV cache, so far
         self.prefill, self.scope, self.micro_batch_tokens = prefill, scope, micro_batch_tokens
         self.decoder, self.cache = prefill.decoder, prefill.cache
 
     @torch.no_grad()
-    def score(self, replies: Sequence[Reply], adapter: Adapter | None) -> list[list[float]]:
+    def score(self, replies: Sequence[Completion], adapter: Adapter | None) -> list[list[float]]:
         scores: list[list[float]] = [[] for _ in replies]
         for items, _ in self._micro_batches(replies, adapter):
             logp = self._logp(self._hidden(items, adapter), items).cpu()
@@ -52,7 +56,7 @@ class Learner:
         """
         objective = update.objective
         examples = [e for e in update.examples if e.weight and (objective.beta or e.advantage(objective))]
-        replies = [example.reply for example in examples]
+        replies = [example.completion for example in examples]
         while True:
             adapter.grad.zero_()
             try:
@@ -73,7 +77,9 @@ class Learner:
             self.micro_batch_tokens //= 2
             self.prefill.chunk_tokens = max(self.prefill.chunk_tokens // 2, 64)
 
-    def _micro_batches(self, replies: Sequence[Reply], adapter: Adapter | None) -> Iterator[tuple[list[_Item], int]]:
+    def _micro_batches(
+        self, replies: Sequence[Completion], adapter: Adapter | None
+    ) -> Iterator[tuple[list[_Item], int]]:
         """Runs of neighbouring paths, and their live tokens. Only a lone path may exceed the token budget."""
         items = []
         for index, reply in enumerate(replies):
@@ -104,15 +110,29 @@ class Learner:
         forest = pack_paths([item.path for item in items])
         live, slots = forest.labels == LIVE, torch.zeros(len(forest), dtype=torch.int64)
         if not live.all():
-            for index, held in enumerate(self.prefill([item.path.head(item.start) for item in items], None)):
-                slots[forest.path(index)[: len(held)]] = torch.from_numpy(held)
+            for index, held in enumerate(self._contexts([item.path.head(item.start) for item in items])):
+                slots.numpy()[forest.path(index).numpy()[: len(held)]] = held
         parents = torch.cat([forest.path(i)[len(item.reply.context.ids) - 1 :] for i, item in enumerate(items)])
         keep, rows = (live.cumsum(0) - 1)[parents].unique(return_inverse=True)
-        attend = partial(attend_tree, self.decoder, self.cache, tree_layout(forest, live, slots, device=device))
+        attend = self.decoder.backend.tree_attention(forest, live, slots, self.cache.layers)
         indices = forest.tokens[live], forest.positions[live], keep, rows
         tokens, positions, keep, rows = (upload(index, device) for index in indices)
         hidden = self.decoder(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
         return hidden.index_select(0, rows)
+
+    def _contexts(self, paths: list[Path]) -> list[np.ndarray]:
+        """The slots with each path's KV, which stay until the cache is next asked for some. The paths are sorted."""
+        self._make_room(
+            sum(len(path) - path.shared(before) for before, path in zip([None, *paths], paths, strict=False))
+        )
+        leases = [self.cache.acquire(path) for path in paths]
+        held = [lease for lease in leases if lease]
+        assert len(held) == len(paths)
+        self.prefill(held)
+        for lease in held:
+            self.prefilled += len(lease.path) - lease.hit
+            self.cache.release(lease)
+        return [lease.slots for lease in held]
 
     def _logp(self, hidden: Tensor, items: list[_Item]) -> Tensor:
         decoder, temperature = self.decoder, items[0].reply.temperature

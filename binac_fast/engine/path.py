@@ -6,39 +6,42 @@ from functools import cached_property
 
 import numpy as np
 
-from binac_fast.model.lora import BASE
 from binac_kernels.forest import Forest, pack_forest
+
+TOKEN_BITS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    tokens: np.ndarray
-    labels: np.ndarray
+    keys: np.ndarray  # int64: each token's label above its id
 
     @classmethod
     def of(cls, tokens: Sequence[int], start: int, label: int) -> "Path":
         """The base model acts before `start`, and the adapter with this label from there on."""
-        return cls(np.array(tokens, dtype=np.int64), np.where(np.arange(len(tokens)) < start, BASE, label))
+        keys = np.fromiter(tokens, np.int64, len(tokens))
+        keys[start:] += label << TOKEN_BITS
+        return cls(keys)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.keys)
 
     def head(self, length: int) -> "Path":
-        return Path(self.tokens[:length], self.labels[:length])
+        return Path(self.keys[:length])
 
     @cached_property
     def key(self) -> bytes:
         """Sorting by this puts paths with a common prefix next to each other."""
-        return np.stack([self.labels, self.tokens], axis=1).astype(">i4").tobytes()
+        return self.keys.astype(">i8").tobytes()
 
     def shared(self, other: "Path | None") -> int:
-        """The length of the common prefix."""
-        if other is None:
-            return 0
-        n = min(len(self), len(other))
-        differs = (self.tokens[:n] != other.tokens[:n]) | (self.labels[:n] != other.labels[:n])
-        return int(differs.argmax()) if differs.any() else n
+        return 0 if other is None else common_prefix(self.keys, other.keys)
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    n = min(len(first), len(second))
+    differs = first[:n] != second[:n]
+    return int(differs.argmax()) if differs.any() else n
 
 
 def pack_paths(paths: Sequence[Path]) -> Forest:
-    return pack_forest([path.tokens for path in paths], [path.labels for path in paths])
+    return pack_forest([p.keys & (1 << TOKEN_BITS) - 1 for p in paths], [p.keys >> TOKEN_BITS for p in paths])

@@ -1,153 +1,145 @@
-"""Continuous batching: rows join as others finish, as far as the batch and the KV cache have room."""
+"""Continuous batching: requests of any adapter join as others finish, while the batch and the KV cache have room."""
 
-from collections import deque
-from collections.abc import Sequence
+import heapq
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, count
 
 import numpy as np
-import torch
 
-from binac_fast.errors import UserError
-from binac_fast.model.chat import Context
-from binac_fast.model.lora import BASE, Adapter, Scope
+from binac_fast.engine.batches import Batches
 from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
+from binac_fast.engine.kv_cache import Lease
 from binac_fast.engine.path import Path
 from binac_fast.engine.prefill import Prefill
-from binac_fast.engine.request import Completion, Stops
+from binac_fast.engine.request import Request, Round, Stops, gap_limit
+from binac_fast.errors import UserError
+from binac_fast.model.lora import BASE, Adapter, Scope
 
 
-@dataclass(eq=False)
+@dataclass(order=True)
 class _Row:
-    context: Context
-    adapter: Adapter | None
-    temperature: float
-    path: Path  # the context without its last token, which the first decode step feeds
-    uniform: np.ndarray  # drawn up front, so that a reply does not depend on the rows beside it
-    limit: int
-    completion: Completion = field(default_factory=Completion)
-    slots: np.ndarray = field(init=False)  # for the context and the whole reply
-
-    @property
-    def made(self) -> int:
-        return len(self.completion.ids)
+    turn: tuple[int, int]  # its priority, and then when it was submitted
+    request: Request = field(compare=False)
+    lease: Lease = field(init=False, compare=False)  # for the context and the whole reply
+    uniform: np.ndarray = field(init=False, compare=False)  # a number for each token of the reply
 
     @property
     def left(self) -> int:
-        return 0 if self.completion.stopped else self.limit - self.made
+        return 0 if self.request.stopped else self.request.params.max_tokens - len(self.request.ids)
 
-    def seat(self, adapter_slot: int) -> Seat:
-        token = (self.completion.ids or self.context.ids)[-1]
-        return Seat(self.slots, len(self.context.ids) + self.made, token, adapter_slot, self.temperature)
-
-
-def gap_limit(dtype: torch.dtype) -> float:
-    """The largest mean |Δ log-prob| between two computations of the same tokens that rounding explains."""
-    return 2e-3 if dtype == torch.float32 else 0.15
+    def seat(self, adapter_slot: int, drafting: bool) -> Seat:
+        context, ids = self.request.context.ids, self.request.ids
+        text = [*chain(*self.request.related), *context, *ids] if drafting else ()
+        token, temperature = (ids or context)[-1], self.request.params.temperature
+        return Seat(self.lease.slots, len(context) + len(ids), token, adapter_slot, temperature, text)
 
 
-class LocalSampler:
+class Scheduler:
     gap_advice = "run with --kernels torch"
-    local = True
 
-    def __init__(self, prefill: Prefill, stops: Stops, scope: Scope, max_rows: int) -> None:
+    def __init__(self, prefill: Prefill, stops: Stops, scope: Scope, max_rows: int, draft_tokens: int = 0) -> None:
         self.prefill, self.stops, self.scope, self.max_rows = prefill, stops, scope, max_rows
         self.decoder, self.cache = prefill.decoder, prefill.cache
         self.positions, self.gap_limit = self.cache.capacity, gap_limit(self.decoder.runtime.dtype)
-        self.use_graphs = self.decoder.runtime.fused
-        self._graphs: dict[tuple[int, int], DecodeBatch] = {}
-        self._epoch = self.decoder.slots.epoch
-        self._capture_on: Any = ()
+        self.batches = Batches(self.decoder, self.cache, draft_tokens)
+        self._waiting: list[_Row] = []  # a heap
+        self._running: list[_Row] = []  # siblings are neighbours, so that they share their reads
+        self._numbers = count()
+        self._loaded: tuple[DecodeBatch, object] | None = None  # the last round's batch, and what it holds
 
-    def sample(
-        self,
-        contexts: Sequence[Context],
-        adapter: Adapter | None,
-        max_tokens: int,
-        temperature: float,
-        rng: np.random.Generator,
-    ) -> list[Completion]:
-        label = adapter.label if adapter else BASE
-        rows = []
-        for context in contexts:
-            path = Path.of(context.ids[:-1], context.header if self.scope == "reply" else 0, label)
-            rows.append(
-                _Row(context, adapter, temperature, path, rng.random(max_tokens + ROUND, dtype=np.float32), max_tokens)
-            )
-        width = max((len(row.path) for row in rows), default=0) + max_tokens
-        if width > self.cache.capacity:
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def submit(self, request: Request) -> None:
+        if (width := len(request.context.ids) - 1 + request.params.max_tokens) > self.cache.capacity:
             raise UserError(f"a conversation of {width} tokens exceeds --cache-tokens ({self.cache.capacity})")
+        heapq.heappush(self._waiting, _Row((request.priority, next(self._numbers)), request))
 
-        waiting = deque(sorted(rows, key=lambda row: row.path.key))  # siblings stay neighbours in the batch
-        running: list[_Row] = []
-        while waiting or running:
-            running += self._admit(waiting, running, adapter)
-            self._decode(running, width)
-            for row in running:
-                if not row.left and (self.scope == "all" or adapter is None):
-                    # A later turn has this reply as context, under the same weights.
-                    whole = Path.of([*row.context.ids, *row.completion.ids[:-1]], 0, label)
-                    self.cache.remember(whole, row.slots[: len(whole)])
-            running = [row for row in running if row.left]
-        return [row.completion for row in rows]
+    def advance(self) -> Round:
+        # A GPU decodes while the host prepares the next rows' prefill. They then join a round later.
+        beside = self.batches.use_graphs and bool(self._running)
+        if not beside:
+            self._admit()
+        rows, span = self._running, self.batches.span(len(self._running))
+        batch = self._load(rows, span)
+        uniform = np.stack([row.uniform[len(row.request.ids) :][: batch.reach] for row in rows])
+        passes = batch.start(uniform, self.stops.stop_ids)
+        if beside:
+            self._admit()
+        results = batch.results()
+        for row, (ids, logp) in zip(rows, results, strict=True):
+            self._extend(row.request, ids, logp)
+        self.batches.note(span, max(len(ids) for ids, _ in results) / passes)
+        finished = [row for row in rows if not row.left]
+        for row in finished:
+            self._release(row)
+        self._running = [row for row in self._running if row.left]
+        return Round([row.request for row in finished], passes, sum(min(len(ids), passes) for ids, _ in results))
 
-    def close(self) -> None:
-        pass
+    def make_room(self, tokens: int) -> None:
+        """The last rows in turn go back to waiting, and later compute again what was evicted meanwhile."""
+        while self._running and self.cache.room < tokens:
+            row = max(self._running)
+            self._running, self._loaded = [other for other in self._running if other is not row], None
+            self._release(row)
+            heapq.heappush(self._waiting, row)
 
-    def _admit(self, waiting: deque[_Row], running: list[_Row], adapter: Adapter | None) -> list[_Row]:
-        seats = self.max_rows - len(running)
-        if not waiting or seats < min(len(waiting), self.max_rows / 4):  # a few large prefills beat many small ones
-            return []
-        in_use = [row.slots for row in running]
-        room = self.cache.room(in_use)
+    def retire(self, adapter: Adapter) -> None:
+        self.decoder.slots.release(adapter)
+
+    def clear(self) -> None:
+        for row in self._running:
+            self.cache.release(row.lease)
+        self._waiting, self._running, self._loaded = [], [], None
+
+    def _admit(self) -> None:
+        seats = self.max_rows - len(self._running)
+        if seats < min(len(self._waiting), self.max_rows / 4):  # a few large prefills beat many small ones
+            return
         joining: list[_Row] = []
-        while waiting and len(joining) < seats:
-            row = waiting[0]
-            room -= len(row.path) - row.path.shared(joining[-1].path if joining else None) + row.limit
-            if room < 0:
+        while self._waiting and len(joining) < seats:
+            row = self._waiting[0]
+            if (lease := self.cache.acquire(self._path(row.request), row.left)) is None:
                 break
-            joining.append(waiting.popleft())
+            row.lease, request = lease, row.request
+            request.computed += len(lease.path) - lease.hit
+            size = request.params.max_tokens + ROUND * (self.batches.draft_tokens + 1)
+            row.uniform = np.random.default_rng(request.seed).random(size, dtype=np.float32)
+            joining.append(heapq.heappop(self._waiting))
         if joining:
-            claimed = self.prefill([row.path for row in joining], adapter, joining[0].limit, in_use)
-            for row, slots in zip(joining, claimed, strict=True):
-                row.slots = slots
-        return joining
+            self.prefill([row.lease for row in joining], [row.request.adapter for row in joining])
+            self._running = sorted([*self._running, *joining], key=lambda row: row.lease.path.key)
+            self.batches.wake()
 
-    def _decode(self, rows: list[_Row], width: int) -> None:
-        """Run until at least one row has finished."""
-        slots = self.decoder.slots.hold([row.adapter for row in rows])
-        batch = self._batch(len(rows), width)
-        batch.load([row.seat(slot) for row, slot in zip(rows, slots, strict=True)])
-        while all(row.left for row in rows):
-            uniform = np.stack([row.uniform[row.made : row.made + ROUND] for row in rows])
-            for row, (ids, logp) in zip(rows, batch.run(uniform, self.stops.stop_ids), strict=True):
-                self._extend(row.completion, ids, logp)
+    def _path(self, request: Request) -> Path:
+        """All but the last token, which the next decode pass feeds."""
+        start = request.context.header if self.scope == "reply" else 0
+        return Path.of(
+            [*request.context.ids, *request.ids][:-1], start, request.adapter.label if request.adapter else BASE
+        )
 
-    def _extend(self, completion: Completion, ids: list[int], logp: list[float]) -> None:
-        checked = len(completion.ids)
-        completion.ids += ids
-        completion.logp += logp
-        end = self.stops.stop_length(completion.ids, checked)
+    def _load(self, rows: list[_Row], span: int) -> DecodeBatch:
+        slots = self.decoder.slots.hold([row.request.adapter for row in rows])
+        contents = [row.turn for row in rows], slots, self.decoder.slots.epoch
+        if span == 1 and self._loaded and self._loaded[1] == contents:
+            return self._loaded[0]
+        seats = [row.seat(slot, span > 1) for row, slot in zip(rows, slots, strict=True)]
+        batch = self.batches.get(len(rows), max(len(s.slots) for s in seats), span, max(len(s.text) for s in seats))
+        batch.load(seats)
+        self._loaded = (batch, contents) if span == 1 else None
+        return batch
+
+    def _extend(self, request: Request, ids: list[int], logp: list[float]) -> None:
+        checked = len(request.ids)
+        request.ids += ids
+        request.logp += logp
+        end = self.stops.stop_length(request.ids, checked)
         if end is not None:
-            del completion.ids[end:], completion.logp[end:]
-        completion.stopped = end is not None or completion.ids[-1] in self.stops.stop_ids
+            del request.ids[end:], request.logp[end:]
+        request.stopped = end is not None or request.ids[-1] in self.stops.stop_ids
 
-    def _batch(self, rows: int, width: int) -> DecodeBatch:
-        if not self.use_graphs:
-            return DecodeBatch(self.decoder, self.cache, rows, width)
-        if self._epoch != self.decoder.slots.epoch:
-            self._graphs, self._epoch = {}, self.decoder.slots.epoch
-        if not self._graphs:  # a memory pool ends with its last graph
-            self._capture_on = (
-                (torch.cuda.graph_pool_handle(), torch.cuda.Stream()) if self.decoder.runtime.fused else ()
-            )
-        key = _power_of_two(max(rows, 8)), _power_of_two(max(width, 256))
-        if key not in self._graphs:
-            batch = DecodeBatch(self.decoder, self.cache, *key)
-            batch.capture(*self._capture_on)
-            self._graphs[key] = batch
-        return self._graphs[key]
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    def _release(self, row: _Row) -> None:
+        """Where the reply's own tokens ran under the weights of its context, a later turn can use their KV."""
+        reusable = self.scope == "all" or row.request.adapter is None or row.left > 0
+        self.cache.release(row.lease, self._path(row.request) if reusable else None)

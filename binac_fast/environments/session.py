@@ -1,17 +1,17 @@
-"""Calling a user's environment: its faults become one-line errors, and its questions to a model are batched."""
+"""Calling a user's environment: its faults become one-line errors."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from numbers import Real
+from typing import Any
 
 from binac_fast.environments.environment import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
-from binac_fast.rewards import Complete
 from binac_fast.rewards.calling import describe
 from binac_fast.rewards.columns import ends_in_thought, final_text
-from binac_fast.rewards.score import Failure, errors_of
+from binac_fast.rewards.score import Failure
 
 
 @contextmanager
@@ -25,24 +25,51 @@ def blaming(kind: type) -> Iterator[None]:
 
 
 class Session:
-    """One episode's environment."""
+    """One episode's environment. Where `step` gives a conversation, `answer` takes the model's reply to it."""
 
     def __init__(self, kind: type[Environment]) -> None:
         self.kind = kind
-        with blaming(kind):
-            self.environment = kind()
+        self._environment: Environment | None = None
 
     def reset(self, problem: Problem) -> str:
         with blaming(self.kind):
-            opening = self.environment.reset(problem)
+            self._environment = self.kind()
+            opening = self._environment.reset(problem)
         if not isinstance(opening, str | None):
             raise UserError(f"{self.kind.__name__}.reset must return a str or None, not {type(opening).__name__}")
         return opening or ""
 
-    def step(self, action: str) -> Generator[Messages, str, Outcome]:
+    def step(self, action: str) -> Outcome | Messages:
+        assert self._environment is not None
         with blaming(self.kind):
-            result = self.environment.step(action)
-            outcome = (yield from result) if isinstance(result, Generator) else result
+            self._step = self._environment.step(action)
+        return self._resume(None) if isinstance(self._step, Generator) else self._checked(self._step)
+
+    def answer(self, reply: str | Failure) -> Outcome | Messages | Failure:
+        if isinstance(reply, Failure):
+            return reply
+        if ends_in_thought(reply):
+            return Failure("the environment's model was cut off in a thought; raise --judge-max-tokens")
+        return self._resume(final_text(reply))
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        if environment is not None:
+            with blaming(self.kind):
+                environment.close()
+
+    def _resume(self, reply: Any) -> Outcome | Messages:
+        assert isinstance(self._step, Generator)
+        with blaming(self.kind):
+            try:
+                question = self._step.send(reply)
+            except StopIteration as stop:
+                return self._checked(stop.value)
+        if not _is_conversation(question):
+            raise UserError(f"{self.kind.__name__}.step must yield a list of role and content dicts")
+        return question
+
+    def _checked(self, outcome: object) -> Outcome:
         name = f"{self.kind.__name__}.step"
         if not isinstance(outcome, Outcome):
             raise UserError(f"{name} must return an Outcome, not {type(outcome).__name__}")
@@ -51,36 +78,6 @@ class Session:
         if not isinstance(outcome.reward, Real) or not math.isfinite(outcome.reward):
             raise UserError(f"{name} gave the reward {outcome.reward!r:.40}; expected a finite number")
         return outcome
-
-    def close(self) -> None:
-        with blaming(self.kind):
-            self.environment.close()
-
-
-def step_together(sessions: Sequence[Session], actions: Sequence[str], complete: Complete) -> list[Outcome | Failure]:
-    """A Failure where the model that an environment asked gave no reply."""
-    steps = [session.step(action) for session, action in zip(sessions, actions, strict=True)]
-    outcomes: dict[int, Outcome | Failure] = {}
-    answers: dict[int, str | None] = dict.fromkeys(range(len(steps)))
-    while answers:
-        questions = {}
-        for index, answer in answers.items():
-            try:
-                questions[index] = next(steps[index]) if answer is None else steps[index].send(answer)
-            except StopIteration as stop:
-                outcomes[index] = stop.value
-        for index, question in questions.items():
-            if not _is_conversation(question):
-                raise UserError(f"{sessions[index].kind.__name__}.step must yield a list of role and content dicts")
-        replies, answers = complete(list(questions.values())) if questions else [], {}
-        for place, (index, reply) in enumerate(zip(questions, replies, strict=True)):
-            if reply is None:
-                outcomes[index] = Failure(errors_of(replies).get(place, "the environment's model gave no reply"))
-            elif ends_in_thought(reply):
-                outcomes[index] = Failure("the environment's model was cut off in a thought; raise --judge-max-tokens")
-            else:
-                answers[index] = final_text(reply)
-    return [outcomes[index] for index in range(len(steps))]
 
 
 def _is_conversation(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Training methods. A method is one file here whose `METHOD` is a subclass of `Method`."""
+"""Training methods. A method is a file or a folder here whose `METHOD` is a subclass of `Method`."""
 
 import importlib
 import pkgutil

@@ -1,121 +1,133 @@
-"""Playing a batch of problems to the end. A problem without an environment is an episode of one step."""
+"""Playing a problem to the end. A problem without an environment is an episode of one step."""
 
-import time
+import asyncio
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+from pydantic import model_validator
+
+from binac_fast.config import Config, Count, setting
 from binac_fast.environments.environment import Outcome
-from binac_fast.environments.session import Session, step_together
-from binac_fast.types import Reply, Sample
-from binac_fast.methods._base import Method
-from binac_fast.methods._groups import is_right
-from binac_fast.methods._templates import as_turn
+from binac_fast.environments.session import Session
+from binac_fast.methods._base import Method, accuracy
+from binac_fast.methods._groups import known, mean_rewards
+from binac_fast.methods._templates import RETOKENISING, as_turn, follow
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards.score import Failure, encodable
+from binac_fast.rollout import RolloutContext
+from binac_fast.tasks import is_multi_turn
+from binac_fast.types import Completion, Metrics, Tree
 
 
-@dataclass(frozen=True)
-class Transition:
-    state: Messages
-    action: str
-    reward: float
-    observation: str
-    success: bool | None  # None: the episode goes on
+class EpisodeConfig(Config):
+    CPU: ClassVar[dict[str, Any]] = Config.CPU | {"max_observation_tokens": 96, "max_history_tokens": 768}
 
-    def then(self, text: str) -> Messages:
-        return follow(self.state, self.action, text)
+    max_turns: Count = setting(20, "an episode that is not over after this many actions is lost")
+    max_observation_tokens: Count = setting(256, "longer observations are shortened")
+    max_history_tokens: Count = setting(2048, "an episode that adds more than this to its problem is lost")
+
+    @model_validator(mode="after")
+    def _has_room(self) -> "EpisodeConfig":
+        if self.max_observation_tokens >= self.max_history_tokens:
+            raise ValueError("--max-history-tokens must be more than --max-observation-tokens")
+        return self
+
+    def longest_state(self, prompt_tokens: int) -> int:
+        return prompt_tokens + (self.max_history_tokens if is_multi_turn(self.task) else 0)
 
 
 @dataclass
 class Episode:
-    turns: list[Sample] = field(default_factory=list)
-    transitions: list[Transition] = field(default_factory=list)  # none for a turn that could not be graded
+    turns: list[Completion] = field(default_factory=list)
     truncated: bool = False  # ended by a limit, which counts as a loss
 
     @property
-    def success(self) -> bool | None:
-        """None if it is not over, or a grader or the environment's model failed."""
-        return self.transitions[-1].success if self.transitions else None
-
-    @property
-    def reward(self) -> float:
-        return sum(transition.reward for transition in self.transitions)
+    def reward(self) -> float | None:
+        """None if a grader or the environment's model failed."""
+        return None if self.turns[-1].reward is None else sum(turn.reward or 0.0 for turn in self.turns)
 
 
-@dataclass(frozen=True)
-class Limits:
-    turns: int
-    action_tokens: int  # as text, which can come to a few more than were sampled
-    observation_tokens: int
-    history_tokens: int  # what an episode may add to its problem
+@dataclass
+class Played(Tree):
+    episodes: list[Episode] = field(default_factory=list)
 
 
-def follow(state: Messages, action: str, text: str) -> Messages:
-    return [*state, {"role": "assistant", "content": action}, {"role": "user", "content": text}]
+def action_text(action: Completion, config: EpisodeConfig, ctx: RolloutContext) -> str:
+    return as_turn(action, ctx, config.max_new_tokens + RETOKENISING)
 
 
-class Player:
-    def __init__(self, method: Method[Any], limits: Limits) -> None:
-        self.method, self.policy, self.assessor, self.limits = method, method.policy, method.assessor, limits
+def observation_text(text: str, config: EpisodeConfig, ctx: RolloutContext) -> str:
+    return ctx.shorten(encodable(text), config.max_observation_tokens)
 
-    def play(self, problems: Sequence[Problem], temperature: float, *, training: bool) -> list[Episode]:
-        if not any(problem.environment for problem in problems):
-            return self._single_turns(problems, temperature, training)
-        episodes = [Episode() for _ in problems]
-        room = [self.policy.length(problem.messages) + self.limits.history_tokens for problem in problems]
-        with ExitStack() as stack:
-            sessions = [stack.enter_context(closing(Session(p.environment))) for p in problems if p.environment]
-            states = {n: self._opening(p, s) for n, (p, s) in enumerate(zip(problems, sessions, strict=True))}
-            while states:
-                replies = self.act(list(states.values()), temperature)
-                start = time.perf_counter()
-                outcomes = step_together(
-                    [sessions[n] for n in states], [reply.full_text for reply in replies], self.assessor.complete
-                )
-                self.assessor.seconds += time.perf_counter() - start
-                moves = zip(states, replies, outcomes, strict=True)
-                states = {n: s for n, reply, o in moves if (s := self._record(episodes[n], reply, o, room[n]))}
-        return episodes
 
-    def act(self, states: Sequence[Messages], temperature: float) -> list[Reply]:
-        return self.policy.sample(states, "actor", self.method.config.max_new_tokens, temperature)
+async def play(method: Method[Any], problem: Problem, ctx: RolloutContext) -> Played:
+    """A group of episodes in training, and otherwise one."""
+    if problem.environment is None:
+        attempts = await method.attempt(problem, ctx)
+        await ctx.grade(problem, attempts)
+        episodes = [Episode([attempt]) for attempt in attempts]
+    else:
+        episodes = await asyncio.gather(*(_episode(method, problem, ctx) for _ in range(method.group_size(ctx))))
+    return Played(problem, [turn for episode in episodes for turn in episode.turns], episodes=list(episodes))
 
-    def action(self, reply: Reply) -> str:
-        return as_turn(reply, self.policy, self.limits.action_tokens)
 
-    def _observation(self, text: str) -> str:
-        return self.policy.shorten(encodable(text), self.limits.observation_tokens)
+def episodes_of(trees: Sequence[Tree]) -> list[Episode]:
+    return [episode for tree in trees if isinstance(tree, Played) for episode in tree.episodes]
 
-    def _opening(self, problem: Problem, session: Session) -> Messages:
+
+def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
+    ended = [episode for episode in episodes if episode.reward is not None]
+    return mean_rewards([turn for episode in episodes for turn in episode.turns]) | {
+        "reward": known(episode.reward for episode in episodes),
+        "episodes/turns": [len(episode.turns) for episode in ended],
+        "episodes/truncated_ratio": [episode.truncated for episode in ended],
+    }
+
+
+def episode_evaluation(trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+    return episode_metrics(episodes_of(trees)) | accuracy("accuracy", [tree.turns[-1] for tree in trees], ctx)
+
+
+async def _episode(method: Method[Any], problem: Problem, ctx: RolloutContext) -> Episode:
+    assert problem.environment is not None
+    config, episode, session = method.config, Episode(), Session(problem.environment)
+    try:
         *earlier, last = problem.messages
-        parts = [last["content"], self._observation(session.reset(problem))]
-        return [*earlier, last | {"content": "\n\n".join(filter(None, parts))}]
+        parts = [last["content"], observation_text(await ctx.call(session.reset, problem), config, ctx)]
+        state: Messages | None = [*earlier, last | {"content": "\n\n".join(filter(None, parts))}]
+        room = ctx.length(problem.messages) + config.max_history_tokens
+        while state:
+            parent = episode.turns[-1] if episode.turns else None
+            (action,) = await ctx.generate(state, "actor", method.params(ctx), role="action", parent=parent)
+            episode.turns.append(action)
+            state = _record(episode, await _step(session, action.full_text, ctx), room, config, ctx)
+        await ctx.call(session.close, urgent=False)
+    finally:
+        session.close()
+    return episode
 
-    def _record(self, episode: Episode, reply: Reply, outcome: Outcome | Failure, room: int) -> Messages | None:
-        """Add a turn to the episode. Returns the next state, if there is one."""
-        parent = episode.turns[-1] if episode.turns else None
-        if isinstance(outcome, Failure):
-            self.assessor.errors[outcome.reason] += 1
-            episode.turns.append(Sample("action", reply, Grade(None, error=outcome.reason), parent))
-            return None
-        action, observation, reward = self.action(reply), self._observation(outcome.observation), float(outcome.reward)
-        state, success = follow(reply.messages, action, observation), None
-        if outcome.done:
-            success = episode.reward + reward >= 1 if outcome.success is None else bool(outcome.success)
-        elif len(episode.turns) + 1 == self.limits.turns or self.policy.length(state) > room:
-            success, episode.truncated = False, True
-        episode.turns.append(Sample("action", reply, Grade(reward, bool(success)), parent, observation))
-        episode.transitions.append(Transition(reply.messages, action, reward, observation, success))
-        return state if success is None else None
 
-    def _single_turns(self, problems: Sequence[Problem], temperature: float, training: bool) -> list[Episode]:
-        turns = self.method.attempt(problems, temperature)
-        notes = self.method.diagnose(problems, turns, training=True) if training else [""] * len(turns)
-        episodes = [Episode([turn]) for turn in turns]
-        for episode, turn, note in zip(episodes, turns, notes, strict=True):
-            if turn.grade and turn.grade.reward is not None and turn.grade.correct is not None:
-                result = turn.grade.reward, self._observation(note), is_right(turn)
-                episode.transitions.append(Transition(turn.reply.messages, self.action(turn.reply), *result))
-        return episodes
+async def _step(session: Session, action: str, ctx: RolloutContext) -> Outcome | Failure:
+    result = await ctx.call(session.step, action)
+    while isinstance(result, list):  # a question for the judge's model
+        (reply,) = await ctx.ask_judge([result])
+        result = await ctx.call(session.answer, reply)
+    return result
+
+
+def _record(
+    episode: Episode, outcome: Outcome | Failure, room: int, config: EpisodeConfig, ctx: RolloutContext
+) -> Messages | None:
+    """Grade the episode's last turn. Returns the next state, if there is one."""
+    action = episode.turns[-1]
+    if isinstance(outcome, Failure):
+        ctx.errors[outcome.reason] += 1
+        action.grade = Grade(None, error=outcome.reason)
+        return None
+    action.observation, action.grade = observation_text(outcome.observation, config, ctx), Grade(float(outcome.reward))
+    state = follow(action.messages, action_text(action, config, ctx), action.observation)
+    episode.truncated = not outcome.done and (len(episode.turns) == config.max_turns or ctx.length(state) > room)
+    won = outcome.done and ((episode.reward or 0.0) >= 1 if outcome.success is None else outcome.success)
+    action.grade = Grade(action.reward, bool(won))
+    return None if outcome.done or episode.truncated else state

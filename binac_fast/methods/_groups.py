@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from binac_fast.types import Metrics, Sample
+from binac_fast.types import Completion, Metrics
 
 T = TypeVar("T")
 Scores = Sequence[float | None]
@@ -18,13 +18,17 @@ def groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def rewards(samples: Iterable[Sample]) -> list[float | None]:
-    return [None if sample.grade is None else sample.grade.reward for sample in samples]
+def rewards(completions: Iterable[Completion]) -> list[float | None]:
+    return [completion.reward for completion in completions]
 
 
-def is_right(sample: Sample) -> bool | None:
+def accuracies(completions: Iterable[Completion]) -> list[float | None]:
+    return [None if completion.correct is None else float(completion.correct) for completion in completions]
+
+
+def is_right(completion: Completion) -> bool | None:
     """Whether training may take the reply for a right one; None if that is not known."""
-    grade = sample.grade
+    grade = completion.grade
     return None if grade is None or grade.correct is None else grade.correct and grade.parsed
 
 
@@ -53,14 +57,14 @@ def leave_one_out(scores: Scores, size: int) -> list[float | None]:
     return baselines
 
 
-def mean_rewards(samples: Sequence[Sample]) -> Metrics:
+def mean_rewards(completions: Sequence[Completion]) -> Metrics:
     """The reward, and under TRL's name each function's part in it."""
-    tables = [sample.grade.scores for sample in samples if sample.grade]
+    tables = [completion.grade.scores for completion in completions if completion.grade]
     names = dict.fromkeys(name for table in tables for name in table)
     parts = {f"rewards/{name}/mean": [table[name] for table in tables if name in table] for name in names}
-    return {"reward": known(rewards(samples)), **parts}
+    return {"reward": known(rewards(completions)), **parts}
 
 
-def reward_metrics(samples: Sequence[Sample], size: int) -> Metrics:
-    tied = [float(deviation(group) == 0) for group in groups(rewards(samples), size)]
-    return {**mean_rewards(samples), "frac_reward_zero_std": tied}
+def reward_metrics(completions: Sequence[Completion], size: int) -> Metrics:
+    tied = [float(deviation(group) == 0) for group in groups(rewards(completions), size)]
+    return {**mean_rewards(completions), "frac_reward_zero_std": tied}

@@ -3,8 +3,10 @@
 import re
 
 from binac_fast.config import Length
-from binac_fast.types import Policy, Reply
+from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion
 
 FIELD = re.compile(r"\{(\w+)\}")
 RETOKENISING = 8  # text can come to a few more tokens than it was sampled in
@@ -14,14 +16,18 @@ def fill(template: str, **values: str) -> str:
     return FIELD.sub(lambda match: values.get(match[1], match[0]), template).strip()
 
 
-def quoted(reply: Reply) -> str:
+def follow(messages: Messages, reply: str, request: str) -> Messages:
+    return [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": request}]
+
+
+def quoted(reply: Completion) -> str:
     """A reply as another's prompt quotes it: without its thought, unless it got no further."""
     return final_text(reply.full_text) or reply.text
 
 
-def as_turn(reply: Reply, policy: Policy, limit: int) -> str:
+def as_turn(reply: Completion, ctx: RolloutContext, limit: int) -> str:
     """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
-    return reply.context.opening + policy.shorten(reply.text, limit)
+    return reply.context.opening + ctx.shorten(reply.text, limit)
 
 
 def filled_length(template: str, length: Length, **tokens: int) -> int:

@@ -1,17 +1,18 @@
 """Bi-NAC: the actor attempts, the critic writes feedback, the actor revises, and both learn from the revision."""
 
+import asyncio
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 from pydantic import model_validator
 
 from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
-from binac_fast.types import Example, Rollout, Sample, Update
-from binac_fast.methods._base import Method, accuracies
+from binac_fast.methods._base import Method, accuracy
 from binac_fast.methods._groups import (
     Scores,
+    accuracies,
     groups,
     known,
     leave_one_out,
@@ -21,8 +22,10 @@ from binac_fast.methods._groups import (
     reward_metrics,
     rewards,
 )
-from binac_fast.methods._templates import RETOKENISING, as_turn, fill, filled_length, quoted, turn_overhead
+from binac_fast.methods._templates import RETOKENISING, as_turn, fill, filled_length, follow, quoted, turn_overhead
 from binac_fast.problem import Messages, Problem
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree, Update
 from binac_kernels.head import Objective
 
 CRITIQUE = (
@@ -91,141 +94,125 @@ class Binac(Method[BinacConfig]):
     def _critic(self) -> str:
         return "actor" if self.config.critic == "shared" else "critic"
 
-    def collect(self, problems: Sequence[Problem], step: int) -> Rollout:
-        config = self.config
-        i, j, k = config.group_size, config.feedbacks, config.revisions
-        each = repeat(problems, i)
-        attempts = self.attempt(each, config.temperature)
-        feedbacks = self._critique(each, attempts, j, config.critic_temperature, training=True)
-        revisions = self._revise(repeat(each, j * k), repeat(feedbacks, k), config.temperature)
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        """Every answer is revised, right or wrong: in a tree in training, and otherwise in a chain of rounds."""
+        answers = await self.attempt(problem, ctx)
+        tree, grading = Tree(problem, list(answers)), []
+        for _ in range(1 if ctx.training else self.config.eval_rounds):
+            grading.append(asyncio.create_task(ctx.grade(problem, answers, urgent=ctx.rewards_give_feedback)))
+            if ctx.rewards_give_feedback:
+                await grading[-1]
+            notes = await self.diagnose(problem, answers, ctx)
+            branches = await asyncio.gather(
+                *(self._branch(problem, *pair, ctx) for pair in zip(answers, notes, strict=True))
+            )
+            feedbacks, answers = (list(chain(*turns)) for turns in zip(*branches, strict=True))
+            tree.turns += feedbacks + answers
+        await asyncio.gather(*grading, ctx.grade(problem, answers))
+        if ctx.training:
+            await self._score(tree, ctx)
+        return tree
 
-        first, final = rewards(attempts), rewards(revisions)
-        utilities = self._utilities(repeat(each, j * k), repeat(attempts, j * k), revisions)
-        # The utility stays out of the attempt's score, or the actor would be paid for failing first.
-        attempt_scores = [_add(own, mean(below)) for own, below in zip(first, groups(final, j * k), strict=True)]
-        actor = self._examples(attempts, attempt_scores, i, 1 / i)
-        actor += self._examples(revisions, final, j * k, 1 / (i * j * k), utilities)
-        critic = self._examples(feedbacks, [self._critic_score(below) for below in groups(final, k)], j, 1 / (i * j))
-
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        config, examples = self.config, [example for tree in trees for example in tree.examples]
         trained: dict[str, list[Example]] = {}
         if config.actor == "learned":
-            trained["actor"] = actor
-        if config.critic != "frozen" and step % config.critic_every == 0:
-            trained.setdefault(self._critic, []).extend(critic)
+            trained["actor"] = [example for example in examples if example.completion.role != "feedback"]
+        if config.critic != "frozen" and ctx.step % config.critic_every == 0:
+            trained.setdefault(self._critic, []).extend(e for e in examples if e.completion.role == "feedback")
         objective = Objective(config.utility_weight, config.epsilon, config.upper_epsilon, config.beta)
-        normaliser = len(problems) * config.max_new_tokens
-        return Rollout(
-            samples=[*attempts, *feedbacks, *revisions],
-            metrics=reward_metrics(revisions, j * k) | {"attempt_reward": known(first), "utility": utilities},
-            updates=[Update(adapter, examples, normaliser, objective) for adapter, examples in trained.items()],
-        )
+        return [Update(name, chosen, len(trees) * config.max_new_tokens, objective) for name, chosen in trained.items()]
 
-    def evaluate(self, problems: Sequence[Problem]) -> Rollout:
-        config, temperature = self.config, self.config.evaluation_temperature
-        attempts = answers = self.attempt(problems, temperature)
-        result = Rollout(list(attempts), self.accuracy("attempt_accuracy", attempts))
-        for number in range(1, config.eval_rounds + 1):  # every answer is revised, right or wrong
-            feedbacks = self._critique(problems, answers, 1, temperature)
-            answers = self._revise(problems, feedbacks, temperature)
-            result.samples += feedbacks + answers
-            if config.eval_rounds > 1:
-                result.metrics |= self.accuracy(f"round_{number}_accuracy", answers)
-            if config.eval_controls and number == 1:
-                for name, texts in _controls(problems, feedbacks).items():
-                    control = self._revise(problems, feedbacks, temperature, texts, role=f"{name}_revision")
-                    result.samples += control
-                    result.metrics |= self.accuracy(f"{name}_accuracy", control)
-        result.metrics |= self.accuracy("accuracy", answers) | mean_rewards(answers)
-        result.metrics["attempt_reward"] = known(rewards(attempts))
-        pairs = zip(accuracies(attempts), accuracies(answers), strict=True)
+    async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+        rounds = self.config.eval_rounds
+        attempts, *revised = ([tree.turns[2 * number] for tree in trees] for number in range(rounds + 1))
+        metrics = accuracy("attempt_accuracy", attempts, ctx)
+        for number, answers in enumerate(revised if rounds > 1 else (), 1):
+            metrics |= accuracy(f"round_{number}_accuracy", answers, ctx)
+        if self.config.eval_controls and trees:
+            for name, texts in _controls(trees).items():
+                controls = await asyncio.gather(
+                    *(self._control(name, *pair, ctx) for pair in zip(trees, texts, strict=True))
+                )
+                metrics |= accuracy(f"{name}_accuracy", controls, ctx)
+        metrics |= accuracy("accuracy", revised[-1], ctx) | mean_rewards(revised[-1])
+        metrics["attempt_reward"] = known(rewards(attempts))
+        pairs = zip(accuracies(attempts), accuracies(revised[-1]), strict=True)
         if changes := [after - before for before, after in pairs if before is not None and after is not None]:
-            result.metrics["fixed"] = [float(change > 0) for change in changes]
-            result.metrics["broken"] = [float(change < 0) for change in changes]
-        return result
+            metrics["fixed"] = [float(change > 0) for change in changes]
+            metrics["broken"] = [float(change < 0) for change in changes]
+        return metrics
 
-    def solve(self, problem: Problem) -> list[Sample]:
-        config, temperature = self.config, self.config.evaluation_temperature
-        turns = super().solve(problem)
-        for _ in range(config.eval_rounds):
-            (feedback,) = self._critique([problem], turns[-1:], 1, temperature)
-            messages = self._follow_up(
-                problem, turns[-1], config.revision_template, feedback=self._advice(quoted(feedback.reply))
-            )
-            (reply,) = self.policy.sample([messages], "actor", config.max_new_tokens, temperature)
-            turns += [feedback, Sample("revision", reply, parent=feedback)]
-        return turns
-
-    def _critique(
-        self,
-        problems: Sequence[Problem],
-        answers: Sequence[Sample],
-        times: int,
-        temperature: float,
-        training: bool = False,
-    ) -> list[Sample]:
-        config, diagnostics = self.config, self.diagnose(problems, answers, training=training)
-        notes = [self.policy.shorten(text, config.max_diagnostic_tokens) for text in diagnostics]
-        conversations = [
-            self._follow_up(problem, answer, config.critique_template, diagnostics=note)
-            for problem, answer, note in zip(problems, answers, notes, strict=True)
-        ]
-        replies = self.policy.sample(
-            repeat(conversations, times), self._critic, config.max_feedback_tokens, temperature
+    async def _branch(
+        self, problem: Problem, answer: Completion, note: str, ctx: RolloutContext
+    ) -> tuple[list[Completion], list[Completion]]:
+        """The feedbacks on one answer, and the revisions by each."""
+        config = self.config
+        j, k = (config.feedbacks, config.revisions) if ctx.training else (1, 1)
+        params = SamplingParams(
+            config.max_feedback_tokens, config.critic_temperature if ctx.training else config.evaluation_temperature
         )
-        return [Sample("feedback", r, parent=answer) for r, answer in zip(replies, repeat(answers, times), strict=True)]
+        diagnostics = ctx.shorten(note, config.max_diagnostic_tokens)
+        request = self._follow_up(problem, answer, config.critique_template, ctx, diagnostics=diagnostics)
+        feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
 
-    def _revise(
-        self,
-        problems: Sequence[Problem],
-        feedbacks: Sequence[Sample],
-        temperature: float,
-        instead: Sequence[str] | None = None,
-        role: str = "revision",
-    ) -> list[Sample]:
-        """Revise the answers that the feedbacks are on, by their text or by `instead`."""
-        config, conversations = self.config, []
-        for problem, feedback, text in zip(
-            problems, feedbacks, instead or [quoted(f.reply) for f in feedbacks], strict=True
-        ):
-            assert feedback.parent is not None
-            text = self._advice(text)
-            conversations.append(self._follow_up(problem, feedback.parent, config.revision_template, feedback=text))
-        revisions = self.answer(role, problems, conversations, "actor", temperature)
-        parents = feedbacks if instead is None else [feedback.parent for feedback in feedbacks]
-        return [replace(revision, parent=parent) for revision, parent in zip(revisions, parents, strict=True)]
+        async def revise(feedback: Completion) -> list[Completion]:
+            request = self._revision_request(problem, answer, quoted(feedback), ctx)
+            return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
 
-    def _advice(self, feedback: str) -> str:
-        return self.policy.shorten(feedback, self.config.max_feedback_tokens + RETOKENISING)
+        return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
 
-    def _follow_up(self, problem: Problem, answer: Sample, template: str, **values: str) -> Messages:
+    async def _control(self, name: str, tree: Tree, text: str, ctx: RolloutContext) -> Completion:
+        """A revision of the attempt by this text, in the feedback's place."""
+        request = self._revision_request(tree.problem, tree.turns[0], text, ctx)
+        revisions = await ctx.generate(
+            request, "actor", self.params(ctx), role=f"{name}_revision", parent=tree.turns[0]
+        )
+        await ctx.grade(tree.problem, revisions)
+        tree.turns += revisions
+        return revisions[0]
+
+    def _revision_request(self, problem: Problem, answer: Completion, feedback: str, ctx: RolloutContext) -> Messages:
+        feedback = ctx.shorten(feedback, self.config.max_feedback_tokens + RETOKENISING)
+        return self._follow_up(problem, answer, self.config.revision_template, ctx, feedback=feedback)
+
+    def _follow_up(
+        self, problem: Problem, answer: Completion, template: str, ctx: RolloutContext, **values: str
+    ) -> Messages:
         """The problem and the answer come first in both roles' conversations, so their KV is shared."""
         limit = self.config.max_new_tokens + RETOKENISING
-        turn = as_turn(answer.reply, self.policy, limit)
-        attempt = self.policy.shorten(quoted(answer.reply), limit) if "{attempt}" in template else ""
+        attempt = ctx.shorten(quoted(answer), limit) if "{attempt}" in template else ""
         request = fill(template, problem=problem.messages[-1]["content"], attempt=attempt, **values)
-        return [*problem.messages, {"role": "assistant", "content": turn}, {"role": "user", "content": request}]
+        return follow(problem.messages, as_turn(answer, ctx, limit), request)
 
-    def _utilities(self, problems: list[Problem], attempts: list[Sample], revisions: list[Sample]) -> list[float]:
-        """U(f, a) of each revision: its change in reward, under `influence` as far as the feedback caused it."""
-        config = self.config
-        pairs = zip(rewards(attempts), rewards(revisions), strict=True)
-        gains = [0.0 if before is None or after is None else after - before for before, after in pairs]
-        if not config.utility_weight or config.actor == "frozen":
-            return [0.0] * len(gains)
-        if config.utility == "gain":
-            return gains
-        changed = [n for n, gain in enumerate(gains) if gain]
-        unadvised = [
-            self.policy.move(
-                revisions[n].reply,
-                self._follow_up(problems[n], attempts[n], config.revision_template, feedback=NO_FEEDBACK),
-            )
-            for n in changed
+    async def _score(self, tree: Tree, ctx: RolloutContext) -> None:
+        """Give the tree its examples and metrics."""
+        i, j, k = self.config.group_size, self.config.feedbacks, self.config.revisions
+        attempts, feedbacks, revisions = tree.turns[:i], tree.turns[i : i + i * j], tree.turns[i + i * j :]
+        first, final = rewards(attempts), rewards(revisions)
+        pairs = zip(repeat(attempts, j * k), revisions, strict=True)
+        utilities = await asyncio.gather(*(self._utility(tree.problem, *pair, ctx) for pair in pairs))
+        # The utility stays out of the attempt's score, or the actor would be paid for failing first.
+        attempt_scores = [_add(own, mean(below)) for own, below in zip(first, groups(final, j * k), strict=True)]
+        tree.examples = [
+            *self._examples(attempts, attempt_scores, i, 1 / i),
+            *self._examples(feedbacks, [self._critic_score(below) for below in groups(final, k)], j, 1 / (i * j)),
+            *self._examples(revisions, final, j * k, 1 / (i * j * k), list(utilities)),
         ]
-        for n, logp in zip(changed, self.policy.score(unadvised, "actor"), strict=True):
-            lift = sum(revisions[n].reply.logp or ()) - sum(logp)
-            gains[n] *= math.tanh(max(0.0, lift) / math.sqrt(len(logp)))
-        return gains
+        tree.metrics = reward_metrics(revisions, j * k) | {"attempt_reward": known(first), "utility": utilities}
+
+    async def _utility(self, problem: Problem, attempt: Completion, revision: Completion, ctx: RolloutContext) -> float:
+        """U(f, a): the revision's change in reward, under `influence` as far as the feedback caused it."""
+        config = self.config
+        if not config.utility_weight or config.actor == "frozen" or attempt.reward is None or revision.reward is None:
+            return 0.0
+        gain = revision.reward - attempt.reward
+        if config.utility == "gain" or not gain:
+            return gain
+        unadvised = self._follow_up(problem, attempt, config.revision_template, ctx, feedback=NO_FEEDBACK)
+        logp = await ctx.logprobs(ctx.move(revision, unadvised), "actor")
+        lift = sum(revision.logp or ()) - sum(logp)
+        return gain * math.tanh(max(0.0, lift) / math.sqrt(len(logp)))
 
     def _critic_score(self, revised: Scores) -> float | None:
         """Q + λ·(Q − Q*): the best revision stands in for the actor's best response."""
@@ -233,14 +220,19 @@ class Binac(Method[BinacConfig]):
         return None if q is None else q + self.config.utility_weight * (q - max(known(revised)))
 
     def _examples(
-        self, samples: list[Sample], scores: Scores, siblings: int, weight: float, utilities: list[float] | None = None
+        self,
+        turns: list[Completion],
+        scores: Scores,
+        siblings: int,
+        weight: float,
+        utilities: list[float] | None = None,
     ) -> list[Example]:
-        utilities = utilities or [0.0] * len(samples)
+        utilities = utilities or [0.0] * len(turns)
         totals = [_add(s, self.config.utility_weight * u) for s, u in zip(scores, utilities, strict=True)]
         return [
-            Example(sample.reply, score, baseline, utility, weight)
-            for sample, score, baseline, utility in zip(
-                samples, scores, leave_one_out(totals, siblings), utilities, strict=True
+            Example(turn, score, baseline, utility, weight)
+            for turn, score, baseline, utility in zip(
+                turns, scores, leave_one_out(totals, siblings), utilities, strict=True
             )
             if score is not None and baseline is not None
         ]
@@ -250,12 +242,12 @@ def _add(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else a + b
 
 
-def _controls(problems: Sequence[Problem], feedbacks: Sequence[Sample]) -> dict[str, list[str]]:
+def _controls(trees: Sequence[Tree]) -> dict[str, list[str]]:
     """Texts in the feedback's place, which tell the critic's words from the worth of a second try."""
-    controls = {"no_feedback": [NO_FEEDBACK] * len(problems)}
-    copies = sum(problem is problems[0] for problem in problems)  # a problem's samples are adjacent
-    if copies < len(problems):
-        controls["swapped_feedback"] = [quoted(f.reply) for f in [*feedbacks[copies:], *feedbacks[:copies]]]
+    controls = {"no_feedback": [NO_FEEDBACK] * len(trees)}
+    copies = sum(tree.problem is trees[0].problem for tree in trees)  # a problem's samples are adjacent
+    if copies < len(trees):
+        controls["swapped_feedback"] = [quoted(tree.turns[1]) for tree in [*trees[copies:], *trees[:copies]]]
     return controls
 
 

@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from binac_fast.rewards.grading import Assessor
 from binac_fast.config import Config, Count, Length, Positive, setting
 from binac_fast.errors import UserError
-from binac_fast.types import Example, Policy, Reply, Rollout, Sample, Update
 from binac_fast.methods._base import Method
-from binac_fast.methods._groups import groups, is_right, known, mean, repeat, reward_metrics, rewards
+from binac_fast.methods._groups import (
+    is_right,
+    known,
+    mean,
+    reward_metrics,
+    rewards,
+)
 from binac_fast.methods._templates import fill, filled_length, quoted
+from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Messages, Problem
-from binac_fast.engine.ranks import World
+from binac_fast.rollout import RolloutContext
+from binac_fast.tasks import Task
+from binac_fast.types import Completion, Example, Tree, Update
 from binac_kernels.head import Objective
 
 REFINEMENT = "{problem}\n\n{failures}\n\nWrite a correct answer that stands alone."
@@ -62,119 +67,111 @@ class Golf(Method[GolfConfig]):
     Config = GolfConfig
     reads_verdicts = True
 
-    def __init__(self, config: GolfConfig, policy: Policy, assessor: Assessor, world: World) -> None:
-        super().__init__(config, policy, assessor, world)
-        if config.reveal_answer and any(problem.columns.get("answer") is None for problem in assessor.task.train):
+    def __init__(self, config: GolfConfig, task: Task, chat: ChatFormat) -> None:
+        super().__init__(config, task, chat)
+        if config.reveal_answer and any(problem.columns.get("answer") is None for problem in task.train):
             raise UserError("--reveal-answer needs an answer column, with a value for every training problem")
 
-    def collect(self, problems: Sequence[Problem], step: int) -> Rollout:
-        config, size = self.config, self.config.group_size
-        rng = np.random.default_rng([config.seed, step, self.world.rank])
-        attempts = self.attempt(repeat(problems, size), config.temperature)
-        first = groups(attempts, size)
-        second = self._refine(problems, first)
-
-        examples: list[Example] = []
-        injections: list[list[Sample]] = []
-        for index, group in enumerate(first):
-            mixed = self._inject(group, second.get(index, ()), rng)
-            examples += self._examples(mixed) + self._examples(second.get(index, ()))
-            injections.append([replace(s, grade=None) for s in mixed if s.role == "injected"])  # logs count it once
-        refinements = [sample for group in second.values() for sample in group]
-        objective = Objective(0.0, config.epsilon, config.upper_epsilon, config.beta, shaping=config.shaping)
-        metrics = reward_metrics(attempts, size) | {
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        attempts = await self.attempt(problem, ctx)
+        await ctx.grade(problem, attempts, urgent=ctx.training)
+        if not ctx.training:
+            return Tree(problem, attempts)
+        refinements = await self._refine(problem, attempts, ctx)
+        mixed = self._inject(attempts, refinements, ctx)
+        injected = [replace(turn, grade=None) for turn in mixed if turn.role == "injected"]  # logs count it once
+        metrics = reward_metrics(attempts, len(attempts)) | {
             "refinement_reward": known(rewards(refinements)),
-            "frac_all_failed": [float(all(map(_failed, group))) for group in first],
-            "frac_injected": [float(len(injected)) for injected in injections],
+            "frac_all_failed": [float(all(map(_failed, attempts)))],
+            "frac_injected": [float(len(injected))],
         }
-        return Rollout(
-            samples=[*attempts, *refinements, *chain(*injections)],
-            metrics=metrics,
-            updates=[Update("actor", examples, sum(len(example.reply.ids) for example in examples), objective)],
+        return Tree(problem, [*attempts, *refinements, *injected], metrics, _examples(mixed) + _examples(refinements))
+
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        config, examples = self.config, [example for tree in trees for example in tree.examples]
+        objective = Objective(0.0, config.epsilon, config.upper_epsilon, config.beta, shaping=config.shaping)
+        return [Update("actor", examples, sum(len(example.completion.ids) for example in examples), objective)]
+
+    async def _refine(self, problem: Problem, attempts: list[Completion], ctx: RolloutContext) -> list[Completion]:
+        """A group of refinements, if any attempt failed."""
+        if not (failures := list({attempt.text: attempt for attempt in attempts if _failed(attempt)}.values())):
+            return []
+        notes = await self.diagnose(problem, failures, ctx)
+        pairs = [
+            (failure, self._critique(problem, failure, note, ctx))
+            for failure, note in zip(failures, notes, strict=True)
+        ]
+        request = self._refinement_prompt(problem, pairs, ctx)
+        refinements = await ctx.generate(
+            request, "actor", self.params(ctx), len(attempts), role="refinement", parent=failures[0]
         )
+        await ctx.grade(problem, refinements)
+        return refinements
 
-    def _refine(self, problems: Sequence[Problem], first: list[Sequence[Sample]]) -> dict[int, list[Sample]]:
-        """A group of refinements for each problem that has a failure, by the problem's index."""
-        distinct = [{sample.reply.text: sample for sample in group if _failed(sample)} for group in first]
-        failures = [(index, sample) for index, texts in enumerate(distinct) for sample in texts.values()]
-        notes = self.diagnose([problems[i] for i, _ in failures], [s for _, s in failures], training=True)
-        entries: dict[int, list[tuple[Sample, str]]] = {}
-        for (index, sample), note in zip(failures, notes, strict=True):
-            entries.setdefault(index, []).append((sample, self._critique(problems[index], sample, note)))
-        conversations = [self._refinement_prompt(problems[index], pairs) for index, pairs in entries.items()]
-        size, temperature = self.config.group_size, self.config.temperature
-        each = repeat((problems[index] for index in entries), size)
-        refinements = self.answer("refinement", each, repeat(conversations, size), "actor", temperature)
-        return {
-            index: [replace(sample, parent=pairs[0][0]) for sample in group]
-            for (index, pairs), group in zip(entries.items(), groups(refinements, size), strict=True)
-        }
-
-    def _critique(self, problem: Problem, failure: Sample, diagnostics: str) -> str:
+    def _critique(self, problem: Problem, failure: Completion, diagnostics: str, ctx: RolloutContext) -> str:
         parts = [diagnostics]
         if self.config.reveal_answer:
             parts.insert(0, f"The right answer is {problem.columns['answer']}")
         text = "\n".join(filter(None, parts)) or _verdict(failure)
-        return self.policy.shorten(text, self.config.max_diagnostic_tokens)
+        return ctx.shorten(text, self.config.max_diagnostic_tokens)
 
-    def _refinement_prompt(self, problem: Problem, pairs: list[tuple[Sample, str]]) -> Messages:
+    def _refinement_prompt(
+        self, problem: Problem, pairs: list[tuple[Completion, str]], ctx: RolloutContext
+    ) -> Messages:
         """The shortest failures that fit. If not even one does, its answer is cut before its critique is."""
-        policy, budget = self.policy, self.config.failure_budget
+        budget = self.config.failure_budget
 
         def entry(attempt: str, critique: str) -> str:
             return fill(FAILURE, attempt=attempt.strip(), critique=critique)
 
         (attempt, critique), *others = sorted(
-            ((quoted(sample.reply), critique) for sample, critique in pairs),
-            key=lambda pair: policy.length(entry(*pair)),
+            ((quoted(turn), critique) for turn, critique in pairs),
+            key=lambda pair: ctx.length(entry(*pair)),
         )
-        room = max(budget - policy.length(entry("", critique)) - 1, 0)
-        failures = policy.shorten(entry(policy.shorten(attempt, room), critique), budget)
+        room = max(budget - ctx.length(entry("", critique)) - 1, 0)
+        failures = ctx.shorten(entry(ctx.shorten(attempt, room), critique), budget)
         for pair in others:
-            if policy.length(longer := failures + SEPARATOR + entry(*pair)) > budget:
+            if ctx.length(longer := failures + SEPARATOR + entry(*pair)) > budget:
                 break
             failures = longer
         *history, question = problem.messages
         turn = fill(self.config.refinement_template, problem=question["content"], failures=failures)
         return [*history, {**question, "content": turn}]
 
-    def _inject(self, group: Sequence[Sample], refinements: Sequence[Sample], rng: np.random.Generator) -> list[Sample]:
+    def _inject(
+        self, group: Sequence[Completion], refinements: Sequence[Completion], ctx: RolloutContext
+    ) -> list[Completion]:
         """The group, with a right refinement in a failure's place if its mean reward is under the threshold."""
         mixed, centre = list(group), mean(rewards(group))
-        if self.config.injection_threshold is None and len(self.assessor.grader.names) > 1:
+        if self.config.injection_threshold is None and len(self.config.reward) > 1:
             centre = mean(map(is_right, group))  # a reward for form alone would lift every group over 1 / N
-        right = [sample for sample in refinements if is_right(sample)]
+        right = [turn for turn in refinements if is_right(turn)]
         if right and centre is not None and centre < self.config.threshold:
-            place = rng.choice([index for index, sample in enumerate(group) if _failed(sample)])
+            rng = ctx.rng()
+            place = rng.choice([index for index, turn in enumerate(group) if _failed(turn)])
             chosen = right[rng.integers(len(right))]
-            reply = self._off_policy(chosen.reply, group[place].reply.messages)
-            mixed[place] = Sample("injected", reply, chosen.grade, parent=chosen)
+            # The loss takes u = exp(logp − old), so old log-probs of 0 make u the token's probability.
+            old = chosen.logp if self.config.injected_ratio == "importance" else [0.0] * len(chosen.ids)
+            mixed[place] = replace(ctx.move(chosen, group[place].messages), logp=old, role="injected", parent=chosen)
         return mixed
 
-    def _off_policy(self, refinement: Reply, messages: Messages) -> Reply:
-        """The loss takes u = exp(logp − reply.logp), so log-probs of 0 make u the token's probability."""
-        old = refinement.logp if self.config.injected_ratio == "importance" else [0.0] * len(refinement.ids)
-        return replace(self.policy.move(refinement, messages), logp=old)
 
-    def _examples(self, group: Sequence[Sample]) -> list[Example]:
-        scores = rewards(group)
-        centre = mean(scores) or 0.0
-        return [
-            Example(sample.reply, score, centre, shaped=sample.role == "injected")
-            for sample, score in zip(group, scores, strict=True)
-            if score is not None
-        ]
+def _examples(group: Sequence[Completion]) -> list[Example]:
+    centre = mean(rewards(group)) or 0.0
+    return [
+        Example(turn, turn.reward, centre, shaped=turn.role == "injected") for turn in group if turn.reward is not None
+    ]
 
 
-def _failed(sample: Sample) -> bool:
-    return is_right(sample) is False
+def _failed(turn: Completion) -> bool:
+    return is_right(turn) is False
 
 
-def _verdict(failure: Sample) -> str:
+def _verdict(failure: Completion) -> str:
     """The critique where nothing more is known."""
     if failure.grade and failure.grade.parsed:
         return "It is incorrect."
-    return "It was cut off before any final answer." if failure.reply.cut_off else "It gives no clear final answer."
+    return "It was cut off before any final answer." if failure.cut_off else "It gives no clear final answer."
 
 
 METHOD = Golf

@@ -1,23 +1,31 @@
-"""GRPO: one turn, and the group's mean reward as the baseline. The settings have TRL's names and meanings."""
+"""GRPO: an episode's advantage is its reward over its group's mean. The settings have TRL's names and meanings."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from binac_fast.config import Config, Count, setting
-from binac_fast.types import Example, Rollout, Update
+from binac_fast.config import Count, Length, setting
 from binac_fast.methods._base import Method
-from binac_fast.methods._groups import Scores, deviation, groups, mean, repeat, reward_metrics, rewards
+from binac_fast.methods._episodes import EpisodeConfig, episode_evaluation, episode_metrics, episodes_of, play
+from binac_fast.methods._groups import (
+    Scores,
+    deviation,
+    groups,
+    mean,
+    mean_rewards,
+)
 from binac_fast.problem import Problem
+from binac_fast.rollout import RolloutContext
+from binac_fast.tasks import is_multi_turn
+from binac_fast.types import Example, Metrics, Tree, Update
 from binac_kernels.head import Objective
 
 STD_FLOOR = 1e-4
 CISPO_CAP = 5.0
 
 
-class GrpoConfig(Config):
+class GrpoConfig(EpisodeConfig):
     group_size: Annotated[int, Field(ge=2)] = setting(8, "attempts a problem")
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = setting("dapo", "as in TRL")
     scale_rewards: Literal["group", "batch", "none"] = setting("group", "whose std divides the advantage")
@@ -31,34 +39,47 @@ class GrpoConfig(Config):
         """For cispo it bounds the ratio itself, so --epsilon in its place would clip every token."""
         return CISPO_CAP if self.loss_type == "cispo" and self.epsilon_high is None else super().upper_epsilon
 
+    def longest(self, prompt_tokens: int, length: Length) -> int:
+        return self.longest_state(prompt_tokens) + self.max_new_tokens
+
 
 class Grpo(Method[GrpoConfig]):
     Config = GrpoConfig
+    multi_turn = True
 
-    def collect(self, problems: Sequence[Problem], step: int) -> Rollout:
-        config = self.config
-        samples = self.attempt(repeat(problems, config.group_size), config.temperature)
-        replies, scores = [sample.reply for sample in samples], rewards(samples)
-        examples = [
-            Example(reply, advantage, weight=1 / len(reply.ids) if config.loss_type == "grpo" else 1.0)
-            for reply, advantage in zip(replies, self._advantages(scores), strict=True)
-            if not (config.mask_truncated_completions and reply.cut_off)
-        ]
-        tokens = sum(len(example.reply.ids) for example in examples)
-        normaliser = {"grpo": len(replies), "dr_grpo": len(replies) * config.max_new_tokens}.get(
-            config.loss_type, tokens
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        tree = await play(self, problem, ctx)
+        if ctx.training:
+            tree.metrics = episode_metrics(tree.episodes) if problem.environment else mean_rewards(tree.turns)
+            tree.metrics["frac_reward_zero_std"] = [deviation(episode.reward for episode in tree.episodes) == 0]
+        return tree
+
+    async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+        return (
+            episode_evaluation(trees, ctx) if is_multi_turn(self.config.task) else await super().evaluation(trees, ctx)
         )
+
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        """An episode's actions count as one completion."""
+        config, episodes, examples = self.config, episodes_of(trees), []
+        for episode, advantage in zip(episodes, self._advantages([e.reward for e in episodes], ctx), strict=True):
+            weight = 1 / sum(len(turn.ids) for turn in episode.turns) if config.loss_type == "grpo" else 1.0
+            if not (config.mask_truncated_completions and any(turn.cut_off for turn in episode.turns)):
+                examples += [Example(turn, advantage, weight=weight) for turn in episode.turns]
+        tokens = sum(len(example.completion.ids) for example in examples)
+        normalisers = {"grpo": len(episodes), "dr_grpo": len(episodes) * config.max_new_tokens}
+        normaliser = normalisers.get(config.loss_type, tokens)
         kind: Literal["cispo", "clip"] = "cispo" if config.loss_type == "cispo" else "clip"
         objective = Objective(epsilon=config.epsilon, epsilon_high=config.upper_epsilon, beta=config.beta, kind=kind)
         by_sequence = config.importance_sampling_level == "sequence"
         update = Update(
             "actor", examples, normaliser, objective, by_sequence, weighted_kl=config.use_bias_correction_kl
         )
-        return Rollout(samples, reward_metrics(samples, config.group_size), [update] * config.num_iterations)
+        return [update] * config.num_iterations
 
-    def _advantages(self, scores: Scores) -> list[float]:
+    def _advantages(self, scores: Scores, ctx: RolloutContext) -> list[float]:
         scaling = self.config.scale_rewards
-        batch_deviation = deviation(chain(*self.world.gather(scores))) if scaling == "batch" else 0.0
+        batch_deviation = deviation(ctx.gather(scores)) if scaling == "batch" else 0.0
         advantages = []
         for group in groups(scores, self.config.group_size):
             centre = mean(group) or 0.0

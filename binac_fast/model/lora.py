@@ -52,12 +52,17 @@ class Adapter:
         """Call after changing `weights`. Under the new label, no KV or working copy of the old weights matches."""
         self.label = next(_labels)
 
-    def snapshot(self) -> "Adapter":
-        """This version of the weights, to sample and score with while the adapter trains on. It shares the KV."""
+    def snapshot(self, weights: Tensor | None = None) -> "Adapter":
+        """A copy, or one with these weights, to sample and score with while the adapter trains on."""
         frozen = copy(self)
-        frozen.weights = self.weights.clone()
+        frozen.weights = (self.weights if weights is None else weights).clone()
+        frozen.refresh()
         frozen.layers = frozen._views()
         return frozen
+
+    def move_towards(self, other: "Adapter", share: float) -> None:
+        self.weights.lerp_(other.weights, share)
+        self.refresh()
 
     def randomise(self, std: float) -> None:
         """Give B, which starts at zero, the same noise each time: for checks that an adapter is really applied."""

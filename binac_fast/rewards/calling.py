@@ -30,7 +30,7 @@ class Caller:
         self._messages = False  # it reads messages even where the prompt is text, as TRL's own functions do
 
     def check(self, problem: Problem, **shared: Any) -> None:
-        self._keywords([problem], [""], None, shared)
+        self.keywords([problem], [""], None, shared)
 
     def __call__(
         self,
@@ -39,7 +39,7 @@ class Caller:
         reply_ids: Sequence[Sequence[int]] | None,
         **shared: Any,
     ) -> list[Result]:
-        keywords = self._keywords(problems, replies, reply_ids, shared)
+        keywords = self.keywords(problems, replies, reply_ids, shared)
         try:
             with watching_failures() as failed:
                 results = _finished(self._function(**keywords))
@@ -55,7 +55,7 @@ class Caller:
         errors = errors_of(results) if isinstance(results, Results) else _lost_errors(failed, scores)
         return [self._blamed(score, errors.get(i, "")) for i, score in enumerate(scores)]
 
-    def _keywords(
+    def keywords(
         self,
         problems: Sequence[Problem],
         replies: Sequence[str],

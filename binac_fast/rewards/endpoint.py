@@ -6,10 +6,10 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from binac_fast.errors import UserError
+from binac_fast.integrations.http import check_url, open_client, read_key
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
 from binac_fast.rewards.score import Failure, Results, encodable
-from binac_fast.integrations.http import check_url, open_client, read_key
 
 KEY_VARIABLE = "BINAC_JUDGE_API_KEY"
 PATIENCE = 8  # unanswered calls in a row, after which the rest of a batch is not sent

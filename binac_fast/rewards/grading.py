@@ -1,89 +1,107 @@
-"""Rewards and diagnostics for a method: the task's, the user's own, and the judge's."""
+"""A run's sources of rewards and diagnostics: the task's grader, the user's functions, and the judge."""
 
-import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from binac_fast.config import Config
-from binac_fast.types import Reply, Sample
 from binac_fast.problem import Grade, Messages, Problem
-from binac_fast.rewards import Complete, Endpoint, Grader, Judge, Score, code_reward, load_reward, require_sandbox
-from binac_fast.rewards.score import Failure, Results, encodable, errors_of
-from binac_fast.tasks import Task, ifeval
+from binac_fast.rewards import judge
+from binac_fast.rewards.calling import Caller, RewardFunction
+from binac_fast.rewards.code import code_reward, require_sandbox
+from binac_fast.rewards.endpoint import Endpoint
+from binac_fast.rewards.loading import load_reward
+from binac_fast.rewards.score import Failure, Results, Score, encodable, with_failures
+from binac_fast.rewards.weighted import WeightedRewards
+
+Diagnose = Callable[[Sequence[Problem], Sequence[str]], Sequence[str | None]]
+Note = str | Failure | None
 
 
-class Assessor:
-    """`base_model` completes conversations with the frozen base, for when no endpoint is given."""
+class Grading:
+    """The judge only words requests and reads replies here, so that its model may be the engine's own."""
 
-    def __init__(self, config: Config, task: Task, base_model: Complete) -> None:
-        self.config, self.task, self._base_model = config, task, base_model
-        self.judge = Judge(self.complete)
-        functions = [_function(name, self.judge, config.unsafe_code) for name in config.reward] or [task.reward]
+    def __init__(self, config: Config, reward: RewardFunction, diagnose: Diagnose | None) -> None:
+        """`reward` and `diagnose` are the task's."""
+        self.config, self._diagnose = config, diagnose
         names = _names(config.reward)
-        self.grader = Grader(functions, config.reward_weights, names, _chosen(config, names))
-        self._diagnose = task.diagnose or (ifeval.diagnose if "ifeval_reward" in config.reward else None)
+        functions = [self._function(name) for name in config.reward] or [reward]
+        self.rewards = WeightedRewards(functions, config.reward_weights, names, _chosen(config, names))
+        self.rewards.state.max_steps = config.steps
         self._endpoint = _connect(config)
-        self.begin(0)
-
-    @property
-    def has_accuracy(self) -> bool:
-        return bool(self.grader.accuracy)
+        self._judged: Sequence[Score | Failure] = ()
+        self.outage = ""  # why the judge is of no more use. It is not raised here, as all ranks must stop together
+        self.has_accuracy, self.has_diagnostics = bool(self.rewards.accuracy), diagnose is not None
+        self.asks_judge, self.asks_critiques = "judge" in config.reward, config.judge_critiques
+        self.has_endpoint = self._endpoint is not None
 
     @property
     def accuracy_note(self) -> str:
         """For the user, where there are several reward functions."""
-        names = self.grader.names
+        names = self.rewards.names
         if not self.has_accuracy:
             return f"No accuracy is reported: --accuracy-reward names which of {', '.join(names)} it follows."
-        return f"Accuracy follows {' and '.join(self.grader.accuracy)}." if len(names) > 1 else ""
+        return f"Accuracy follows {' and '.join(self.rewards.accuracy)}." if len(names) > 1 else ""
 
-    def begin(self, steps_done: int) -> None:
-        self.grader.state.global_step, self.grader.state.max_steps = steps_done, self.config.steps
-        self.seconds = 0.0
-        self.errors: Counter[str] = Counter()  # by reason
-        self.metrics: dict[str, list[float]] = {}  # what reward functions gave to `log_metric`
-        self.outage = ""  # why the judge is of no more use. It is not raised here, as all ranks must stop together
+    def gives_feedback(self, training: bool) -> bool:
+        """Whether a grade may add to the diagnostics, verdicts aside. A built-in grader's words are all verdicts."""
+        return self._uses_feedback(training) and not self.rewards.all_built_in
 
-    def complete(self, conversations: list[Messages]) -> list[str | None]:
-        """The judge's model."""
-        if self._endpoint is None:
-            return self._base_model(conversations)
+    def grade(
+        self,
+        problems: Sequence[Problem],
+        texts: Sequence[str],
+        ids: Sequence[Sequence[int]],
+        judged: Sequence[Any],
+        steps_done: int,
+    ) -> tuple[list[Grade], dict[str, list[float]]]:
+        """`judged` is read from the replies to `verdict_requests`. Also returns what was given to `log_metric`."""
+        self.rewards.state.global_step, self._judged = steps_done, judged
+        return self.rewards(problems, texts, ids), self.rewards.metrics
+
+    def diagnose(self, items: Sequence[tuple[Problem, str]]) -> list[Note]:
+        assert self._diagnose is not None
+        return with_failures(self._diagnose([problem for problem, _ in items], [text for _, text in items]))
+
+    def notes(self, found: Note, grade: Grade | None, critique: Note, training: bool, verdicts: bool) -> list[str]:
+        """The distinct notes on one reply, from the task's diagnostics, its grade and the judge's critique."""
+        grade = grade or Grade(None)
+        verdict = verdicts and self.config.reward_feedback != "never" and grade.verdict
+        notes = found, verdict, self._uses_feedback(training) and grade.feedback, critique
+        return list(dict.fromkeys(encodable(note) for note in notes if note and isinstance(note, str)))
+
+    def verdict_requests(self, problem: Problem, texts: Sequence[str]) -> judge.Requests[Score]:
+        keywords = Caller(judge.verdict_requests, "judge").keywords([problem] * len(texts), texts, None, {})
+        return judge.verdict_requests(**keywords)
+
+    def critique_requests(self, problem: Problem, texts: Sequence[str]) -> judge.Requests[str]:
+        return judge.critique_requests([problem.prompt] * len(texts), texts)
+
+    def ask(self, conversations: list[Messages]) -> list[Note]:
+        """The model at --judge-url."""
+        assert self._endpoint is not None
         if self.outage:
-            return Results([Failure(self.outage)] * len(conversations))
+            return [Failure(self.outage)] * len(conversations)
         replies = self._endpoint(conversations)
         self.outage = self._endpoint.outage(replies)
-        return replies
+        return with_failures(replies)
 
-    def grade(self, problems: Sequence[Problem], replies: Sequence[Reply]) -> list[Grade]:
-        start = time.perf_counter()
-        grades = self.grader(problems, [reply.full_text for reply in replies], [reply.ids for reply in replies])
-        self.errors.update(grade.error for grade in grades if grade.error)
-        for name, values in self.grader.metrics.items():
-            self.metrics.setdefault(name, []).extend(values)
-        self.seconds += time.perf_counter() - start
-        return grades
+    def _uses_feedback(self, training: bool) -> bool:
+        return self.config.reward_feedback == "always" or (training and self.config.reward_feedback == "train")
 
-    def diagnose(
-        self, problems: Sequence[Problem], answers: Sequence[Sample], *, training: bool, verdicts: bool = False
-    ) -> list[list[str]]:
-        """The distinct notes on each answer. `verdicts` is for a method that needs no feedback at test time."""
-        start, when = time.perf_counter(), self.config.reward_feedback
-        texts, grades = [answer.reply.full_text for answer in answers], [a.grade or Grade(None) for a in answers]
-        sources: list[Sequence[str | None]] = [[""] * len(answers)]
-        if self._diagnose and answers:
-            sources.append(self._diagnose(problems, texts))
-        if verdicts and when != "never":
-            sources.append([grade.verdict for grade in grades])
-        if when == "always" or (training and when == "train"):
-            sources.append([grade.feedback for grade in grades])
-        if self.config.judge_critiques:
-            sources.append(self.judge.critique([problem.prompt for problem in problems], texts))
-        for source in sources:
-            self.errors.update(errors_of(source).values())
-        self.seconds += time.perf_counter() - start
-        return [list(dict.fromkeys(map(encodable, filter(None, notes)))) for notes in zip(*sources, strict=True)]
+    def _function(self, name: str) -> RewardFunction:
+        def judge() -> Results[Score]:
+            # The judge's words are dropped: it has read the gold answer, which no critic may.
+            return Results(score if isinstance(score, Failure) else Score(score) for score in self._judged)
+
+        def code(completions: Any, test_list: Any, test_setup_code: Any = None, starter_code: Any = None) -> Any:
+            # Only the flag can switch the sandbox off, and no column of the data.
+            return code_reward(completions, test_list, test_setup_code, self.config.unsafe_code, starter_code)
+
+        function = judge if name == "judge" else load_reward(name)
+        if function is code_reward and not self.config.unsafe_code:
+            require_sandbox()
+        return code if function is code_reward else function
 
 
 def _connect(config: Config) -> Endpoint | None:
@@ -112,19 +130,3 @@ def _chosen(config: Config, names: Sequence[str]) -> str | None:
     given = config.accuracy_reward
     spelled = {Path(reward).name: name for reward, name in zip(config.reward, names, strict=True)}
     return spelled.get(Path(given).name, given) if given else None
-
-
-def _function(name: str, model_judge: Judge, unsafe_code: bool) -> Callable[..., Any]:
-    def judge(prompts: Any, completions: Any, answer: Any = None) -> Results[Score]:
-        # The judge's words are dropped: it has read the gold answer, which no critic may.
-        scores = model_judge(prompts, completions, answer)
-        return Results(Failure(scores.errors[i]) if s is None else Score(s) for i, s in enumerate(scores))
-
-    def code(completions: Any, test_list: Any, test_setup_code: Any = None, starter_code: Any = None) -> Any:
-        # Only the flag can switch the sandbox off, and no column of the data.
-        return code_reward(completions, test_list, test_setup_code, unsafe_code, starter_code)
-
-    function = judge if name == "judge" else load_reward(name)
-    if function is code_reward and not unsafe_code:
-        require_sandbox()
-    return code if function is code_reward else function

@@ -1,6 +1,6 @@
 """What graders return."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -64,6 +64,11 @@ def watching_failures() -> Iterator[list[Results[Any]]]:
 
 def errors_of(results: object) -> dict[int, str]:
     return results.errors if isinstance(results, Results) else {}
+
+
+def with_failures(results: Sequence[T | None]) -> list[T | Failure | None]:
+    errors = errors_of(results)
+    return [Failure(errors[index]) if index in errors else result for index, result in enumerate(results)]
 
 
 def encodable(text: str) -> str:

@@ -19,7 +19,7 @@ class TrainerState:
     max_steps: int = 0
 
 
-class Grader:
+class WeightedRewards:
     """The weighted sum of reward functions. `accuracy` names the one that says whether a reply is right."""
 
     def __init__(
@@ -38,6 +38,7 @@ class Grader:
         if accuracy is not None and accuracy not in self.names:
             raise UserError(f"--accuracy-reward {accuracy} is none of the reward functions: {', '.join(self.names)}")
         self.accuracy = [accuracy] if accuracy else _deciding(dict(zip(self.names, functions, strict=True)))
+        self.all_built_in = all(map(_is_built_in, functions))
         self.state = TrainerState()
         self.metrics: dict[str, list[float]] = {}  # what the last call's functions gave to `log_metric`
         self._callers = list(map(Caller, functions, self.names))
@@ -91,6 +92,10 @@ def _name(function: RewardFunction) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _is_built_in(function: RewardFunction) -> bool:
+    return str(unwrapped(function).__module__).startswith("binac_fast.")
+
+
 def _distinct(names: Sequence[str]) -> list[str]:
     return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
@@ -99,5 +104,5 @@ def _deciding(functions: dict[str, RewardFunction]) -> list[str]:
     """The only function; of several, the built-in graders, and the judge where there is no other of them."""
     if len(functions) == 1:
         return list(functions)
-    built_in = [name for name, f in functions.items() if str(unwrapped(f).__module__).startswith("binac_fast.")]
+    built_in = [name for name, f in functions.items() if _is_built_in(f)]
     return [name for name in built_in if _name(functions[name]).lower() != "judge"] or built_in

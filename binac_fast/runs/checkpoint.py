@@ -104,9 +104,9 @@ class Checkpoint:
         require_adapters(self.references.values())
         return self
 
-    def load_optimizer(self, state: Mapping[str, Tensor]) -> None:
+    def load_optimizer(self, state: Mapping[str, Tensor], optional: Mapping[str, Tensor]) -> None:
         stored = read_tensors(self.path / "optimizer.safetensors")
-        for name, tensor in state.items():
+        for name, tensor in {**state, **{name: optional[name] for name in optional.keys() & stored.keys()}}.items():
             if name not in stored or stored[name].shape != tensor.shape:
                 raise UserError(f"the checkpoint {self.path} lacks the optimiser's {name}")
             tensor.copy_(stored[name])

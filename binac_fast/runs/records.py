@@ -5,22 +5,22 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from binac_fast.types import Sample
+from binac_fast.types import Completion
 
 Line = dict[str, Any]
 Columns = Mapping[str, Sequence[float | None]]  # None: not graded
 
 
-def sample_lines(samples: Sequence[Sample], step: int, split: str, prefix: str) -> list[Line]:
+def sample_lines(samples: Sequence[Completion], step: int, split: str, prefix: str) -> list[Line]:
     """`prefix` makes the ids unique within the step and split."""
     ids = {id(sample): f"{prefix}{index}" for index, sample in enumerate(samples)}
     lines = []
     for sample in samples:
-        reply, grade = sample.reply, sample.grade
-        line = {"step": step, "split": split, "role": sample.role, "adapter": reply.adapter}
-        line |= {"messages": reply.messages, "reply": reply.text, "reward": grade.reward if grade else None}
-        line |= {"id": ids[id(sample)], "parent": ids.get(id(sample.parent)), "tokens": len(reply.ids)}
-        line["cut_off"] = reply.cut_off
+        grade = sample.grade
+        line = {"step": step, "split": split, "role": sample.role, "adapter": sample.adapter}
+        line |= {"messages": sample.messages, "reply": sample.text, "reward": grade.reward if grade else None}
+        line |= {"id": ids[id(sample)], "parent": ids.get(id(sample.parent)), "tokens": len(sample.ids)}
+        line["cut_off"] = sample.cut_off
         if sample.observation:
             line["observation"] = sample.observation
         if grade:

@@ -15,8 +15,8 @@ from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.files import read_json
 from binac_fast.runs.folder import never_saved
 from binac_fast.runs.origin import CODE, STARTS, Origin, content
-from binac_fast.runs.trust import require_trust
 from binac_fast.runs.settings import make_config
+from binac_fast.runs.trust import require_trust
 from binac_fast.tasks import task_defaults
 
 # These say what the adapters are, so another value would make them meaningless or be ignored.
@@ -28,6 +28,7 @@ FREE_ON_RESUME = {
     *("steps", "token_budget", "patience", "eval_every", "eval_every_tokens"),
     *("save_every", "keep_checkpoints", "report_to", *OF_ONE_START),
     *("dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
+    *("max_staleness", "draft_tokens"),
     *("judge_url", "judge_timeout", "judge_retries", "judge_concurrency", "judge_max_tokens"),
     *("data", "eval_data", "triples_file", "accuracy_reward"),
 }
@@ -145,9 +146,9 @@ def _overlay(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any]
         if name in fixed and name in stored and value != stored[name] and not _moved(name, value, origin):
             trained = "without it" if stored[name] is None else f"with {stored[name]}"
             raise UserError(f"cannot {verb} this run with {flag(name)} {value}: it was trained {trained}")
-    # Until runs stored their precision, it followed from the device.
+    # Until runs stored their precision, it followed from the device; and none was stale.
     dtype = "bfloat16" if choose_device(given.get("device")) == "cuda" else "float32"
-    return make_config({"dtype": dtype, **stored, **given})
+    return make_config({"dtype": dtype, "max_staleness": 0, **stored, **given})
 
 
 def _moved(name: str, value: Any, origin: Origin) -> bool:

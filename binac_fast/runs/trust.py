@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from binac_fast.config import Config, expanded
-from binac_fast.tasks.readers.hub import HUB_ID
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import ENTRIES
 from binac_fast.runs.origin import code_file, file_digest
+from binac_fast.tasks.readers.hub import HUB_ID
 
 KEY_BYTES = 32
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
+from binac_fast.tasks._shuffle import draw, fingerprint
 from binac_fast.tasks._split import set_aside, wordings
 from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 
@@ -20,6 +21,8 @@ __all__ = [
     "Task",
     "TaskOptions",
     "diagnoser",
+    "draw",
+    "fingerprint",
     "is_multi_turn",
     "load_task",
     "pose",
@@ -28,7 +31,9 @@ __all__ = [
     "wordings",
 ]
 
-TASKS = tuple(m.name for m in pkgutil.iter_modules(__path__) if m.name != "task" and not m.name.startswith("_"))
+TASKS = tuple(
+    m.name for m in pkgutil.iter_modules(__path__) if m.name not in ("task", "readers") and not m.name.startswith("_")
+)
 
 
 def load_task(name: str, options: TaskOptions) -> Task:

@@ -4,11 +4,11 @@ import math
 import re
 from typing import Any
 
+from binac_fast.rewards.math_answers import find_boxes
+from binac_fast.tasks._layout import Unusable
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role
 from binac_fast.tasks.readers.values import as_text, require_backslashes, structured
-from binac_fast.rewards.math_answers import find_boxes
-from binac_fast.tasks._layout import Unusable
 
 ANSWER = Role(
     ("answer", "final_answer", "ground_truth", "gold", "gold_answer", "expected_answer", "correct_answer"),

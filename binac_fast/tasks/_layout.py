@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from binac_fast.tasks.readers import RowError, Table, read_table
-from binac_fast.tasks.readers.columns import Role, candidates, cell, find_column
-from binac_fast.tasks.readers.prompts import as_tools
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.math_answers import find_answers, find_boxes
 from binac_fast.tasks._split import Entry, disjoint_task, hold_out
+from binac_fast.tasks.readers import RowError, Table, read_table
+from binac_fast.tasks.readers.columns import Role, candidates, cell, find_column
+from binac_fast.tasks.readers.prompts import as_tools
 from binac_fast.tasks.task import Task, TaskOptions
 
 PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", "messages"))

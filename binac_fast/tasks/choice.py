@@ -6,13 +6,13 @@ from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks._layout import PROMPT, Fields, Layout, Parser, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
 from binac_fast.tasks.task import Task, TaskOptions
 
 LETTER, FROM_0, FROM_1, TEXT = "a letter or label", "an index from 0", "a position from 1", "a choice's text"

@@ -3,9 +3,6 @@
 import json
 from dataclasses import replace
 
-from binac_fast.tasks.readers import RowError, read_table
-from binac_fast.tasks.readers.columns import cell, find_column
-from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.environments import Environment
 from binac_fast.environments.session import blaming
 from binac_fast.errors import UserError
@@ -13,6 +10,9 @@ from binac_fast.problem import Problem
 from binac_fast.rewards.loading import import_file
 from binac_fast.tasks._layout import PROMPT
 from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
+from binac_fast.tasks.readers import RowError, read_table
+from binac_fast.tasks.readers.columns import cell, find_column
+from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.tasks.task import Task, TaskOptions
 
 MULTI_TURN = True

@@ -1,11 +1,11 @@
 """Competition mathematics: train on MATH, test on MATH-500."""
 
-from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks._gold import ANSWER, gold_answer
 from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
+from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.tasks.task import Task, TaskOptions
 
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.values import as_list, as_text, is_empty
 from binac_fast.problem import Problem
 from binac_fast.rewards import code_diagnostics, code_reward, require_sandbox
 from binac_fast.rewards.sandbox.checker import parse_tests
 from binac_fast.tasks._layout import PROMPT, Fields, Layout, Parser, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
+from binac_fast.tasks.readers import RowError
+from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.values import as_list, as_text, is_empty
 from binac_fast.tasks.task import Task, TaskOptions
 
 _TEST_IDS = range(11, 511)

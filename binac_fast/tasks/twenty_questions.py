@@ -6,12 +6,12 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
-from binac_fast.tasks.readers.files import read_text
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError, first_line
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.columns import final_text
 from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
+from binac_fast.tasks.readers.files import read_text
 from binac_fast.tasks.task import Task, TaskOptions
 
 MULTI_TURN = True

@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
-from binac_fast.rewards.grading import Assessor
-from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets, require_room_for_weights, weight_bytes
 from binac_fast.config import Config
-from binac_fast.engine.self_check import example_contexts, require_agreement
+from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets, require_room_for_weights, weight_bytes
 from binac_fast.engine.engine import Engine
+from binac_fast.engine.ranks import World
+from binac_fast.engine.self_check import example_contexts, require_agreement
 from binac_fast.errors import UserError
+from binac_fast.integrations.vllm.checks import require_same_policy, require_usable
+from binac_fast.integrations.vllm.sampler import VllmSampler
 from binac_fast.methods import Method, method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.problem import Messages, Problem
-from binac_fast.engine.request import Sampler
-from binac_fast.integrations.vllm.sampler import VllmSampler
-from binac_fast.integrations.vllm.checks import require_same_policy, require_usable
+from binac_fast.problem import Problem
+from binac_fast.rewards.grading import Grading
+from binac_fast.rollout import Stream
 from binac_fast.runs.export import StoredAdapter, export_adapter
-from binac_fast.tasks import Task, TaskOptions, load_task, set_aside, wordings
-from binac_fast.engine.ranks import World
+from binac_fast.tasks import Task, TaskOptions, ifeval, load_task, set_aside, wordings
 
 ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
 SAVED_COPIES = 3  # on the host: the weights and moments of the last finished step
@@ -44,22 +44,12 @@ class Assembly:
     task: Task  # without the problems that are too long
     budgets: Budgets
     engine: Engine
-    assessor: Assessor
+    stream: Stream
+    grading: Grading
     method: Method[Any]
-    sampler: Sampler
-
-    def begin(self, steps_done: int, stream: int) -> None:
-        """Reset the counters and seed the sampler. Each `stream` of a step has its own random numbers."""
-        self.engine.begin(self.config.seed, steps_done, stream, self.world.rank)
-        self.assessor.begin(steps_done)
-
-    def require_judge(self) -> None:
-        """Every rank calls this after a rollout, so that all stop together if one of them has lost the judge."""
-        if outage := next(filter(None, self.world.gather(self.assessor.outage)), None):
-            raise UserError(outage)
 
     def close(self) -> None:
-        self.sampler.close()
+        self.stream.close()
 
 
 def read_task(config: Config, *, training: bool) -> Task:
@@ -88,17 +78,17 @@ def assemble(
 
     `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
     """
-
-    def base_model(conversations: list[Messages]) -> list[str | None]:
-        limit = min(model.spec.max_positions, engine.sampler.positions) - config.judge_max_tokens
-        fits = [chat.length(messages) <= limit for messages in conversations]
-        fitting = [messages for messages, ok in zip(conversations, fits, strict=True) if ok]
-        replies = iter(engine.sample(fitting, None, config.judge_max_tokens, 0.0))
-        return [next(replies).full_text if ok else None for ok in fits]
-
-    assessor = Assessor(config, task, base_model)
+    grading = Grading(
+        config, task.reward, task.diagnose or (ifeval.diagnose if "ifeval_reward" in config.reward else None)
+    )
     for problem in task.train[:1] + task.test[:1]:
-        assessor.grader.check(problem)
+        grading.rewards.check(problem)
+    kind = method_class(config.method)
+    if kind.reads_verdicts and task.train and not grading.has_accuracy:
+        raise UserError(
+            f"{config.method} must know which replies are right; "
+            f"give --accuracy-reward with one of {', '.join(grading.rewards.names)}"
+        )
     stored, frozen = (
         {name: StoredAdapter(Path(folder)) for name, folder in folders.items() if folder}
         for folders in (adapters, references or {})
@@ -120,24 +110,28 @@ def assemble(
     live = {name: _adapter(config, model.spec, runtime, stored.get(name)) for name in rates}
     anchors = {name: _adapter(config, model.spec, runtime, source) for name, source in frozen.items()}
     moments = sum(OPTIMISER_COPIES * live[name].weights.nbytes for name, rate in rates.items() if rate)
+    lag = config.max_staleness if task.train else 0
+    older = sum(adapter.weights.nbytes for adapter in live.values()) * (lag and 3 * lag + 1)  # snapshots and slots
     budgets = plan_budgets(
         model.spec,
         runtime,
-        free_memory(device) - moments,
+        free_memory(device) - moments - older,
         longest,
         cache_tokens=config.cache_tokens,
         micro_batch_tokens=config.micro_batch_tokens,
         decode_rows=config.decode_rows,
     )
-    engine = Engine(decoder, chat, live, config.adapter_scope, budgets, server)
+    engine = Engine(
+        decoder, chat, live, config.adapter_scope, budgets, server, draft_tokens=config.draft_tokens, versions=1 + lag
+    )
     engine.references.update(anchors)
     if runtime.fused:
         require_agreement(decoder, chat, config.adapter_scope)
     if server:
         probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
-    method = method_class(config.method)(config, engine, assessor, world)
-    return Assembly(config, world, model, task, budgets, engine, assessor, method, engine.sampler)
+    method = kind(config, task, chat)
+    return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method)
 
 
 def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:

@@ -7,13 +7,13 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from binac_fast.trainer.assembly import Assembly
 from binac_fast.config import Config
 from binac_fast.errors import printable
-from binac_fast.trainer.evaluation import Evaluation
 from binac_fast.runs.checkpoint import Progress, checkpoints
 from binac_fast.runs.records import Line
 from binac_fast.runs.start import Start, kl_references
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.evaluation import Evaluation
 
 SCOPES = {
     "reply": "Adapter scope reply: Activated LoRA. It opens with binac_fast.load_peft; it cannot be merged, and vLLM "
@@ -49,7 +49,7 @@ class Display:
         self.say(f"Task {config.task}: {sizes} {use}")
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
-        if note := assembly.assessor.accuracy_note:
+        if note := assembly.grading.accuracy_note:
             self.say(note)
 
     def source(self, start: Start) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, total
 from binac_fast.trainer.assembly import Assembly
-from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, sample_lines, total
+from binac_fast.trainer.rollouts import Rollouts
 
 Z = statistics.NormalDist().inv_cdf(0.975)
 MOST_FAILED = 0.5  # if the grader fails on a larger share, the other answers do not stand for the set
@@ -36,14 +37,13 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
     results = []
     for index in range(chunks):
         on_chunk(index / chunks)
-        chunk = world.share(problems[len(problems) * index // chunks : len(problems) * (index + 1) // chunks])
-        assembly.begin(step, stream=1 + index)
-        rollout = assembly.method.evaluate([problem for problem in chunk for _ in range(n)])
-        assembly.require_judge()
-        lines = sample_lines(rollout.samples, step, "eval", f"{index}.{world.rank}.")
-        results += world.gather((rollout.metrics, lines, assembly.assessor.errors))
-    tables, line_lists, error_counts = zip(*results, strict=True)
-    columns, samples, errors = merged(tables), list(chain(*line_lists)), total(error_counts)
+        start, end = (len(problems) * edge // chunks for edge in (index, index + 1))
+        chunk = [problem for problem in problems[start:end] for _ in range(n)]
+        rollouts = Rollouts(assembly, chunk, "eval", step, part=index, first=start * n)
+        rollouts.ctx.metrics |= rollouts.conclude(assembly.method.evaluation)
+        results.append(rollouts.report(f"{index}."))
+    columns, errors = merged(report.metrics for report in results), total(report.errors for report in results)
+    samples = list(chain.from_iterable(report.samples for report in results))
 
     result = Evaluation({"step": step, "problems": len(problems)}, samples, dict(errors))
     metrics, counts = result.metrics, reply_counts(samples)

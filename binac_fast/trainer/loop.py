@@ -3,12 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from binac_fast.trainer.assembly import Assembly
-from binac_fast.tasks import fingerprint
-from binac_fast.trainer.display import Display
 from binac_fast.errors import Interrupted, UserError
-from binac_fast.trainer.evaluation import evaluate
-from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.runs.checkpoint import Checkpoint, Progress, State
 from binac_fast.runs.folder import RunFolder
 from binac_fast.runs.origin import Origin
@@ -16,6 +11,12 @@ from binac_fast.runs.records import Line, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
 from binac_fast.runs.stored import storable
 from binac_fast.runs.trackers import Trackers
+from binac_fast.tasks import fingerprint
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.display import Display
+from binac_fast.trainer.evaluation import evaluate
+from binac_fast.trainer.lookahead import Lookahead
+from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.signals import StopRequests
 from binac_fast.trainer.step import Step, run_step
 
@@ -34,12 +35,15 @@ class Trainer:
             if rate is not None
         }
         self._moments = {f"{name}.{key}": t for name, o in self.optimizers.items() for key, t in o.state.items()}
+        self._ahead = Lookahead(assembly)
         self._data = fingerprint([*assembly.task.train, *assembly.task.test])
         self.progress = Progress()
         self.latest_samples: list[Line] = []
         self.trackers = Trackers(self.config, lambda warning: display.say(warning, "yellow"))
         state = State(storable(self.config), self._data, self.progress, {}, None, origin)
-        self._saver = folder and Saver(folder, state, assembly.engine, self._moments, assembly.model.name)
+        self._saver = folder and Saver(
+            folder, state, assembly.engine, self._moments | self._ahead.earlier, assembly.model.name
+        )
         self._finished = 0  # the last step that is logged, and so can be saved
         self._grading_failed = False  # for every reply of the last step
 
@@ -54,7 +58,7 @@ class Trainer:
             self.assembly.method.restore(state.method)
         except (LookupError, TypeError) as error:
             raise UserError(f"the checkpoint {checkpoint.path} has a damaged state.json: {error!r}") from None
-        checkpoint.load_optimizer(self._moments)
+        checkpoint.load_optimizer(self._moments, optional=self._ahead.earlier)
         self.progress = progress = state.progress
         progress.edited = list(dict.fromkeys(progress.edited + edited))
         if progress.idle_steps >= self.config.patience:  # resumed after stopping for that, so try as long again
@@ -101,7 +105,7 @@ class Trainer:
                 return
             self._obey_signal(stop)
             with stop.interruptible():
-                step = run_step(self.assembly, self.optimizers, progress)
+                step = run_step(self.assembly, self.optimizers, self._ahead, progress)
             self._log(step)
 
     def verdict(self) -> list[str]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from binac_fast.config import Config
-from binac_fast.model.lora import Adapter
 from binac_fast.engine.ranks import World
+from binac_fast.model.lora import Adapter
 
 
 def schedule(config: Config, step: int) -> float:

@@ -6,14 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
 
-from binac_fast.trainer.assembly import Assembly
-from binac_fast.tasks import draw
-from binac_fast.errors import UserError
-from binac_fast.types import Update
-from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.engine.request import Sampler
+from binac_fast.errors import UserError
+from binac_fast.model.lora import Adapter
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.records import (
     Columns,
@@ -23,10 +19,13 @@ from binac_fast.runs.records import (
     merged,
     metric_name,
     reply_columns,
-    sample_lines,
     total,
     update_columns,
 )
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.lookahead import Lookahead
+from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.types import Update
 
 MOST_BAD_UPDATES = 3
 
@@ -39,63 +38,69 @@ class Step:
     advantaged: bool  # some reply had an advantage
 
 
-def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], progress: Progress) -> Step:
+def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], ahead: Lookahead, progress: Progress) -> Step:
     """Every rank calls this, and gets the same result. Advances `progress`."""
-    config, world, engine, assessor = assembly.config, assembly.world, assembly.engine, assembly.assessor
+    config, world, engine, stream = assembly.config, assembly.world, assembly.engine, assembly.stream
     step, start, processor_start = progress.step + 1, time.perf_counter(), time.process_time()
-    assembly.begin(progress.step, stream=0)
-    problems = draw(assembly.task.train, config.seed, progress.drawn, config.problems)
-    rollout = assembly.method.collect(world.share(problems), step)
-    assembly.require_judge()
-    counts = engine.counts + Counter(prefilled=engine.prefill.computed)
-    lines = sample_lines(rollout.samples, step, "train", f"{world.rank}.")
-    gathered = world.gather((rollout.metrics, assessor.metrics, lines, counts, assessor.errors))
-    rolled_out = time.perf_counter()
+    before = stream.spent.copy()
+    rollouts = ahead.take(progress)
+    updates = rollouts.conclude(assembly.method.updates)
+    report = rollouts.report()
+    rolled_out, prefilled = time.perf_counter(), engine.learner.prefilled
 
-    engine.prefill.computed = 0
-    applied = [apply_update(update, assembly, optimizers[update.adapter], progress) for update in rollout.updates]
-    recomputed = sum(world.gather(engine.prefill.computed))
+    ahead.before_update()
+    applied = [
+        apply_update(update, assembly, optimizers[update.adapter], rollouts.weights[update.adapter], progress)
+        for update in updates
+    ]
+    for name, adapter in rollouts.weights.items():
+        if adapter is not engine.adapters[name]:
+            engine.sampler.retire(adapter)
+    own = stream.spent - before
+    spent = total(world.gather(own + Counter(prefilled=engine.learner.prefilled - prefilled)))
     progress.processor_seconds += sum(world.gather(time.process_time() - processor_start))
     end = time.perf_counter()
 
-    tables, logged, line_lists, count_lists, error_lists = zip(*gathered, strict=True)
-    samples, counts, errors = list(chain(*line_lists)), total(count_lists), total(error_lists)
-    sums = total(update_sums for _, update_sums in applied)
-    progress.step, progress.drawn = step, progress.drawn + len(problems)
+    samples, counts, errors = report.samples, report.counts, report.errors
+    sums, local = total(update_sums for _, update_sums in applied), not config.rollout_server
+    progress.step, progress.drawn = step, progress.drawn + config.problems
     progress.generated_tokens += counts["generated"]
     progress.seconds += end - start
     metrics: Line = {"step": step, "step_time": end - start, "reward": None}
-    scores = known(merged(tables).get("reward", []))
+    scores = known(report.metrics.get("reward", []))
     metrics["reward_std"] = statistics.stdev(scores) if len(scores) > 1 else None
-    metrics |= means(merged([*tables, reply_columns(samples), *(columns for columns, _ in applied)]))
+    metrics |= means(merged([report.metrics, reply_columns(samples), *(columns for columns, _ in applied)]))
     metrics |= {
         "grader_errors": errors.total(),
         "shortened": counts["shortened"],
         **progress.spent(),
-        "time/sample": rolled_out - start - assessor.seconds,
-        "time/reward": assessor.seconds,
+        "staleness": ahead.staleness(step),
+        "decode_passes": spent["passes"] if local else None,
+        "live_rows": spent["rows"] / spent["passes"] if spent["passes"] else None,
+        "time/sample": rolled_out - start - own["waited"],
+        "time/reward": own["waited"],
         "time/update": end - rolled_out,
         "tokens/context": counts["context"],
-        "tokens/context_computed": counts["prefilled"] if assembly.sampler.local else None,
+        "tokens/context_computed": counts["prefilled"] if local else None,
         "tokens/update": sums["unpacked_tokens"],
-        "tokens/update_computed": sums["live_tokens"] + recomputed,
+        "tokens/update_computed": sums["live_tokens"] + spent["prefilled"],
     }
-    users = means(merged(logged))
+    users = means(report.reward_metrics)
     if taken := users.keys() & metrics.keys():
         raise UserError(f"a reward gave log_metric the name {min(taken)!r}, which metrics.jsonl has already")
     return Step(metrics | users, samples, errors, advantaged=sums["advantaged"] > 0)
 
 
 def apply_update(
-    update: Update, assembly: Assembly, optimizer: Optimizer, progress: Progress
+    update: Update, assembly: Assembly, optimizer: Optimizer, sampled_by: Adapter, progress: Progress
 ) -> tuple[Columns, Counter[str]]:
     engine, name, step = assembly.engine, update.adapter, progress.step + 1
-    sums = total(assembly.world.gather({**engine.backward(update), "normaliser": update.normaliser}))
+    sums = total(assembly.world.gather({**engine.backward(update, sampled_by), "normaliser": update.normaliser}))
     columns = dict(update_columns(name, sums, sums["normaliser"], with_kl=update.objective.beta > 0))
     columns[metric_name(name, "learning_rate")] = [optimizer.rate(step)]
     if not sums["examples"]:
         return columns, sums
-    _check_gap(sums, assembly.sampler)
+    _check_gap(sums, engine.sampler)
 
     norm = optimizer.apply(sums["normaliser"], step)
     columns[metric_name(name, "grad_norm")] = [norm]
@@ -110,9 +115,7 @@ def apply_update(
     progress.bad_updates = 0
     progress.updates[name] = progress.updates.get(name, 0) + (sums["advantaged"] > 0)
     if update.averages:
-        follower, share = engine.adapters[update.averages[0]], update.averages[1]
-        follower.weights.lerp_(optimizer.adapter.weights, share)
-        follower.refresh()
+        engine.adapters[update.averages[0]].move_towards(optimizer.adapter, update.averages[1])
     return columns, sums
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import binac_fast
-from binac_fast.types import Policy
 from binac_fast.problem import Messages
+from binac_fast.types import Policy
 
 
 def consistent(request: Messages) -> bool:

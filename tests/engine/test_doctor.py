@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from binac_fast.cli.doctor import small_config
+from binac_fast.engine.scheduler import gap_limit
 from binac_fast.engine.self_check import example_contexts, require_agreement, run_checks
 from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.errors import UserError
@@ -14,7 +15,6 @@ from binac_fast.model.families import describe
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
 from binac_fast.model.slots import AdapterSlots
-from binac_fast.engine.scheduler import gap_limit
 from tests.tiny import make_engine
 
 

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from binac_fast import UserError, load_peft
-from binac_fast.types import Example, Update
 from binac_fast.model.lora import Adapter
 from binac_fast.runs.export import StoredAdapter, export_adapter
+from binac_fast.types import Example, Update
 from tests.tiny import CONVERSATIONS, FAMILIES, load_base, make_engine, relative_error, twin_logp
 
 

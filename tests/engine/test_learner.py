@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from binac_fast.errors import UserError
-from binac_fast.types import Example, Reply, Update
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
+from binac_fast.types import Example, Reply, Update
 from binac_kernels.head import Objective
 from tests.tiny import CONVERSATIONS, follow_up, make_engine, relative_error, save_model, user
 

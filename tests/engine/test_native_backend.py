@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from binac_fast.engine.budgets import Budgets
-from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.engine.engine import Engine
+from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.model.backends import ModelBackend
 from binac_fast.model.backends.base import Store
 from binac_fast.model.loading import Pretrained

@@ -4,14 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from binac_fast.engine.decode import DecodeBatch
+from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.engine.path import Path
 from binac_fast.model.backends import choose_backend
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
-from binac_fast.engine.decode import DecodeBatch
-from binac_fast.engine.path import Path
 from tests.tiny import CONVERSATIONS, FAMILIES, make_engine, peft_twin, perturb, user
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from binac_fast.rewards.grading import Assessor
-from binac_fast.types import Reply
+from binac_fast.engine.ranks import World
 from binac_fast.methods._episodes import Limits, Player
 from binac_fast.methods.nlac import Nlac
 from binac_fast.model.chat import Context
+from binac_fast.rewards.grading import Assessor
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
-from binac_fast.engine.ranks import World
+from binac_fast.types import Reply
 
 LIMITS = Limits(turns=30, action_tokens=200, observation_tokens=200, history_tokens=2000)
 

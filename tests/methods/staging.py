@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import binac_fast
+from binac_fast.engine.ranks import World
 from binac_fast.rewards.grading import Assessor
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
-from binac_fast.engine.ranks import World
 from tests.tiny import CONTROLS, relative_error, twin_grads
 
 

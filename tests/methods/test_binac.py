@@ -8,16 +8,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from binac_fast.rewards.grading import Assessor
-from binac_fast.types import Reply
+from binac_fast.engine.ranks import World
 from binac_fast.methods._groups import leave_one_out
 from binac_fast.methods._templates import fill
 from binac_fast.methods.binac import Binac
 from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
+from binac_fast.rewards.grading import Assessor
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
-from binac_fast.engine.ranks import World
+from binac_fast.types import Reply
 
 TEMPLATES = {"critique_template": "critique {diagnostics}", "revision_template": "revise {feedback}"}
 REWARDS = {"attempt 0": 0.2, "attempt 1": -0.2, "revision 0": -0.3, "revision 1": 1.0}

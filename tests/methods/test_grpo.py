@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
-from binac_fast.types import Example, Update
 from binac_fast.methods.grpo import Grpo
 from binac_fast.problem import Problem
+from binac_fast.types import Example, Update
 from binac_kernels.head import Objective
 from tests.methods.staging import Staged, assert_same_update, descend, make_method, scripted
 from tests.tiny import make_engine, peft_twin, perturb, user

@@ -14,21 +14,21 @@ import torch
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.trainer.assembly import assemble, read_task
-from binac_fast.rewards.grading import Assessor
+from binac_fast.engine.ranks import World
 from binac_fast.environments import Environment, Outcome, Problem
-from binac_fast.types import Example, Update
 from binac_fast.methods._episodes import Transition
+from binac_fast.methods.nlac import Nlac
 from binac_fast.methods.nlac.replay import Replay
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics
-from binac_fast.methods.nlac import Nlac
-from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.rewards.grading import Assessor
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
-from binac_fast.trainer.step import apply_update
 from binac_fast.tasks import Task, pose
-from binac_fast.engine.ranks import World
+from binac_fast.trainer.assembly import assemble, read_task
+from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.trainer.step import apply_update
+from binac_fast.types import Example, Update
 from tests.commands import ROOT, small
 from tests.environments.scripted import Scripted, in_order
 from tests.runs.test_resume import outcome

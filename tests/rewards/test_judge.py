@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from binac_fast.errors import UserError
+from binac_fast.integrations.vllm.client import Client
 from binac_fast.problem import Grade, Problem
 from binac_fast.rewards import Endpoint, Grader, Judge
 from binac_fast.rewards.endpoint import PATIENCE
-from binac_fast.integrations.vllm.client import Client
 
 KEY = "made-up-key-for-this-test"
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from binac_fast import UserError
-from binac_fast.rollout import vllm_client
 from binac_fast.integrations.vllm.sampler import VllmSampler
+from binac_fast.rollout import vllm_client
 from binac_fast.runs.export import export_adapter
 from tests.rollout_server.loopback import Refusal
 from tests.tiny import CONVERSATIONS, make_engine, perturb, user

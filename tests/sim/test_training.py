@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import binac_fast
 from binac_fast.cli import main
 from binac_fast.engine.engine import Engine
-from binac_fast.types import Update
 from binac_fast.runs.folder import read_log
+from binac_fast.types import Update
 from sim import CARDS, device
 from sim.aot import SPILL_LIMIT, compile_ahead
 from tests.commands import as_flags, small

@@ -4,21 +4,23 @@ Gradients are compared op by op, since through many bf16 layers rounding alone c
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 
 import numpy as np
 
-from binac_fast.engine.self_check.check import Check
-from binac_fast.types import Reply
+from binac_fast.engine.kv_cache import PrefixCache
 from binac_fast.engine.learner import Learner
+from binac_fast.engine.prefill import Prefill
+from binac_fast.engine.request import Request, gap_limit, run_all
+from binac_fast.engine.scheduler import Scheduler
+from binac_fast.engine.self_check.check import Check
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import Adapter, Scope
-from binac_fast.engine.kv_cache import PrefixCache
-from binac_fast.engine.prefill import Prefill
-from binac_fast.engine.scheduler import LocalSampler, gap_limit
+from binac_fast.types import Completion, SamplingParams
 
 REPLY_TOKENS = 12
+DRAFT_TOKENS = 1
 UPDATE_SIZES = 0.06 / 2.0 ** np.arange(4, -1, -1)  # of B's entries. Larger ones magnify rounding
 
 
@@ -33,24 +35,24 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
     contexts = [*contexts, *contexts]
     capacity = sum(len(context.ids) + REPLY_TOKENS for context in contexts)
     fast, plain = (
-        Learner(Prefill(model, PrefixCache(model.backend, capacity), capacity), scope, capacity)
+        Learner(Prefill(model, PrefixCache(model.backend, capacity), capacity), scope, capacity, lambda tokens: None)
         for model in (decoder, reference)
     )
-    sampler = LocalSampler(fast.prefill, _Endless(), scope, len(contexts))
-    rank, rng = decoder.slots.rank, np.random.default_rng(0)
+    sampler = Scheduler(fast.prefill, _Endless(), scope, len(contexts), DRAFT_TOKENS)
+    rank, seeds, params = decoder.slots.rank, count(), SamplingParams(REPLY_TOKENS)
     adapter, limit = Adapter(decoder.spec, decoder.runtime, rank, alpha=6 * rank**0.5), gap_limit(decoder.runtime.dtype)
 
-    def sample() -> list[Reply]:
-        completions = sampler.sample(contexts, adapter, REPLY_TOKENS, 1.0, rng)
-        return [
-            Reply([], context, c.ids, "", "", logp=c.logp) for context, c in zip(contexts, completions, strict=True)
-        ]
+    def sample() -> list[Completion]:
+        requests = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
+        return [Completion([], request.context, request.ids, "", "", logp=request.logp) for request in requests]
 
-    def gap(replies: list[Reply], rows: Sequence[Sequence[float] | None] | None = None) -> float:
+    def gap(replies: list[Completion], rows: Sequence[Sequence[float] | None] | None = None) -> float:
         rows = rows or [reply.logp for reply in replies]
         ours, theirs = (list(chain(*filter(None, table))) for table in (rows, plain.score(replies, adapter)))
         return float(np.abs(np.subtract(ours, theirs)).mean())
 
+    yield Check(f"sampler log-probs with drafts, scope {scope}", gap(sample()), limit)
+    sampler.batches.draft_tokens = 0
     before = sample()
     yield Check(f"sampler log-probs, scope {scope}", gap(before), limit)
     # B grows until a sampler that still ran the old weights would be well over the limit.

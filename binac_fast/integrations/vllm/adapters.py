@@ -9,8 +9,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from binac_fast.errors import UserError
-from binac_fast.model.lora import Adapter
 from binac_fast.integrations.vllm.client import RETRIES, Client, ServerError
+from binac_fast.model.lora import Adapter
 
 FOLDER_VARIABLE = "BINAC_ROLLOUT_FOLDER"
 
@@ -28,10 +28,14 @@ class ServedAdapters:
     def name(self, adapter: Adapter, retries: int = RETRIES) -> str:
         """The name under which the server has the adapter's present weights."""
         if adapter in self._served and self._served[adapter][0] != adapter.label:
-            self._remove(self._served.pop(adapter)[1])
+            self.remove(adapter)
         if adapter not in self._served:
             self._served[adapter] = adapter.label, self._add(adapter, retries)
         return self._served[adapter][1]
+
+    def remove(self, adapter: Adapter) -> None:
+        if adapter in self._served:
+            self._remove(self._served.pop(adapter)[1])
 
     def clear(self) -> None:
         while self._served:

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, count
 
 import numpy as np
 
-from binac_fast.types import Reply
-from binac_fast.model.chat import Context
-from binac_fast.model.lora import Adapter
-from binac_fast.integrations.vllm.sampler import LOGPROBS_FLAG, VllmSampler
+from binac_fast.engine.request import Request, run_all
 from binac_fast.integrations.vllm.adapters import FOLDER_VARIABLE
 from binac_fast.integrations.vllm.client import ServerError
+from binac_fast.integrations.vllm.sampler import LOGPROBS_FLAG, VllmSampler
+from binac_fast.model.chat import Context
+from binac_fast.model.lora import Adapter
+from binac_fast.types import Completion, SamplingParams
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 PROBE_COPIES, PROBE_TOKENS = 4, 16
 
-Score = Callable[[Sequence[Reply], Adapter], list[list[float]]]
+Score = Callable[[Sequence[Completion], Adapter], list[list[float]]]
 
 
 def require_usable(sampler: VllmSampler, probe: Adapter, longest: int, temperatures: Iterable[float]) -> None:
@@ -37,15 +38,17 @@ def require_usable(sampler: VllmSampler, probe: Adapter, longest: int, temperatu
 
 def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence[Context], score: Score) -> None:
     """The server's log-probs are the trainer's, with and without an adapter. Changes `probe`, which must be fresh."""
-    contexts, rng = [*contexts] * PROBE_COPIES, np.random.default_rng(0)
+    contexts, seeds, params = [*contexts] * PROBE_COPIES, count(), SamplingParams(PROBE_TOKENS)
 
-    def draw(adapter: Adapter | None) -> list[Reply]:
-        drawn = sampler.sample(contexts, adapter, PROBE_TOKENS, 1.0, rng)
+    def draw(adapter: Adapter | None) -> list[Completion]:
+        drawn = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
         if max(max(completion.ids) for completion in drawn) >= probe.spec.vocabulary:
             raise sampler.client.error("has another vocabulary than the trainer's model")
-        return [Reply([], context, c.ids, "", None, logp=c.logp) for context, c in zip(contexts, drawn, strict=True)]
+        return [
+            Completion([], context, c.ids, "", None, logp=c.logp) for context, c in zip(contexts, drawn, strict=True)
+        ]
 
-    def gap(replies: list[Reply]) -> float:
+    def gap(replies: list[Completion]) -> float:
         theirs = [logp for reply in replies for logp in reply.logp or ()]
         return float(np.abs(np.subtract(list(chain(*score(replies, probe))), theirs)).mean())
 

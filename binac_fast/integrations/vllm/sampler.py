@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from pathlib import PurePosixPath
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
+from binac_fast.engine.request import Request, Round
 from binac_fast.errors import UserError
-from binac_fast.model.chat import ChatFormat, Context
-from binac_fast.model.lora import Adapter
-from binac_fast.engine.request import Completion
 from binac_fast.integrations.vllm.adapters import Export, ServedAdapters
 from binac_fast.integrations.vllm.client import Choice, Client
+from binac_fast.model.chat import ChatFormat
+from binac_fast.model.lora import Adapter
 
 # What a request leaves out, vLLM takes from the model's generation_config.json or from its own flags.
 NEUTRAL = {
@@ -38,37 +39,58 @@ class VllmSampler:
 
     gap_limit = 0.2  # a bf16 server rounds its logits too, which the trainer does not
     gap_advice = "the rollout server must hold the same weights, unquantised, with no logits processors"
-    local = False
 
     def __init__(self, url: str, model: str, chat: ChatFormat, export: Export, rows: int | None = None) -> None:
         self.client, self.chat, self.rows = Client(url), chat, rows or ROWS
         self.adapters = ServedAdapters(self.client, export)
         self.base, self.positions = self._find(model)
+        self._threads: ThreadPool | None = None
+        self._answers: SimpleQueue[Request | BaseException] = SimpleQueue()
+        self._open = 0
 
-    def sample(
-        self,
-        contexts: Sequence[Context],
-        adapter: Adapter | None,
-        max_tokens: int,
-        temperature: float,
-        rng: np.random.Generator,
-    ) -> list[Completion]:
-        if not contexts:
-            return []
-        self.require_temperature(temperature)
-        name = self.adapters.name(adapter) if adapter else self.base
-        seeds = rng.integers(1 << 63, size=len(contexts)).tolist()
+    @property
+    def busy(self) -> bool:
+        return self._open > 0
 
-        def ask(index: int) -> Completion:
-            choice = self._complete(name, contexts[index].ids, max_tokens, temperature, seed=seeds[index], logprobs=0)
-            return self._completion(choice, max_tokens)
+    def submit(self, request: Request) -> None:
+        params, seed = request.params, int(np.random.default_rng(request.seed).integers(1 << 63))
+        self.require_temperature(params.temperature)
+        name = self.adapters.name(request.adapter) if request.adapter else self.base
+
+        def ask() -> Request:
+            choice = self._complete(
+                name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0
+            )
+            request.ids, request.logp, request.stopped = self._completion(choice, params.max_tokens)
+            return request
 
         # Unlike an executor's, these threads hold up neither an error nor Ctrl-C until every request has ended.
-        with ThreadPool(min(self.rows, len(contexts))) as threads:
-            return list(threads.imap(ask, range(len(contexts))))
+        self._threads = self._threads or ThreadPool(self.rows)
+        self._threads.apply_async(ask, callback=self._answers.put, error_callback=self._answers.put)
+        self._open += 1
 
-    def close(self) -> None:
+    def advance(self) -> Round:
+        finished = []
+        while not finished or not self._answers.empty():
+            if isinstance(answer := self._answers.get(), BaseException):
+                raise answer
+            finished.append(answer)
+        self._open -= len(finished)
+        return Round(finished)
+
+    def make_room(self, tokens: int) -> None:
+        """The server has its own cache."""
+
+    def retire(self, adapter: Adapter) -> None:
+        self.adapters.remove(adapter)
+
+    def clear(self) -> None:
+        if self._threads:
+            self._threads.terminate()
+        self._threads, self._answers, self._open = None, SimpleQueue(), 0
         self.adapters.clear()
+
+    close = clear
 
     def require_temperature(self, temperature: float) -> None:
         """The log-probs are the importance ratio's denominator, so they must be those of the sampled distribution."""
@@ -114,7 +136,7 @@ class VllmSampler:
             raise self.client.error("did not give one log-prob for each token")
         return choice
 
-    def _completion(self, choice: Choice, max_tokens: int) -> Completion:
+    def _completion(self, choice: Choice, max_tokens: int) -> tuple[list[int], list[float], bool]:
         ids, end = choice.token_ids, self._end_of_stop_string(choice.token_ids)
         stopped = end is not None or ids[-1] in self.chat.stop_ids or choice.stop_reason in self.chat.stop_strings
         if not stopped and len(ids) != max_tokens:
@@ -123,7 +145,7 @@ class VllmSampler:
                 f"ended a reply after {len(ids)} of {max_tokens} tokens ({choice.finish_reason!r})"
                 + (advice if choice.finish_reason == "length" else "")
             )
-        return Completion(ids[:end], choice.logprobs.token_logprobs[:end], stopped)
+        return ids[:end], choice.logprobs.token_logprobs[:end], stopped
 
     def _end_of_stop_string(self, ids: list[int]) -> int | None:
         """By the built-in sampler's rule, whatever the server's own detokeniser found."""

@@ -1,25 +1,28 @@
 """FCP: the likelihood of every response, good or bad, given the feedback that it got. Then ask for good feedback."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import model_validator
 
-from binac_fast.rewards.grading import Assessor
 from binac_fast.config import Config, Count, Length, Size, setting
-from binac_fast.tasks import draw, fingerprint
 from binac_fast.errors import UserError
-from binac_fast.types import Example, Policy, Reply, Rollout, Sample, Update
-from binac_fast.methods._base import Method, cross_entropy
+from binac_fast.methods._base import Method, accuracy, cross_entropy
+from binac_fast.methods._groups import (
+    is_right,
+    mean_rewards,
+    reward_metrics,
+)
+from binac_fast.methods._templates import filled_length
 from binac_fast.methods.fcp.feedback import ABOUT_LENGTH, STYLES, judged, worded
 from binac_fast.methods.fcp.triples import read_triples
-from binac_fast.methods._groups import groups, is_right, mean_rewards, repeat, reward_metrics
-from binac_fast.methods._templates import filled_length
+from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Messages, Problem
-from binac_fast.tasks import wordings
-from binac_fast.engine.ranks import World
+from binac_fast.rollout import RolloutContext
+from binac_fast.tasks import Task, draw, fingerprint, wordings
+from binac_fast.types import Completion, Example, Metrics, Tree, Update
 
 TURN = "<EF>{feedback}</EF>{question}"
 POOL_SIZE = 1024
@@ -67,40 +70,64 @@ class FcpConfig(Config):
         return filled_length(TURN, length, feedback=feedback, question=question) + self.max_new_tokens
 
 
+@dataclass
+class Explored(Tree):
+    praise: list[str] = field(default_factory=list)  # the feedback on its right responses
+
+
 class Fcp(Method[FcpConfig]):
     Config = FcpConfig
     reads_verdicts = True
 
-    def __init__(self, config: FcpConfig, policy: Policy, assessor: Assessor, world: World) -> None:
-        super().__init__(config, policy, assessor, world)
+    def __init__(self, config: FcpConfig, task: Task, chat: ChatFormat) -> None:
+        super().__init__(config, task, chat)
         self.style = STYLES[config.feedback_style]
         self.pool: list[str] = []  # the offline stage's positive feedback, the same on every rank
         self.triples: list[Problem] = []
         self.skipped = 0
-        if config.triples_file and assessor.task.train:  # evaluation needs no file
-            self.triples, self.skipped = self._read(config.triples_file)
+        if config.triples_file and task.train:  # evaluation needs no file
+            self.triples, self.skipped = self._read(config.triples_file, task, chat)
         self._fingerprint = fingerprint(self.triples)
 
-    def collect(self, problems: Sequence[Problem], step: int) -> Rollout:
-        rng = np.random.default_rng([self.config.seed, step, self.world.rank])
-        offline = step <= self.config.offline_steps
-        rollout, replies = self._recall(step) if offline and self.triples else self._explore(problems, offline, rng)
-        rollout.metrics |= {"offline": [float(offline)], "condition_pool": [len(self._conditions)]}
-        rollout.updates = self._updates(replies)
-        return rollout
-
-    def evaluate(self, problems: Sequence[Problem]) -> Rollout:
-        config, result = self.config, Rollout()
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        if ctx.training:
+            return Tree(problem) if self._offline(ctx) and self.triples else await self._explore(problem, ctx)
+        config, conditions = self.config, {"attempt": self._condition}
         negative = self.style.wrong[0] if config.negative_condition is None else config.negative_condition
-        for prefix, condition in {"": self._condition, **({"negative_": negative} if negative else {})}.items():
-            conversations = [conditioned(problem, condition) for problem in problems]
-            samples = self.answer(f"{prefix}attempt", problems, conversations, "actor", config.evaluation_temperature)
-            result.samples += samples
-            result.metrics |= self.accuracy(f"{prefix}accuracy", samples) | ({} if prefix else mean_rewards(samples))
-        return result
+        if negative and ctx.mode == "eval":
+            conditions["negative_attempt"] = negative
 
-    def solve(self, problem: Problem) -> list[Sample]:
-        return super().solve(Problem(conditioned(problem, self._condition)))
+        async def answer(role: str) -> list[Completion]:
+            answers = await ctx.generate(conditioned(problem, conditions[role]), "actor", self.params(ctx), role=role)
+            await ctx.grade(problem, answers)
+            return answers
+
+        return Tree(problem, [answer for (answer,) in await asyncio.gather(*map(answer, conditions))])
+
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        config, parts, offline = self.config, self.config.minibatches, self._offline(ctx)
+        examples = [example for tree in trees for example in tree.examples]
+        praise = [text for tree in trees if isinstance(tree, Explored) for text in tree.praise]
+        if offline and self.triples:
+            examples, praise = self._recall(ctx)
+        if offline:
+            self.pool = list(dict.fromkeys([*self.pool, *ctx.gather(list(filter(config.admits, praise)))]))[:POOL_SIZE]
+        ctx.metrics |= {"offline": [float(offline)], "condition_pool": [len(self._conditions)]}
+        updates = []
+        for part in range(parts):
+            batch = examples[len(examples) * part // parts : len(examples) * (part + 1) // parts]
+            normaliser = len(batch) if config.loss_average == "sequence" else sum(len(e.completion.ids) for e in batch)
+            updates.append(Update("actor", batch, normaliser, cross_entropy(config.beta)))
+        return updates
+
+    async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+        answers, negative = [tree.turns[0] for tree in trees], [turn for tree in trees for turn in tree.turns[1:]]
+        metrics = accuracy("accuracy", answers, ctx) | mean_rewards(answers)
+        return metrics | (accuracy("negative_accuracy", negative, ctx) if negative else {})
+
+    def follows(self, step: int) -> int:
+        """Online steps draw from the pool that the offline ones fill."""
+        return self.config.offline_steps if step > self.config.offline_steps else 0
 
     def state(self) -> Any:
         return {"pool": self.pool, "triples": self._fingerprint}
@@ -118,9 +145,12 @@ class Fcp(Method[FcpConfig]):
     def _conditions(self) -> Sequence[str]:
         return self.config.condition_pool or self.pool or self.style.right
 
-    def _read(self, source: str) -> tuple[list[Problem], int]:
-        config, length = self.config, self.policy.length
-        held_out = self.assessor.task.held_out | wordings(self.assessor.task.test)
+    def _offline(self, ctx: RolloutContext) -> bool:
+        return ctx.step <= self.config.offline_steps
+
+    def _read(self, source: str, task: Task, chat: ChatFormat) -> tuple[list[Problem], int]:
+        config, length = self.config, chat.length
+        held_out = task.held_out | wordings(task.test)
 
         def usable(triple: Problem) -> bool:
             return (
@@ -131,74 +161,45 @@ class Fcp(Method[FcpConfig]):
 
         return read_triples(source, usable)
 
-    def _recall(self, step: int) -> tuple[Rollout, list[Reply]]:
-        """As many of the file's triples as a step has responses."""
+    def _recall(self, ctx: RolloutContext) -> tuple[list[Example], list[str]]:
+        """As many of the file's triples as a step has responses, and the praise among them."""
         config, count = self.config, self.config.problems * self.config.group_size
-        triples = self.world.share(draw(self.triples, config.seed, (step - 1) * count, count))
-        texts = [self._shortened(triple.columns["feedback"]) for triple in triples]
-        pairs = list(zip(triples, texts, strict=True))
-        replies = [self.policy.write(conditioned(t, text), t.columns["response"], "actor") for t, text in pairs]
-        self._remember(text for triple, text in pairs if triple.columns["positive"])
-        samples = [Sample("triple", reply) for reply in replies]
-        return Rollout(samples, {"reward": [], "skipped_triples": [self.skipped]}), replies
+        triples = ctx.share(draw(self.triples, config.seed, (ctx.step - 1) * count, count))
+        pairs = [(triple, ctx.shorten(triple.columns["feedback"], config.max_diagnostic_tokens)) for triple in triples]
+        ctx.turns += [ctx.write(conditioned(t, text), t.columns["response"], "actor", "triple") for t, text in pairs]
+        ctx.metrics["skipped_triples"] = [self.skipped]
+        return [Example(turn, 1.0) for turn in ctx.turns], [
+            text for triple, text in pairs if triple.columns["positive"]
+        ]
 
-    def _explore(
-        self, problems: Sequence[Problem], offline: bool, rng: np.random.Generator
-    ) -> tuple[Rollout, list[Reply]]:
+    async def _explore(self, problem: Problem, ctx: RolloutContext) -> Tree:
         """Sample from the base model, or from the actor under a positive condition, then put feedback in its place."""
-        config, size = self.config, self.config.group_size
-        each = repeat(problems, size)
-        wishes = ["" if offline else self._conditions[int(rng.integers(len(self._conditions)))] for _ in problems]
-        conversations = repeat(map(conditioned, problems, wishes), size)
-        attempts = self.answer("attempt", each, conversations, None if offline else "actor", config.temperature)
-        rollout = Rollout(list(attempts), reward_metrics(attempts, size))
-        variants = rng.integers(2**31, size=len(problems)).repeat(size)  # one wording a problem, so contexts are shared
+        config, offline, rng = self.config, self._offline(ctx), ctx.rng()
+        wish = "" if offline else self._conditions[int(rng.integers(len(self._conditions)))]
+        attempts = await ctx.generate(
+            conditioned(problem, wish), None if offline else "actor", self.params(ctx), config.group_size
+        )
+        await ctx.grade(problem, attempts)
+        tree = Explored(problem, list(attempts), reward_metrics(attempts, len(attempts)))
         if offline and config.offline_pairs:
-            kept = _pairs(attempts, size)
-            each, attempts, variants = [each[n] for n in kept], [attempts[n] for n in kept], variants[kept]
+            attempts = _pair(attempts)
         if config.feedback_source == "judge":
-            texts = judged(self.assessor, self.style, each, attempts)
-        else:
-            texts = worded(self, self.style, each, attempts, variants)
-
-        replies, praise = [], []
-        for problem, attempt, full in zip(each, attempts, texts, strict=True):
+            texts = await judged(self.style, problem, attempts, ctx)
+        else:  # one wording a problem, so that contexts are shared
+            texts = await worded(self, self.style, problem, attempts, int(rng.integers(2**31)), ctx)
+        for attempt, full in zip(attempts, texts, strict=True):
             if full is not None:
-                text = self._shortened(full)
-                replies.append(self.policy.move(attempt.reply, conditioned(problem, text)))
-                said = replace(self.policy.write(problem.messages, text, "actor"), adapter=None)
-                rollout.samples.append(Sample("feedback", said, parent=attempt))
-                praise += [text] if is_right(attempt) else []
-        if offline:
-            self._remember(praise)
-        return rollout, replies
-
-    def _shortened(self, feedback: str) -> str:
-        return self.policy.shorten(feedback, self.config.max_diagnostic_tokens)
-
-    def _remember(self, praise: Iterable[str]) -> None:
-        """Every rank calls this."""
-        found = [text for texts in self.world.gather(list(filter(self.config.admits, praise))) for text in texts]
-        self.pool = list(dict.fromkeys([*self.pool, *found]))[:POOL_SIZE]
-
-    def _updates(self, replies: list[Reply]) -> list[Update]:
-        config, parts = self.config, self.config.minibatches
-        objective = cross_entropy(config.beta)
-        updates = []
-        for part in range(parts):
-            batch = replies[len(replies) * part // parts : len(replies) * (part + 1) // parts]
-            normaliser = len(batch) if config.loss_average == "sequence" else sum(len(reply.ids) for reply in batch)
-            updates.append(Update("actor", [Example(reply, 1.0) for reply in batch], normaliser, objective))
-        return updates
+                text = ctx.shorten(full, config.max_diagnostic_tokens)
+                tree.examples.append(Example(ctx.move(attempt, conditioned(problem, text)), 1.0))
+                tree.turns.append(replace(ctx.write(problem.messages, text, None, "feedback"), parent=attempt))
+                tree.praise += [text] if is_right(attempt) else []
+        return tree
 
 
-def _pairs(attempts: Sequence[Sample], size: int) -> list[int]:
-    """The places of a right and a wrong response in each group that has both. Only the feedback tells them apart."""
-    kept: list[int] = []
-    for group in groups(list(enumerate(attempts)), size):
-        by_verdict = {is_right(sample): n for n, sample in group if is_right(sample) is not None}
-        kept += by_verdict.values() if len(by_verdict) == 2 else ()
-    return kept
+def _pair(attempts: Sequence[Completion]) -> list[Completion]:
+    """A right and a wrong response, if there are both. Only the feedback tells them apart."""
+    by_verdict = {is_right(attempt): attempt for attempt in attempts if is_right(attempt) is not None}
+    return list(by_verdict.values()) if len(by_verdict) == 2 else []
 
 
 def conditioned(problem: Problem, feedback: str) -> Messages:

@@ -2,20 +2,19 @@
 
 import json
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from binac_fast.rewards.grading import Assessor
-from binac_fast.types import Sample
 from binac_fast.methods._base import Method
-from binac_fast.methods._groups import is_right
+from binac_fast.methods._groups import (
+    is_right,
+)
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.columns import final_text
-from binac_fast.rewards.score import errors_of
+from binac_fast.rewards.score import Failure
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion
 
 ABOUT_LENGTH = re.compile(
     r"\b(?:concise\w*|concision|succinct\w*|brief\w*|brevity|terse\w*|short(?:er|est|ness)?|compact\w*|laconic|pithy"
@@ -53,40 +52,41 @@ STYLES = {
 }
 
 
-def worded(
-    method: Method[Any], style: Style, problems: Sequence[Problem], answers: Sequence[Sample], variants: np.ndarray
+async def worded(
+    method: Method[Any],
+    style: Style,
+    problem: Problem,
+    answers: Sequence[Completion],
+    variant: int,
+    ctx: RolloutContext,
 ) -> list[str | None]:
     """None for an answer that was not graded. Praise carries no diagnostics, since it must suit any problem."""
-    failed = [n for n, answer in enumerate(answers) if is_right(answer) is False]
-    notes = method.diagnose([problems[n] for n in failed], [answers[n] for n in failed], training=True)
-    note_on = dict(zip(failed, notes, strict=True))
+    failed = [answer for answer in answers if is_right(answer) is False]
+    note_on = dict(zip(failed, await method.diagnose(problem, failed, ctx), strict=True))
     texts: list[str | None] = []
-    for n, answer in enumerate(answers):
-        grade = answer.grade
-        if grade is None or grade.correct is None:
+    for answer in answers:
+        if answer.grade is None or answer.correct is None:
             texts.append(None)
             continue
-        phrases = style.right if is_right(answer) else style.wrong if grade.parsed else style.unclear
-        texts.append(f"{phrases[variants[n] % len(phrases)]} {note_on.get(n, '')}".strip())
+        phrases = style.right if is_right(answer) else style.wrong if answer.grade.parsed else style.unclear
+        texts.append(f"{phrases[variant % len(phrases)]} {note_on.get(answer, '')}".strip())
     return texts
 
 
-def judged(
-    assessor: Assessor, style: Style, problems: Sequence[Problem], answers: Sequence[Sample]
+async def judged(
+    style: Style, problem: Problem, answers: Sequence[Completion], ctx: RolloutContext
 ) -> list[str | None]:
     """None where the judge failed, which is counted among the graders' errors."""
-    requests = [_request(style, problem, answer) for problem, answer in zip(problems, answers, strict=True)]
-    start = time.perf_counter()
-    replies = assessor.complete(requests) if requests else []
-    assessor.seconds += time.perf_counter() - start
-    texts = [final_text(reply or "").strip() or None for reply in replies]
-    reasons = errors_of(replies)
-    assessor.errors.update(reasons.get(n, "the judge gave no feedback") for n, text in enumerate(texts) if not text)
+    texts: list[str | None] = []
+    for reply in await ctx.ask_judge([_request(style, problem, answer) for answer in answers], urgent=False):
+        texts.append(None if isinstance(reply, Failure) else final_text(reply).strip() or None)
+        if texts[-1] is None:
+            ctx.errors[reply.reason if isinstance(reply, Failure) else "the judge gave no feedback"] += 1
     return texts
 
 
-def _request(style: Style, problem: Problem, answer: Sample) -> Messages:
-    material = {"question": problem.prompt, "response": final_text(answer.reply.full_text)}
+def _request(style: Style, problem: Problem, answer: Completion) -> Messages:
+    material = {"question": problem.prompt, "response": final_text(answer.full_text)}
     if problem.columns.get("answer") is not None:
         material["reference answer"] = str(problem.columns["answer"])
     elif is_right(answer) is not None:

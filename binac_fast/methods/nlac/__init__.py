@@ -1,26 +1,38 @@
 """NLAC: a critic learns to describe an action's future from replayed transitions, and the actor imitates the
 actions that it refines by the critic's words. Both losses are cross-entropies; there is no policy gradient."""
 
+import asyncio
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from binac_fast.config import Config, Count, Length, Positive, Size, setting
-from binac_fast.types import Example, Metrics, Reply, Rollout, Sample, Update
+from binac_fast.config import Count, Length, Positive, Size, setting
 from binac_fast.methods._base import Method, cross_entropy
-from binac_fast.methods._episodes import Episode, Limits, Player, Transition, follow
-from binac_fast.methods._groups import groups, mean_rewards, repeat
-from binac_fast.methods.nlac.replay import Replay
-from binac_fast.methods._templates import FIELD, RETOKENISING, fill, filled_length, quoted, turn_overhead
+from binac_fast.methods._episodes import (
+    Episode,
+    EpisodeConfig,
+    action_text,
+    episode_evaluation,
+    episode_metrics,
+    episodes_of,
+    observation_text,
+    play,
+)
+from binac_fast.methods._groups import (
+    is_right,
+)
+from binac_fast.methods._templates import FIELD, RETOKENISING, fill, filled_length, follow, quoted, turn_overhead
+from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics, with_verdict
 from binac_fast.problem import Messages, Problem
-from binac_fast.tasks import is_multi_turn
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree, Update
 
 SUCCESSOR = "Will that reply lead to success? Say Good or Bad, then what happens next and what would be better."
 BACKUP = (
@@ -40,10 +52,8 @@ MARGIN = 1.0
 REWARD_TOKENS = 13  # the characters of the longest number in the format g
 
 
-class NlacConfig(Config):
-    CPU: ClassVar[dict[str, Any]] = Config.CPU | {
-        "max_observation_tokens": 96,
-        "max_history_tokens": 768,
+class NlacConfig(EpisodeConfig):
+    CPU: ClassVar[dict[str, Any]] = EpisodeConfig.CPU | {
         "replay_batch": 16,
         "temperature": 0.7,
         # The CPU's default model can neither write a backup nor follow a critique.
@@ -53,9 +63,6 @@ class NlacConfig(Config):
     }
 
     group_size: Count = setting(1, "attempts a problem")
-    max_turns: Count = setting(20, "an episode that is not over after this many actions is lost")
-    max_observation_tokens: Count = setting(256, "longer observations are shortened")
-    max_history_tokens: Count = setting(2048, "an episode that adds more than this to its problem is lost")
     replay_size: Count = setting(2048, "the latest transitions that are kept")
     replay_batch: Count = setting(64, "transitions replayed a step, over all processes")
     minibatches: Count = setting(1, "optimiser steps that the replayed transitions are divided among")
@@ -79,8 +86,6 @@ class NlacConfig(Config):
     def _workable(self) -> "NlacConfig":
         if self.minibatches > self.replay_batch:
             raise ValueError(f"--minibatches {self.minibatches} is more than --replay-batch {self.replay_batch}")
-        if self.max_observation_tokens >= self.max_history_tokens:
-            raise ValueError("--max-history-tokens must be more than --max-observation-tokens")
         every = {field for fields in TEMPLATE_FIELDS.values() for field in chain(*fields)}
         for name, (required, optional) in TEMPLATE_FIELDS.items():
             found = every.intersection(FIELD.findall(getattr(self, f"{name}_template")))
@@ -104,8 +109,7 @@ class NlacConfig(Config):
         )
         refinement = filled_length(self.refinement_template, length, critique=critique, request=observation)
         turn = max(max(backup, length(self.successor_template)) + critique, refinement + self.max_new_tokens)
-        state = prompt_tokens + (self.max_history_tokens if is_multi_turn(self.task) else 0)
-        return state + self.max_new_tokens + 2 * RETOKENISING + turn_overhead(length) + turn
+        return self.longest_state(prompt_tokens) + self.max_new_tokens + 2 * RETOKENISING + turn_overhead(length) + turn
 
 
 class Nlac(Method[NlacConfig]):
@@ -118,53 +122,51 @@ class Nlac(Method[NlacConfig]):
         """The same on every rank, so that one without problems still takes its share of the batch."""
         return Replay(self.config.replay_size, self.config.priority_exponent)
 
-    @cached_property
-    def player(self) -> Player:
-        config = self.config
-        limits = Limits(
-            turns=config.max_turns,
-            action_tokens=config.max_new_tokens + RETOKENISING,
-            observation_tokens=config.max_observation_tokens,
-            history_tokens=config.max_history_tokens,
-        )
-        return Player(self, limits)
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        """The actor plays alone."""
+        tree = await play(self, problem, ctx)
+        if ctx.training:
+            tree.metrics = episode_metrics(tree.episodes)
+        return tree
 
-    def collect(self, problems: Sequence[Problem], step: int) -> Rollout:
-        config, world, replay = self.config, self.world, self.replay
-        episodes = self.player.play(repeat(problems, config.group_size), config.temperature, training=True)
-        rollout = _summary(episodes)
-        replay.add(chain(*world.gather([transition for episode in episodes for transition in episode.transitions])))
-        drawn = world.share(replay.draw(config.replay_batch, np.random.default_rng([config.seed, step])))
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        config, replay = self.config, self.replay
+        played = await asyncio.gather(*(self._transitions(tree, ctx) for tree in trees))
+        replay.add(ctx.gather(list(chain(*played))))
+        ctx.metrics["replay/size"] = [len(replay.transitions)]
+        drawn = replay.draw(config.replay_batch, ctx.rng())
         batch = [replay.transitions[place] for place, _ in drawn]
-        rollout.metrics["replay/size"] = [len(replay.transitions)]
+        improving = ctx.step > config.critic_warmup
+        backups, improvements = await asyncio.gather(
+            ctx.spread(partial(self._backup, ctx), batch),
+            ctx.spread(partial(self._improve, ctx), [transition.state for transition in batch if improving]),
+        )
+        ctx.turns += chain(*backups, *(turns for turns, _ in improvements))
+        targets, actions = [turns[-1] for turns in backups], list(chain(*(actions for _, actions in improvements)))
 
-        targets = self._targets(batch, rollout)
-        losses = [-statistics.fmean(logp) for logp in self.policy.score(targets, "critic")]
-        replay.prioritise(chain(*world.gather([(n, loss) for (n, _), loss in zip(drawn, losses, strict=True)])))
-        examples = [Example(target, 1.0, weight=weight) for target, (_, weight) in zip(targets, drawn, strict=True)]
-        rollout.updates += self._cross_entropy("critic", examples, averages=("target", config.target_rate))
-        if step > config.critic_warmup:
-            improved = self._improve([transition.state for transition in batch], rollout)
-            rollout.updates += self._cross_entropy("actor", [Example(reply, 1.0) for reply in improved], config.beta)
-        return rollout
+        logp = await asyncio.gather(*(ctx.logprobs(target, "critic") for target in targets))
+        replay.prioritise(
+            zip([place for place, _ in drawn], ctx.gather([-statistics.fmean(row) for row in logp]), strict=True)
+        )
+        verdicts = [read_verdict(target.text)[0] for target in targets]
+        ctx.metrics["backup/good_ratio"] = [verdict is True for verdict in verdicts]
+        ctx.metrics["backup/unparsed_ratio"] = [verdict is None for verdict in verdicts]
+        examples = [Example(t, 1.0, weight=weight) for t, (_, weight) in zip(targets, ctx.share(drawn), strict=True)]
+        updates = self._cross_entropy("critic", examples, averages=("target", config.target_rate))
+        if improving:
+            ctx.metrics["refinement/changed_ratio"] = [
+                action.text != turns[0].text for turns, chosen in improvements for action in chosen
+            ]
+            updates += self._cross_entropy("actor", [Example(action, 1.0) for action in actions], config.beta)
+        return updates
 
-    def evaluate(self, problems: Sequence[Problem]) -> Rollout:
-        """The actor plays alone. Afterwards the critic's verdict on each action is compared with how the game ended."""
-        episodes = self.player.play(problems, self.config.evaluation_temperature, training=False)
-        ended = [
-            (t, episode.success) for episode in episodes if episode.success is not None for t in episode.transitions
-        ]
-        odds = log_odds(self.policy, [transition.then(self.config.successor_template) for transition, _ in ended])
-        rollout = _summary(episodes)
-        rollout.metrics |= self.accuracy("accuracy", [episode.turns[-1] for episode in episodes])
-        every_odds = list(chain(*self.world.gather(odds)))
-        wins = list(chain(*self.world.gather([won for _, won in ended])))
-        if self.world.leads:  # the AUC pairs actions across the ranks, and is counted once
-            rollout.metrics |= verdict_metrics(every_odds, wins)
-        return rollout
-
-    def solve(self, problem: Problem) -> list[Sample]:
-        return self.player.play([problem], self.config.evaluation_temperature, training=False)[0].turns
+    async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+        """The critic's verdict on each action is compared with how the game ended."""
+        ended = [episode for episode in episodes_of(trees) if _success(episode) is not None]
+        actions = [(action, bool(_success(episode))) for episode in ended for action in episode.turns]
+        odds = await log_odds(ctx, [self._successor_request(action, ctx) for action, _ in actions])
+        pairs = verdict_metrics(ctx.gather(odds), ctx.gather([won for _, won in actions]))  # across the ranks
+        return episode_evaluation(trees, ctx) | {name: ctx.share(values) for name, values in pairs.items()}
 
     def state(self) -> Any:
         return self.replay.state()
@@ -172,83 +174,76 @@ class Nlac(Method[NlacConfig]):
     def restore(self, state: Any) -> None:
         self.replay.restore(state)
 
-    def _targets(self, batch: Sequence[Transition], rollout: Rollout) -> list[Reply]:
-        """The language Bellman backup of each transition, as the critic's reply to its state and action alone."""
-        config = self.config
-        # The next action is the present actor's, not the replayed episode's: that is what makes it off-policy.
-        going_on = [transition.then(transition.observation) for transition in batch if transition.success is None]
-        actions = [Sample("next_action", reply) for reply in self.player.act(going_on, config.temperature)]
-        # At any temperature but 1, each backup would push the verdicts' odds further from even.
-        foreseen = self._critique(actions, "future", "target", 1.0)
-        rollout.samples += actions + foreseen
-        texts = (self._bounded(quoted(future.reply)) for future in foreseen)
-        futures = [next(texts) if t.success is None else ENDINGS[t.success] for t in batch]
+    async def _transitions(self, tree: Tree, ctx: RolloutContext) -> list[Transition]:
+        """None for a turn that could not be graded. Without an environment, the diagnostics are the observation."""
+        config, episodes = self.config, episodes_of([tree])
+        seen = [turn.observation for turn in tree.turns]
+        if tree.problem.environment is None:
+            seen = [observation_text(note, config, ctx) for note in await self.diagnose(tree.problem, tree.turns, ctx)]
+        endings = {episode.turns[-1]: _success(episode) for episode in episodes}
+        return [
+            Transition(turn.messages, action_text(turn, config, ctx), turn.reward, observation, endings.get(turn))
+            for turn, observation in zip(tree.turns, seen, strict=True)
+            if turn.reward is not None and turn.correct is not None
+        ]
 
-        requests = [transition.then(config.successor_template) for transition in batch]
+    async def _backup(self, ctx: RolloutContext, transition: Transition) -> list[Completion]:
+        """The turns of the language Bellman backup. The last is the critic's target, for state and action alone."""
+        config, turns = self.config, []
+        if transition.success is None:
+            # The next action is the present actor's, not the replayed episode's: that is what makes it off-policy.
+            turns += await ctx.generate(
+                transition.then(transition.observation), "actor", self.params(ctx), role="next_action"
+            )
+            # At any temperature but 1, each backup would push the verdicts' odds further from even.
+            turns += await self._critique(turns[0], "future", "target", 1.0, ctx)
+            future = self._bounded(quoted(turns[1]), ctx)
+        else:
+            future = ENDINGS[transition.success]
         if config.backup == "model":
-            merges = [
-                t.then(fill(config.backup_template, reward=f"{t.reward:g}", observation=t.observation, future=future))
-                for t, future in zip(batch, futures, strict=True)
-            ]
-            written = self.policy.sample(merges, "target", config.max_feedback_tokens, config.temperature)
-            rollout.samples += [Sample("backup", reply) for reply in written]
-            accounts = list(map(quoted, written))
+            fields = {"reward": f"{transition.reward:g}", "observation": transition.observation, "future": future}
+            params = SamplingParams(config.max_feedback_tokens, config.temperature)
+            turns += await ctx.generate(
+                transition.then(fill(config.backup_template, **fields)), "target", params, role="backup"
+            )
+            account = quoted(turns[-1])
         else:
-            accounts = [_merge(*pair) for pair in zip(batch, futures, strict=True)]
-        targets = [
-            self.policy.write(request, self.policy.shorten(_tidy(account), config.max_feedback_tokens), "critic")
-            for request, account in zip(requests, accounts, strict=True)
-        ]
-        rollout.samples += [Sample("critic_target", target) for target in targets]
-        verdicts = [read_verdict(target.text)[0] for target in targets]
-        rollout.metrics["backup/good_ratio"] = [verdict is True for verdict in verdicts]
-        rollout.metrics["backup/unparsed_ratio"] = [verdict is None for verdict in verdicts]
-        return targets
+            account = _merge(transition, future)
+        account = ctx.shorten(_tidy(account), config.max_feedback_tokens)
+        return [*turns, ctx.write(transition.then(config.successor_template), account, "critic", "critic_target")]
 
-    def _improve(self, states: Sequence[Messages], rollout: Rollout) -> list[Reply]:
-        """Act, critique and refine. Returns the actions to imitate, as replies to their states alone."""
-        config, n = self.config, self.config.refinements
-        drafts = [Sample("draft", reply) for reply in self.player.act(states, config.temperature)]
-        critiques = self._critique(drafts, "feedback", "critic", config.temperature)
-        requests = [self._refinement_request(d.reply, quoted(c.reply)) for d, c in zip(drafts, critiques, strict=True)]
-        refined = self.player.act(repeat(requests, n), config.temperature)
-        rollout.samples += drafts + critiques
-        rollout.samples += [
-            Sample("refinement", r, parent=c) for r, c in zip(refined, repeat(critiques, n), strict=True)
-        ]
-
-        actions = [self.policy.move(reply, state) for reply, state in zip(refined, repeat(states, n), strict=True)]
-        originals = [replace(draft.reply, logp=None, version=None) for draft in drafts]
+    async def _improve(self, ctx: RolloutContext, state: Messages) -> tuple[list[Completion], list[Completion]]:
+        """Act, critique and refine. Returns those turns, and the actions to imitate as replies to the state alone."""
+        config, params = self.config, self.params(ctx)
+        (draft,) = await ctx.generate(state, "actor", params, role="draft")
+        (critique,) = await self._critique(draft, "feedback", "critic", config.temperature, ctx)
+        request = self._refinement_request(draft, quoted(critique), ctx)
+        refined = await ctx.generate(request, "actor", params, config.refinements, role="refinement", parent=critique)
+        actions = [ctx.move(refinement, state) for refinement in refined]
         if config.distil == "best":
-            candidates = [
-                c for draft, others in zip(originals, groups(actions, n), strict=True) for c in (draft, *others)
-            ]
-            odds = log_odds(self.policy, [self._successor_request(candidate) for candidate in candidates])
-            actions = [candidates[k * (n + 1) + _preferred(row)] for k, row in enumerate(groups(odds, n + 1))]
-        else:
-            originals = repeat(originals, n)
-        rollout.metrics["refinement/changed_ratio"] = [
-            a.text != b.text for a, b in zip(actions, originals, strict=True)
-        ]
-        return actions
+            candidates = [replace(draft, logp=None, version=None), *actions]
+            odds = await log_odds(ctx, [self._successor_request(candidate, ctx) for candidate in candidates])
+            actions = [candidates[_preferred(odds)]]
+        return [draft, critique, *refined], actions
 
-    def _critique(self, actions: Sequence[Sample], role: str, adapter: str, temperature: float) -> list[Sample]:
-        requests = [self._successor_request(action.reply) for action in actions]
-        replies = self.policy.sample(requests, adapter, self.config.max_feedback_tokens, temperature)
-        return [Sample(role, reply, parent=action) for reply, action in zip(replies, actions, strict=True)]
+    async def _critique(
+        self, action: Completion, role: str, adapter: str, temperature: float, ctx: RolloutContext
+    ) -> list[Completion]:
+        params = SamplingParams(self.config.max_feedback_tokens, temperature)
+        return await ctx.generate(self._successor_request(action, ctx), adapter, params, role=role, parent=action)
 
-    def _successor_request(self, action: Reply) -> Messages:
-        return follow(action.messages, self.player.action(action), self.config.successor_template)
+    def _successor_request(self, action: Completion, ctx: RolloutContext) -> Messages:
+        return follow(action.messages, action_text(action, self.config, ctx), self.config.successor_template)
 
-    def _refinement_request(self, draft: Reply, critique: str) -> Messages:
+    def _refinement_request(self, draft: Completion, critique: str, ctx: RolloutContext) -> Messages:
         config, request = self.config, draft.messages[-1]["content"]
-        if self.policy.length(request) > config.max_observation_tokens:
+        if ctx.length(request) > config.max_observation_tokens:
             request = ""  # it stands whole in the conversation, and a part of it would mislead
-        text = fill(config.refinement_template, critique=self._bounded(critique), request=request)
-        return follow(draft.messages, self.player.action(draft), text)
+        text = fill(config.refinement_template, critique=self._bounded(critique, ctx), request=request)
+        return follow(draft.messages, action_text(draft, config, ctx), text)
 
-    def _bounded(self, critique: str) -> str:
-        return self.policy.shorten(critique, self.config.max_feedback_tokens + RETOKENISING)
+    def _bounded(self, critique: str, ctx: RolloutContext) -> str:
+        return ctx.shorten(critique, self.config.max_feedback_tokens + RETOKENISING)
 
     def _cross_entropy(
         self, adapter: str, examples: Sequence[Example], beta: float = 0.0, averages: tuple[str, float] | None = None
@@ -256,7 +251,7 @@ class Nlac(Method[NlacConfig]):
         objective, count = cross_entropy(beta), self.config.minibatches
         parts = [examples[start::count] for start in range(count)]
         return [
-            Update(adapter, part, sum(len(example.reply.ids) for example in part), objective, averages=averages)
+            Update(adapter, part, sum(len(example.completion.ids) for example in part), objective, averages=averages)
             for part in parts
         ]
 
@@ -281,15 +276,9 @@ def _tidy(account: str) -> str:
     return account if good is None else with_verdict(good, rest)
 
 
-def _summary(episodes: Sequence[Episode]) -> Rollout:
-    ended = [episode for episode in episodes if episode.success is not None]
-    turns = [turn for episode in episodes for turn in episode.turns]
-    metrics: Metrics = mean_rewards(turns) | {
-        "reward": [episode.reward for episode in ended],
-        "episodes/turns": [len(episode.turns) for episode in ended],
-        "episodes/truncated_ratio": [episode.truncated for episode in ended],
-    }
-    return Rollout(turns, metrics)
+def _success(episode: Episode) -> bool | None:
+    """None if a grader or the environment's model failed."""
+    return is_right(episode.turns[-1])
 
 
 METHOD = Nlac

@@ -1,14 +1,27 @@
 """A replay buffer that draws a transition more often the higher the critic's last loss on it was."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from binac_fast.methods._episodes import Transition
+from binac_fast.methods._templates import follow
+from binac_fast.problem import Messages
 
 LEAST_PRIORITY = 0.01  # nats a token: a transition that the critic knows well is still drawn
+
+
+@dataclass(frozen=True)
+class Transition:
+    state: Messages
+    action: str
+    reward: float
+    observation: str
+    success: bool | None  # None: the episode goes on
+
+    def then(self, text: str) -> Messages:
+        return follow(self.state, self.action, text)
 
 
 class Replay:

@@ -1,13 +1,16 @@
 """A critique's first word is its verdict, so the critic's confidence is one token's odds and no cut can lose it."""
 
+import asyncio
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from binac_fast.types import Policy
-from binac_fast.methods._groups import groups
+from binac_fast.methods._groups import (
+    groups,
+)
 from binac_fast.problem import Messages
+from binac_fast.rollout import RolloutContext
 
 WORDS = {True: "Good", False: "Bad"}
 VERDICT = re.compile(r"\W*(?:verdict\W+)?(good|bad)\b[\s.,:;!*\"]*", re.IGNORECASE)
@@ -23,10 +26,11 @@ def with_verdict(good: bool, account: str) -> str:
     return f"{WORDS[good]}. {account}".strip()
 
 
-def log_odds(policy: Policy, requests: Sequence[Messages]) -> list[float]:
+async def log_odds(ctx: RolloutContext, requests: Sequence[Messages]) -> list[float]:
     """Of the critic opening its critique with Good, against Bad."""
-    written = [policy.write(request, word, "critic") for request in requests for word in WORDS.values()]
-    logp = policy.score([replace(reply, ids=reply.ids[:-1]) for reply in written], "critic")  # the turn goes on
+    written = [ctx.write(request, word, "critic") for request in requests for word in WORDS.values()]
+    openings = [replace(reply, ids=reply.ids[:-1]) for reply in written]  # the turn goes on
+    logp = await asyncio.gather(*(ctx.logprobs(opening, "critic") for opening in openings))
     return [sum(good) - sum(bad) for good, bad in groups(logp, 2)]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from binac_fast.tasks.readers.table import Row, TypedFloat, check_source
 from binac_fast.errors import UserError
+from binac_fast.tasks.readers.table import Row, TypedFloat, check_source
 
 BATCH = 1000
 

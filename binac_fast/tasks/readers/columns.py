@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from binac_fast.errors import UserError
 from binac_fast.tasks.readers.table import Row, Table
 from binac_fast.tasks.readers.values import structured
-from binac_fast.errors import UserError
 
 
 @dataclass(frozen=True)

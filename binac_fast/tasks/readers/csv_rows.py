@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from binac_fast.tasks.readers.table import MAX_TEXT, DecimalComma, Row
 from binac_fast.errors import UserError
+from binac_fast.tasks.readers.table import MAX_TEXT, DecimalComma, Row
 
 _SEPARATOR_LINE = re.compile(r"sep=([^\n\"])(?=\n)")  # Excel's own first line
 _FIRST_SEPARATOR = re.compile(r'\s*+(?:"[^"]*+"|[^\n",;\t]++)*+([,;\t])')

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+from binac_fast.errors import UserError, first_line
 from binac_fast.tasks.readers.arrow_rows import parquet_rows
 from binac_fast.tasks.readers.csv_rows import csv_rows, tsv_rows
 from binac_fast.tasks.readers.json_rows import json_rows
 from binac_fast.tasks.readers.saved import is_saved, saved_rows
 from binac_fast.tasks.readers.table import MAX_BYTES, Row, check_text
-from binac_fast.errors import UserError, first_line
 
 TEXT_READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": tsv_rows}
 SUFFIXES = (*TEXT_READERS, ".parquet")

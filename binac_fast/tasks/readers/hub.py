@@ -9,10 +9,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from binac_fast.errors import UserError
 from binac_fast.tasks.readers.arrow_rows import dataset_rows
 from binac_fast.tasks.readers.files import TEXT_READERS, file_rows, kind_of
 from binac_fast.tasks.readers.table import Row, check_source
-from binac_fast.errors import UserError
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([\w.+-]+))?")
 _USUAL_SPLITS = {"train", "test", "validation", "dev"}

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from binac_fast.tasks.readers.table import Row, TypedFloat
 from binac_fast.errors import UserError
+from binac_fast.tasks.readers.table import Row, TypedFloat
 
 _SPACE = re.compile(r"\s*")
 

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
+from binac_fast.problem import Messages
 from binac_fast.tasks.readers.table import RowError
 from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
-from binac_fast.problem import Messages
 
 ROLES = ("system", "user", "assistant", "tool")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from binac_fast.errors import UserError, first_line
 from binac_fast.tasks.readers.arrow_rows import dataset_rows
 from binac_fast.tasks.readers.table import Row
-from binac_fast.errors import UserError, first_line
 
 
 def is_saved(folder: Path) -> bool:

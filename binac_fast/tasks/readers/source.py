@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from binac_fast.errors import UserError
 from binac_fast.tasks.readers.files import SUFFIXES, kind_of, path_rows
 from binac_fast.tasks.readers.hub import HUB_ID, hub_rows
 from binac_fast.tasks.readers.table import Table, collect
-from binac_fast.errors import UserError
 
 
 def read_table(source: str, default_split: str = "train") -> Table:

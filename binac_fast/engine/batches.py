@@ -1,0 +1,66 @@
+"""Which batch a round runs on: its size, whether it drafts, and on a GPU its CUDA graph."""
+
+from typing import Any
+
+import torch
+
+from binac_fast.engine.decode import DecodeBatch
+from binac_fast.engine.draft import TEXT, DraftBatch
+from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.model.decoder import Decoder
+
+FEW_ROWS = {"cuda": 32, "cpu": 8}  # up to here a pass is bound by reading the weights, so drafts are nearly free
+CUDA_DRAFT_ROWS = 128  # with the drafts
+LEAST_GAIN = 1.15  # tokens a pass of the fastest row. Below it, drafting rests for ever more rounds
+LONGEST_REST = 16
+
+
+class Batches:
+    def __init__(self, decoder: Decoder, cache: PrefixCache, draft_tokens: int) -> None:
+        self.decoder, self.cache, self.draft_tokens = decoder, cache, draft_tokens
+        self.use_graphs = decoder.runtime.fused
+        self._graphs: dict[tuple[int, int], DecodeBatch] = {}
+        self._valid_for = 0, 0  # the graphs' width, and the epoch of the weights' addresses
+        self._capture_on: Any = ()
+        self._rest = self._resting = 0
+
+    def span(self, rows: int) -> int:
+        """How many tokens of a row the next round's passes feed."""
+        cuda = self.decoder.runtime.device.type == "cuda"
+        if self._resting or rows > FEW_ROWS["cuda" if cuda else "cpu"]:
+            return 1
+        return min(self.draft_tokens + 1, CUDA_DRAFT_ROWS // _bucket(rows)) if cuda else self.draft_tokens + 1
+
+    def note(self, span: int, gain: float) -> None:
+        """After a round in which the fastest row made `gain` tokens a pass."""
+        if span > 1:
+            self._rest = 0 if gain >= LEAST_GAIN else min(2 * self._rest + 1, LONGEST_REST)
+        self._resting = self._rest if span > 1 else max(self._resting - 1, 0)
+
+    def wake(self) -> None:
+        """New rows may repeat more than the last ones did."""
+        self._resting = 0
+
+    def get(self, rows: int, width: int, span: int, text: int) -> DecodeBatch:
+        """`text` is the most tokens that a row can draft from."""
+        if not self.use_graphs:
+            return self._new(rows, width, span, min(text, TEXT))
+        valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.slots.epoch
+        if valid_for != self._valid_for:
+            self._graphs, self._valid_for = {}, valid_for
+            if self.decoder.runtime.fused:  # a memory pool ends with its last graph
+                self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        if (key := (_bucket(rows), span)) not in self._graphs:
+            batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT))
+            batch.capture(*self._capture_on)
+            self._graphs[key] = batch
+        return self._graphs[key]
+
+    def _new(self, rows: int, width: int, span: int, text: int) -> DecodeBatch:
+        if span == 1:
+            return DecodeBatch(self.decoder, self.cache, rows, width)
+        return DraftBatch(self.decoder, self.cache, rows, width, span, text)
+
+
+def _bucket(size: int, least: int = 8) -> int:
+    return 1 << (max(size, least) - 1).bit_length()

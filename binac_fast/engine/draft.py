@@ -1,0 +1,102 @@
+"""Speculative decoding with drafts from text that the reply is likely to repeat.
+
+Each position's random number is drawn beforehand. So a draft token is accepted exactly when it is the token that would
+have been sampled there, and the reply is the same with and without drafts.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from binac_fast.engine.decode import IDLE, ROUND, DecodeBatch, Sampled, Seat
+from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.model.decoder import Decoder
+from binac_kernels.transfer import fill
+
+TEXT = 4096  # the latest tokens that a row drafts from
+SUFFIX = 8  # the most tokens of a row's end that are compared
+NO_TOKEN = -1
+
+
+class DraftBatch(DecodeBatch):
+    """A pass feeds each row's token and up to `span` − 1 drafted ones, as that many rows that share their slots.
+
+    How far a row gets depends on what is sampled, so its state is on the device. Load it anew for each round.
+    """
+
+    def __init__(
+        self, decoder: Decoder, cache: PrefixCache, rows: int, width: int, span: int, text: int = TEXT
+    ) -> None:
+        super().__init__(decoder, cache, rows * span, width)
+        self.span, self.reach, self._kept = span, ROUND * span, text
+        with decoder.runtime.device:
+            # Each row's text ends at column SUFFIX + `text` when it is loaded, and grows by what is accepted.
+            self.text = torch.zeros(rows, SUFFIX + text + self.reach + span, dtype=torch.int64)
+            self.uniform, self.logp = torch.zeros(2, rows, self.reach + span)
+            self.lengths, self.ends, self.made = self._state = torch.zeros(3, rows, 1, dtype=torch.int64)
+            self._offsets, self._suffix = torch.arange(span), torch.arange(SUFFIX)
+            self._columns = torch.arange(self.text.shape[1] - SUFFIX + 1)
+            # A match on a later token of the suffix outweighs all earlier ones, and any match a later column.
+            self._worth = len(self._columns) * 2**self._suffix
+
+    def load(self, seats: Sequence[Seat]) -> None:
+        seats = [*seats, *[IDLE] * (len(self.text) - len(seats))]
+        super().load([seat for seat in seats for _ in range(self.span)])
+        text, end = np.full(self.text.shape, NO_TOKEN), SUFFIX + self._kept
+        for row, seat in zip(text, seats, strict=True):
+            latest = (seat.text or [seat.token])[-self._kept :]
+            row[end - len(latest) : end] = latest
+        fill(self.text, torch.from_numpy(text))
+        state = [[seat.length for seat in seats], [len(seat.slots) for seat in seats], [0] * len(seats)]
+        fill(self._state, torch.tensor(state)[:, :, None])
+
+    def begin_round(self, uniform: np.ndarray) -> list[int]:
+        padded = np.zeros(self.uniform.shape, np.float32)
+        padded[: len(uniform), : self.reach] = uniform
+        fill(self.uniform, torch.from_numpy(padded))
+        return (self._ends + 1 - self._lengths)[:: self.span].tolist()
+
+    def results(self) -> list[Sampled]:
+        return self._cut(self.text[:, SUFFIX + self._kept :], self.logp, self.made[: len(self._left), 0].tolist())
+
+    @torch.no_grad()
+    def step(self) -> None:
+        fed, worth = self._draft()
+        places, wanted = self.made + self._offsets, self.lengths + self.made + self._offsets
+        lengths, useful = torch.minimum(wanted, self.ends), wanted <= self.ends
+        slots = self.table[:: self.span].gather(1, lengths - 1).where(useful, SCRATCH)
+        columns = fed, lengths - 1, slots, lengths.int(), self.uniform.gather(1, places)
+        rows = [*(column.flatten() for column in columns), self.adapters, self.temperatures, self.table]
+        if self.tokens.is_cpu:  # rows cost time here, so a draft is only as long as the match behind it
+            matched = SUFFIX - ((2**SUFFIX - 1 - worth).float() + 1).log2().ceil()
+            useful &= self._offsets <= (matched - 1).clamp(min=0)
+            tokens, logp = self._sample_some(rows, useful.flatten())
+        else:
+            assert self.plan is not None
+            tokens, logp = self._sample(*rows, self.plan)  # type: ignore[call-arg]
+        tokens = tokens.view_as(fed)
+        useful[:, 1:] &= tokens[:, :-1] == fed[:, 1:]
+        self.text[:, SUFFIX + self._kept :].scatter_(1, places, tokens)
+        self.logp.scatter_(1, places, logp.view_as(fed))
+        self.made += useful.cumprod(1).sum(1, keepdim=True)
+
+    def _draft(self) -> tuple[Tensor, Tensor]:
+        """Each row's last token and what followed the best earlier match of its suffix, and that match's bits."""
+        start = self._kept + self.made  # of the suffix
+        same = self.text.unfold(1, SUFFIX, 1) == self.text.gather(1, start + self._suffix)[:, None]
+        best = ((same * self._worth).sum(2) + self._columns).where(self._columns < start, 0).amax(1, keepdim=True)
+        origins = (best % len(self._columns)).where(self._offsets > 0, start)
+        return self.text.gather(1, origins + (SUFFIX - 1) + self._offsets).clamp(min=0), best // len(self._columns)
+
+    def _sample_some(self, rows: list[Tensor], chosen: Tensor) -> tuple[Tensor, Tensor]:
+        rows = [column[chosen] for column in rows]
+        tokens, logp = self._sample(*rows, self.decoder.backend.plan(rows[-1], rows[3]))  # type: ignore[call-arg]
+        return tokens.new_zeros(len(chosen)).masked_scatter_(chosen, tokens), logp.new_zeros(
+            len(chosen)
+        ).masked_scatter_(chosen, logp)
+
+    def _some_row_ended(self) -> bool:
+        rows = zip(self.results(), self._left, strict=True)
+        return any(len(ids) == left or ids[-1] in self._stop_ids for (ids, _), left in rows)

@@ -1,0 +1,216 @@
+"""All that a method sees of the model, the graders and the other ranks."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from binac_fast.engine.ranks import World
+from binac_fast.engine.request import Request
+from binac_fast.errors import UserError
+from binac_fast.model.lora import Adapter
+from binac_fast.problem import Messages, Problem
+from binac_fast.rewards.grading import Grading
+from binac_fast.rewards.score import Failure
+from binac_fast.rollout.jobs import Lane
+from binac_fast.rollout.loop import PLACE, Loop
+from binac_fast.rollout.stream import Stream
+from binac_fast.types import Completion, Metrics, SamplingParams
+
+T, R = TypeVar("T"), TypeVar("R")
+Mode = Literal["train", "eval", "solve"]
+
+
+class RolloutContext:
+    """One is shared by the rollouts of a step, or of a part of an evaluation. Whatever they await is batched."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        lane: Lane,
+        grading: Grading,
+        world: World,
+        weights: Mapping[str, Adapter],
+        mode: Mode,
+        step: int,
+    ) -> None:
+        self._stream, self._lane, self._grading, self._world = stream, lane, grading, world
+        self._engine, self._chat = stream.engine, stream.engine.chat
+        self.weights, self.mode, self.training = weights, mode, mode == "train"
+        self.step = step  # in training the step being made, counted from 1; otherwise the steps done
+        self.turns: list[Completion] = []  # to log, besides the trees'
+        self.metrics: Metrics = {}  # the same
+        self.counts: Counter[str] = Counter()
+        self.errors: Counter[str] = Counter()  # the graders', by reason
+        self.reward_metrics: dict[str, list[float]] = {}  # what reward functions gave to `log_metric`
+
+    # The policy
+
+    async def generate(
+        self,
+        messages: Messages,
+        adapter: str | None,
+        params: SamplingParams,
+        n: int = 1,
+        *,
+        role: str = "attempt",
+        parent: Completion | None = None,
+    ) -> list[Completion]:
+        """`n` replies to the conversation, by the named adapter or by the base model."""
+        context, place, acting = self._chat.encode(messages), PLACE.get(), self._adapter(adapter)
+        if (longest := len(context.ids) + params.max_tokens) > (limit := self._engine.decoder.spec.max_positions):
+            raise UserError(f"a conversation may reach {longest} tokens, and the model has {limit} positions")
+        seeds = [place.child().path for _ in range(n)]
+        requests = [Request(context, acting, params, seed, self._lane.priority, place.texts) for seed in seeds]
+        await asyncio.gather(*(self._stream.sample(self._lane, request) for request in requests))
+        completions = []
+        for request in requests:
+            if not np.isfinite(sum(request.logp)):
+                raise UserError("the model's output is not finite; lower --lr, or try --kernels torch")
+            self.counts.update(generated=len(request.ids), context=len(context.ids) - 1, prefilled=request.computed)
+            place.texts.append(request.ids)
+            completions.append(
+                Completion(
+                    messages, context, request.ids, self._chat.decode(request.ids), adapter, params.temperature or 1.0,
+                    request.logp, not request.stopped, acting.label if acting else None, role, parent,
+                )
+            )  # fmt: skip
+        return completions
+
+    async def logprobs(self, completion: Completion, adapter: str | None) -> list[float]:
+        """Of each token in its context. They are computed once no rollout of the step can go on without them."""
+        item = completion, self._adapter(adapter)
+        return (await self._stream.call(self._lane, "scoring", self._score, [item], adapter))[0]
+
+    def move(self, completion: Completion, messages: Messages) -> Completion:
+        """The same ids as a reply to another conversation, with no log-probs."""
+        return replace(completion, messages=messages, context=self._chat.encode(messages), logp=None, version=None)
+
+    def write(self, messages: Messages, text: str, adapter: str | None, role: str = "attempt") -> Completion:
+        """A given text, with the end of the turn, as a reply."""
+        return Completion(
+            messages, self._chat.encode(messages), self._chat.encode_reply(text), text, adapter, role=role
+        )
+
+    def length(self, text: str | Messages) -> int:
+        """In tokens. Messages are counted as a context, with the template."""
+        return self._chat.length(text)
+
+    def shorten(self, text: str, limit: int) -> str:
+        """At most `limit` tokens of the text. Each cut is counted in the step's metrics."""
+        short = self._chat.shorten(text, limit)
+        self.counts["shortened"] += short != text
+        return short
+
+    # Rewards
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether some reward function says which replies are right."""
+        return self._grading.has_accuracy
+
+    @property
+    def rewards_give_feedback(self) -> bool:
+        """Whether `diagnose` may repeat a reward function's own words, and so needs graded replies."""
+        return self.mode != "solve" and self._grading.gives_feedback(self.training)
+
+    async def grade(self, problem: Problem, group: Sequence[Completion], *, urgent: bool = False) -> None:
+        """Set each reply's `grade`, except in `solve`. A reward function gets the group in one call.
+
+        Say `urgent` if the rollout samples again afterwards. Other grades come when the whole step has sampled.
+        """
+        if self.mode == "solve" or not (group := [completion for completion in group if completion.grade is None]):
+            return
+        judged: Sequence[Any] = [None] * len(group)
+        if self._grading.asks_judge:
+            conversations, read = self._grading.verdict_requests(problem, [c.full_text for c in group])
+            judged = read(await self.ask_judge(conversations, urgent=urgent))
+        items = [(problem, completion, verdict) for completion, verdict in zip(group, judged, strict=True)]
+        grades = await self._job(self._grade, items, urgent, (group[0].role, len(group)))
+        for completion, grade in zip(group, grades, strict=True):
+            completion.grade = grade
+        self.errors.update(grade.error for grade in grades if grade.error)
+
+    async def diagnose(self, problem: Problem, group: Sequence[Completion], verdicts: bool = False) -> list[list[str]]:
+        """The distinct notes on each reply. `verdicts` is for a method that needs no feedback at test time."""
+        grading, texts = self._grading, [completion.full_text for completion in group]
+        found: Sequence[str | Failure | None] = [None] * len(group)
+        critiques = found
+        if grading.has_diagnostics and group:
+            found = await self._job(grading.diagnose, [(problem, text) for text in texts], True)
+        if grading.asks_critiques:
+            conversations, read = grading.critique_requests(problem, texts)
+            critiques = read(await self.ask_judge(conversations))
+        self.errors.update(note.reason for note in (*found, *critiques) if isinstance(note, Failure))
+        rows = zip(found, group, critiques, strict=True)
+        return [grading.notes(own, c.grade, critique, self.training, verdicts) for own, c, critique in rows]
+
+    async def ask_judge(self, conversations: Sequence[Messages], *, urgent: bool = True) -> list[str | Failure]:
+        """The replies of the model at --judge-url, or without one of the base model."""
+        if self._grading.has_endpoint:
+            return await self._job(self._grading.ask, conversations, urgent) if conversations else []
+        params = SamplingParams(self._grading.config.judge_max_tokens, 0.0)
+        room = min(self._engine.decoder.spec.max_positions, self._engine.sampler.positions) - params.max_tokens
+
+        async def ask(messages: Messages) -> str | Failure:
+            if self.length(messages) > room:
+                return Failure("the request is too long for the base model as the judge")
+            return (await self.generate(messages, None, params))[0].full_text
+
+        return list(await asyncio.gather(*map(ask, conversations)))
+
+    # The rest
+
+    async def call(self, function: Callable[..., R], *arguments: Any, urgent: bool = True) -> R:
+        """Run slow or foreign code, such as an environment's, while the other rollouts decode."""
+        return (await self._job(_call_each, [partial(function, *arguments)], urgent))[0]
+
+    def rng(self) -> np.random.Generator:
+        """Seeded by the run, the step, the problem and the place in its rollout. In `updates`, alike on all ranks."""
+        return np.random.default_rng(PLACE.get().child().path)
+
+    def gather(self, values: Sequence[T]) -> list[T]:
+        """Every rank's values, in order. Only for `updates` and `evaluation`, where every rank must call it."""
+        return list(chain.from_iterable(self._world.gather(values)))
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's run of the items."""
+        return self._world.share(items)
+
+    def spread(self, function: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T]) -> Awaitable[list[R]]:
+        """`function` on this rank's share of the items, all at once. An item's samples are the same on any rank."""
+        loop, parent = asyncio.get_running_loop(), PLACE.get().child()
+        assert isinstance(loop, Loop)
+        placed = self.share([(item, replace(parent.child(), texts=[])) for item in items])
+        return asyncio.gather(*(loop.spawn(function(item), place) for item, place in placed))
+
+    def _adapter(self, name: str | None) -> Adapter | None:
+        if name is not None and name not in self.weights:
+            raise UserError(f"there is no adapter {name!r}; the method's config names {', '.join(self.weights)}")
+        return None if name is None else self.weights[name]
+
+    def _job(self, function: Any, items: Sequence[Any], urgent: bool, kind: Any = None) -> Awaitable[list[Any]]:
+        return self._stream.call(self._lane, "urgent" if urgent else "patient", function, items, kind)
+
+    def _score(self, items: list[tuple[Completion, Adapter | None]]) -> list[list[float]]:
+        before = self._engine.learner.prefilled
+        scores = self._engine.learner.score([completion for completion, _ in items], items[0][1])
+        self.counts["prefilled"] += self._engine.learner.prefilled - before
+        return scores
+
+    def _grade(self, items: list[tuple[Problem, Completion, Any]]) -> Sequence[Any]:
+        problems, group, judged = zip(*items, strict=True)
+        texts, ids = [completion.full_text for completion in group], [completion.ids for completion in group]
+        grades, logged = self._grading.grade(problems, texts, ids, judged, self.step - self.training)
+        for name, values in logged.items():
+            self.reward_metrics.setdefault(name, []).extend(values)
+        return grades
+
+
+def _call_each(functions: list[Callable[[], Any]]) -> list[Any]:
+    return [function() for function in functions]

@@ -1,0 +1,57 @@
+"""Calls that rollouts wait for, such as grading. Like calls are merged into one job."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Batched = Callable[[list[Any]], Sequence[Any]]  # a result for each item
+
+
+class Call(NamedTuple):
+    place: tuple[int, ...]
+    items: Sequence[Any]
+    future: "asyncio.Future[Any]"
+
+
+Calls = dict[tuple[Batched, Hashable], list[Call]]  # those that may be merged, by their function and kind
+
+
+@dataclass(eq=False)
+class Lane:
+    """What the rollouts of one step, or of one part of an evaluation, are waiting for."""
+
+    priority: int
+    calls_a_job: int  # of those that can wait
+    busy: int = 0  # requests to the sampler and urgent calls
+    urgent: Calls = field(default_factory=dict)
+    patient: Calls = field(default_factory=dict)
+    scoring: Calls = field(default_factory=dict)
+    started: deque["Job"] = field(default_factory=deque)  # of patient calls
+
+
+class Job:
+    def __init__(self, lane: Lane, function: Batched, calls: list[Call], due: int = 0) -> None:
+        self.lane, self.function, self.due, self.done = lane, function, due, False
+        self.calls = sorted(calls, key=lambda call: call.place)
+        self._results: Sequence[Any] = ()
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._results = self.function([item for call in self.calls for item in call.items])
+        except Exception as error:
+            self._error = error
+        self.done = True
+
+    def deliver(self) -> None:
+        start = 0
+        for _, items, future in self.calls:
+            if future.cancelled():
+                pass
+            elif self._error is None:
+                future.set_result(list(self._results[start : start + len(items)]))
+            else:
+                future.set_exception(self._error)
+            start += len(items)

@@ -1,0 +1,1 @@
+"""From a config to a trained run: the parts, the loop, a step, and evaluation."""

@@ -1,0 +1,56 @@
+"""Starting later steps' rollouts beside this step's, under --max-staleness.
+
+Step s is sampled, whole, by the weights after step s − 1 − staleness. So what it samples does not depend on when it
+runs, and a checkpoint needs no unfinished rollout: only the last few weights.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from binac_fast.model.lora import Adapter
+from binac_fast.runs.checkpoint import Progress
+from binac_fast.tasks import draw
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.rollouts import Rollouts
+
+
+class Lookahead:
+    def __init__(self, assembly: Assembly) -> None:
+        self._assembly, self._adapters, self._depth = assembly, assembly.engine.adapters, assembly.config.max_staleness
+        self._started: dict[int, Rollouts] = {}
+        # The weights of 1, 2, ... steps ago, for the checkpoint. Before the first step they are the starting ones.
+        self.earlier: dict[str, Tensor] = {
+            _key(name, age): adapter.weights.clone()
+            for name, adapter in self._adapters.items()
+            for age in range(1, self._depth + 1)
+        }
+
+    def staleness(self, step: int) -> int:
+        """By how many steps' updates the weights that sample this step are behind."""
+        return min(self._depth, step - 1 - self._assembly.method.follows(step))
+
+    def take(self, progress: Progress) -> Rollouts:
+        """The next step's rollouts, after starting all whose weights exist."""
+        config, step = self._assembly.config, progress.step + 1
+        for later in range(step, min(step + self._depth, config.steps) + 1):
+            age = self.staleness(later) - (later - step)
+            if later not in self._started and age >= 0:
+                drawn = progress.drawn + (later - step) * config.problems
+                problems = draw(self._assembly.task.train, config.seed, drawn, config.problems)
+                self._started[later] = Rollouts(self._assembly, problems, "train", later, self._weights(age))
+        return self._started.pop(step)
+
+    def before_update(self) -> None:
+        for name, adapter in self._adapters.items():
+            for age in range(self._depth, 0, -1):
+                self.earlier[_key(name, age)].copy_(self.earlier.get(_key(name, age - 1), adapter.weights))
+
+    def _weights(self, age: int) -> Mapping[str, Adapter]:
+        if not self._depth:
+            return self._adapters
+        return {name: adapter.snapshot(self.earlier.get(_key(name, age))) for name, adapter in self._adapters.items()}
+
+
+def _key(adapter: str, age: int) -> str:
+    return f"{adapter}.earlier_{age}"

@@ -1,0 +1,83 @@
+"""The rollouts of one step, or of one part of an evaluation, from their start to their log lines."""
+
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from binac_fast.errors import UserError
+from binac_fast.model.lora import Adapter
+from binac_fast.problem import Problem
+from binac_fast.rollout.context import Mode, RolloutContext
+from binac_fast.rollout.jobs import Lane
+from binac_fast.runs.records import Columns, Line, merged, sample_lines, total
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.types import Tree
+
+T = TypeVar("T")
+JOBS_A_STEP = 4  # into which its grading is cut, so that all but the last run beside decoding
+
+
+class Report(NamedTuple):
+    """Of all ranks."""
+
+    metrics: Columns
+    reward_metrics: Columns  # what reward functions gave to `log_metric`
+    samples: list[Line]
+    counts: Counter[str]
+    errors: Counter[str]
+
+
+class Rollouts:
+    """They start at once, and advance whenever any `Rollouts` is being finished."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        problems: Sequence[Problem],
+        mode: Mode,
+        step: int,
+        weights: Mapping[str, Adapter] | None = None,
+        part: int = 0,
+        first: int = 0,
+    ) -> None:
+        """`problems` are those of all ranks, and `first` is the number of the first in its step or evaluation."""
+        self._assembly, self._stream, self._part = assembly, assembly.stream, part
+        own = assembly.world.share(list(enumerate(problems, first + 1)))
+        self.lane = Lane(step if mode == "train" else 0, max(len(own) // JOBS_A_STEP, 1))
+        self.weights = weights or assembly.engine.adapters
+        self.ctx = RolloutContext(self._stream, self.lane, assembly.grading, assembly.world, self.weights, mode, step)
+        self._seed = assembly.config.seed, step, get_args(Mode).index(mode)
+        self._stream.forget()
+        rollouts = {(*self._seed, number): assembly.method.rollout(problem, self.ctx) for number, problem in own}
+        self._goal = self._stream.start(self.lane, rollouts)
+
+    def trees(self) -> list[Tree]:
+        """This rank's. Every rank calls this."""
+        self._trees = self._stream.finish(self.lane, self._goal)
+        if not all(isinstance(tree, Tree) and (tree.turns or self.ctx.training) for tree in self._trees):
+            raise UserError(f"{type(self._assembly.method).__name__}.rollout must return a Tree with its turns")
+        self._require_judge()
+        return self._trees
+
+    def conclude(self, function: Callable[[Sequence[Tree], RolloutContext], Coroutine[Any, Any, T]]) -> T:
+        """The method's function of the trees. What it samples comes from the present weights."""
+        trees, self.ctx.weights = self.trees(), self._assembly.engine.adapters
+        goal = self._stream.start(self.lane, {(*self._seed, 0, self._part + 1): function(trees, self.ctx)})
+        (result,) = self._stream.finish(self.lane, goal)
+        self._require_judge()
+        return result
+
+    def report(self, prefix: str = "") -> Report:
+        ctx, world = self.ctx, self._assembly.world
+        turns = [*chain.from_iterable(tree.turns for tree in self._trees), *ctx.turns]
+        lines = sample_lines(turns, ctx.step, ctx.mode, f"{prefix}{world.rank}.")
+        metrics = merged([*(tree.metrics for tree in self._trees), ctx.metrics])
+        gathered = world.gather((metrics, ctx.reward_metrics, lines, ctx.counts, ctx.errors))
+        tables, logged, line_lists, counts, errors = zip(*gathered, strict=True)
+        return Report(merged(tables), merged(logged), list(chain(*line_lists)), total(counts), total(errors))
+
+    def _require_judge(self) -> None:
+        """All ranks stop together if one of them has lost the judge."""
+        if outage := next(filter(None, self._assembly.world.gather(self._assembly.grading.outage)), None):
+            raise UserError(outage)
