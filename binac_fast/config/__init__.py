@@ -25,7 +25,7 @@ def setting(default: Any, description: str, *, path: bool = False) -> Any:
 class Config(BaseModel):
     """The defaults here suit gemma-2b on a 24 GB GPU. `CPU` and a task's `defaults` replace some of them."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     CPU: ClassVar[dict[str, Any]] = {
         "model": "smollm2-135m",

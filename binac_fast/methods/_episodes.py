@@ -3,38 +3,19 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
-from pydantic import model_validator
-
-from binac_fast.config import Config, Count, setting
 from binac_fast.environments.environment import Outcome
 from binac_fast.environments.session import Session
 from binac_fast.methods._base import Method, accuracy
+from binac_fast.methods._configs.episodes import EpisodeConfig
+from binac_fast.methods._configs.lengths import RETOKENISING
 from binac_fast.methods._groups import known, mean_rewards
-from binac_fast.methods._templates import RETOKENISING, as_turn, follow
+from binac_fast.methods._templates import as_turn, follow
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards.score import Failure, encodable
 from binac_fast.rollout import RolloutContext
-from binac_fast.tasks import is_multi_turn
 from binac_fast.types import Completion, Metrics, Tree
-
-
-class EpisodeConfig(Config):
-    CPU: ClassVar[dict[str, Any]] = Config.CPU | {"max_observation_tokens": 96, "max_history_tokens": 768}
-
-    max_turns: Count = setting(20, "an episode that is not over after this many actions is lost")
-    max_observation_tokens: Count = setting(256, "longer observations are shortened")
-    max_history_tokens: Count = setting(2048, "an episode that adds more than this to its problem is lost")
-
-    @model_validator(mode="after")
-    def _has_room(self) -> "EpisodeConfig":
-        if self.max_observation_tokens >= self.max_history_tokens:
-            raise ValueError("--max-history-tokens must be more than --max-observation-tokens")
-        return self
-
-    def longest_state(self, prompt_tokens: int) -> int:
-        return prompt_tokens + (self.max_history_tokens if is_multi_turn(self.task) else 0)
 
 
 @dataclass

@@ -1,15 +1,10 @@
 """Prompt templates with {fields}. Other braces, and whatever is filled in, stay text."""
 
-import re
-
-from binac_fast.config import Length
+from binac_fast.methods._configs.lengths import FIELD
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion
-
-FIELD = re.compile(r"\{(\w+)\}")
-RETOKENISING = 8  # text can come to a few more tokens than it was sampled in
 
 
 def fill(template: str, **values: str) -> str:
@@ -28,14 +23,3 @@ def quoted(reply: Completion) -> str:
 def as_turn(reply: Completion, ctx: RolloutContext, limit: int) -> str:
     """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
     return reply.context.opening + ctx.shorten(reply.text, limit)
-
-
-def filled_length(template: str, length: Length, **tokens: int) -> int:
-    """A bound on the filled template's tokens, given one for each field. Each seam may cost two more."""
-    return length(template) + sum(tokens[name] + 2 for name in FIELD.findall(template) if name in tokens)
-
-
-def turn_overhead(length: Length) -> int:
-    """The template's tokens for one more assistant turn and user turn."""
-    user, assistant = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
-    return length([user, assistant, user]) - length([user])

@@ -1,13 +1,11 @@
 """GRPO: an episode's advantage is its reward over its group's mean. The settings have TRL's names and meanings."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
-from binac_fast.config import Count, Length, setting
 from binac_fast.methods._base import Method
-from binac_fast.methods._episodes import EpisodeConfig, episode_evaluation, episode_metrics, episodes_of, play
+from binac_fast.methods._configs.grpo import GrpoConfig
+from binac_fast.methods._episodes import episode_evaluation, episode_metrics, episodes_of, play
 from binac_fast.methods._groups import (
     Scores,
     deviation,
@@ -22,25 +20,6 @@ from binac_fast.types import Example, Metrics, Tree, Update
 from binac_kernels.head import Objective
 
 STD_FLOOR = 1e-4
-CISPO_CAP = 5.0
-
-
-class GrpoConfig(EpisodeConfig):
-    group_size: Annotated[int, Field(ge=2)] = setting(8, "attempts a problem")
-    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = setting("dapo", "as in TRL")
-    scale_rewards: Literal["group", "batch", "none"] = setting("group", "whose std divides the advantage")
-    importance_sampling_level: Literal["token", "sequence"] = setting("token", "what has an importance ratio")
-    mask_truncated_completions: bool = setting(False, "do not train on replies that were cut off")
-    num_iterations: Count = setting(1, "optimiser steps on each batch")
-    use_bias_correction_kl: bool = setting(True, "multiply each token's KL term by its importance ratio")
-
-    @property
-    def upper_epsilon(self) -> float:
-        """For cispo it bounds the ratio itself, so --epsilon in its place would clip every token."""
-        return CISPO_CAP if self.loss_type == "cispo" and self.epsilon_high is None else super().upper_epsilon
-
-    def longest(self, prompt_tokens: int, length: Length) -> int:
-        return self.longest_state(prompt_tokens) + self.max_new_tokens
 
 
 class Grpo(Method[GrpoConfig]):

@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
-
 from binac_fast.problem import Problem
 
 
@@ -22,5 +20,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
 
 
 @lru_cache(maxsize=2)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+def _order(size: int, seed: int, epoch: int) -> list[int]:
+    import numpy as np  # not above: --help reads the tasks' defaults
+
+    return np.random.default_rng([seed, epoch]).permutation(size).tolist()

@@ -1,0 +1,1 @@
+"""The built-in methods' settings. They load without torch, numpy or the graders, so that --help is quick."""

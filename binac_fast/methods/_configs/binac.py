@@ -1,0 +1,68 @@
+"""Bi-NAC's settings."""
+
+from typing import Literal
+
+from pydantic import model_validator
+
+from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
+from binac_fast.methods._configs.lengths import RETOKENISING, filled_length, turn_overhead
+
+CRITIQUE = (
+    "{diagnostics}\n\nReview the answer above. Say briefly what is wrong with it, if anything, and how to fix it."
+)
+REVISION = "Feedback: {feedback}\n\nAnswer the problem again, in the form that it asks for."
+
+
+class BinacConfig(Config):
+    adapter_scope: Literal["reply", "all"] = setting("reply", "an adapter acts on the last reply, or on every token")
+    group_size: Count = setting(2, "attempts a problem")
+    feedbacks: Count = setting(2, "feedbacks an attempt")
+    revisions: Count = setting(2, "revisions a feedback")
+    utility: Literal["influence", "gain"] = setting("influence", "how a feedback's use to a revision is measured")
+    utility_weight: NonNegative = setting(0.1, "lambda, the weight of the bilevel term")
+    actor: Literal["learned", "frozen"] = setting("learned", "whether the actor trains")
+    critic: Literal["learned", "frozen", "shared"] = setting("learned", "shared: one adapter in both roles")
+    critic_every: Count = setting(1, "actor steps for each critic step")
+    critic_lr: Positive | None = setting(None, "--lr unless given")
+    critic_temperature: Positive = setting(1.0, "the critic's sampling temperature in training")
+    init_critic: str | None = setting(None, "a PEFT LoRA folder that the critic starts from", path=True)
+    critique_template: str = setting(CRITIQUE, "the critic's turn, with {diagnostics}, {problem} and {attempt}")
+    revision_template: str = setting(REVISION, "the revision's turn, with {feedback}, {problem} and {attempt}")
+    eval_rounds: Count = setting(1, "rounds of feedback and revision in evaluation")
+    eval_controls: bool = setting(False, "also revise with no feedback, and with another problem's")
+
+    @model_validator(mode="after")
+    def _learnable(self) -> "BinacConfig":
+        if self.critic != "frozen" and self.feedbacks < 2:
+            raise ValueError("a critic learns by comparing feedbacks: give --feedbacks 2 or more, or --critic frozen")
+        if self.actor == "frozen" and self.critic != "learned":
+            raise ValueError(f"--actor frozen needs --critic learned, not {self.critic}")
+        if self.group_size * self.feedbacks * self.revisions < 2:
+            raise ValueError("a tree with one attempt, one feedback and one revision has no baseline")
+        if self.init_critic and self.critic == "shared":
+            raise ValueError("--critic shared has no adapter of its own for --init-critic")
+        if "{feedback}" not in self.revision_template:
+            raise ValueError("--revision-template must hold {feedback}")
+        if "{diagnostics}" in self.revision_template or "{feedback}" in self.critique_template:
+            raise ValueError("{diagnostics} belongs in --critique-template only, and {feedback} in --revision-template")
+        return self
+
+    def learning_rates(self) -> dict[str, float | None]:
+        rates = {"actor": self.lr if self.actor == "learned" else None}
+        if self.critic != "shared":
+            rates["critic"] = (self.critic_lr or self.lr) if self.critic == "learned" else None
+        return rates
+
+    def starting_adapters(self) -> dict[str, str | None]:
+        return {"actor": self.init_adapter, "critic": self.init_critic}
+
+    def longest(self, prompt_tokens: int, length: Length) -> int:
+        attempt, feedback = self.max_new_tokens + RETOKENISING, self.max_feedback_tokens + RETOKENISING
+        sizes = {"problem": prompt_tokens, "attempt": attempt}
+        critique = filled_length(self.critique_template, length, diagnostics=self.max_diagnostic_tokens, **sizes)
+        revision = filled_length(self.revision_template, length, feedback=feedback, **sizes)
+        turn = max(critique + self.max_feedback_tokens, revision + self.max_new_tokens)
+        return prompt_tokens + attempt + turn_overhead(length) + turn
+
+
+CONFIG = BinacConfig
