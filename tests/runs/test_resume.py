@@ -16,10 +16,11 @@ import psutil
 import pytest
 
 import binac_fast
-from binac_fast import UserError, trainer
+from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.runs.checkpoint import Checkpoint, checkpoints
 from binac_fast.runs.folder import RunFolder, read_log
+from binac_fast.trainer import loop
 from tests.commands import as_flags, small
 
 STEPS = 40
@@ -81,14 +82,14 @@ def kill_after(operations):
 
 
 def signal_in_the_third_step(number):
-    run_step = trainer.run_step
+    run_step = loop.run_step
 
-    def signalled(assembly, optimizers, progress):
+    def signalled(assembly, optimizers, ahead, progress):
         if progress.step == 2:
             os.kill(os.getpid(), number)
-        return run_step(assembly, optimizers, progress)
+        return run_step(assembly, optimizers, ahead, progress)
 
-    trainer.run_step = signalled
+    loop.run_step = signalled
 
 
 def limit_files(size):

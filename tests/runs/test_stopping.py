@@ -13,9 +13,10 @@ from functools import partial
 import pytest
 
 import binac_fast
-from binac_fast import UserError, signals, step
+from binac_fast import UserError
 from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
+from binac_fast.trainer import signals, step
 from tests.commands import small, varied
 from tests.runs.test_resume import exit_code, outcome
 
@@ -89,13 +90,13 @@ def kill_between_two_updates(out, number):
     """As torchrun does: it passes a signal on, and kills what has not ended some time later."""
     apply_update = step.apply_update
 
-    def signalled(update, assembly, optimizer, progress):
+    def signalled(update, assembly, optimizer, sampled_by, progress):
         if progress.step == 2 and update.adapter == "critic":
             os.kill(os.getpid(), number)
             while not (out / "checkpoints/step-000002").exists():
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
-        return apply_update(update, assembly, optimizer, progress)
+        return apply_update(update, assembly, optimizer, sampled_by, progress)
 
     step.apply_update, signals.GRACE_SECONDS = signalled, 600
 

@@ -14,8 +14,8 @@ from unittest.mock import patch
 import torch
 
 import binac_fast
-from binac_fast import trainer
 from binac_fast.runs.checkpoint import FORMAT
+from binac_fast.trainer import loop
 from tests.tiny import load_base, save_model
 
 REWARD = "def score(completions, **_):\n    return [sum(map(ord, text)) % 2 for text in completions]\n"
@@ -35,13 +35,13 @@ RUNS = {
 
 def resume(run, steps):
     """The resumed run, and what the trainer held before its first step: a sum for each tensor, by name."""
-    held, run_step = {}, trainer.run_step
+    held, run_step = {}, loop.run_step
 
     def sums(adapter, flat):
         adapter.grad.copy_(flat)  # only the adapter can tell which part of a flat tensor is which
         return [tensor.abs().sum().item() for _, tensor in sorted(adapter.tensors(grad=True).items())]
 
-    def noting(assembly, optimizers, progress):
+    def noting(assembly, optimizers, ahead, progress):
         if not held:
             held["method"] = json.loads(json.dumps(assembly.method.state()))
             held["progress"] = [progress.step, progress.drawn, progress.generated_tokens, dict(progress.updates)]
@@ -50,9 +50,9 @@ def resume(run, steps):
                 held["sums"][f"{name}.step"] = [optimizer.state["step"].item()]
                 for key in ("exp_avg", "exp_avg_sq"):
                     held["sums"][f"{name}.{key}"] = sums(optimizer.adapter, optimizer.state[key])
-        return run_step(assembly, optimizers, progress)
+        return run_step(assembly, optimizers, ahead, progress)
 
-    with patch.object(trainer, "run_step", noting):
+    with patch.object(loop, "run_step", noting):
         return binac_fast.train(out=run, resume=True, steps=steps, trust_run=True, device="cpu", quiet=True), held
 
 
