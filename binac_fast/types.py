@@ -14,6 +14,12 @@ Metrics = dict[str, Sequence[float | None]]  # each is logged as its mean over a
 class SamplingParams:
     max_tokens: int
     temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 @dataclass(eq=False)

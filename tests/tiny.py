@@ -1,5 +1,8 @@
 """Tiny random models of every family, saved as a user's model would be, and their transformers + PEFT twins."""
 
+import asyncio
+from contextlib import closing
+
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -7,9 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from binac_fast.engine.budgets import Budgets
 from binac_fast.engine.engine import Engine
+from binac_fast.engine.ranks import World
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
+from binac_fast.rollout import RolloutContext, Stream
+from binac_fast.rollout.jobs import Lane
+from binac_fast.types import SamplingParams
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -93,14 +100,38 @@ def perturb(adapter, seed=1, size=0.05):
     return adapter
 
 
-def make_engine(folder, scope, backend="auto", device="cpu", cache_tokens=4096, micro_batch_tokens=4096, rows=64):
+def make_engine(
+    folder, scope, backend="auto", device="cpu", cache_tokens=4096, micro_batch_tokens=4096, rows=64, drafts=0
+):
     files, runtime = Pretrained(str(folder)), Runtime.on(device, backend)
     adapters = {
         name: perturb(Adapter(files.spec, runtime, rank=4, alpha=6, seed=seed), seed)
         for seed, name in enumerate(["actor", "critic"])
     }
     budgets = Budgets(cache_tokens, micro_batch_tokens, rows)
-    return Engine(files.decoder(runtime), files.chat(), adapters, scope, budgets)
+    return Engine(files.decoder(runtime), files.chat(), adapters, scope, budgets, draft_tokens=drafts)
+
+
+def run(engine, function, grading=None, mode="train", step=1, seed=0):
+    """The result of `await function(ctx)`."""
+    with closing(Stream(engine)) as stream:
+        lane = Lane(step, 1)
+        ctx = RolloutContext(stream, lane, grading, World(), engine.adapters, mode, step)
+        return stream.finish(lane, stream.start(lane, {(seed,): function(ctx)}))[0]
+
+
+def sample(engine, conversations, adapter, max_tokens, temperature, seed=0, **limits):
+    """A reply to each conversation."""
+
+    async def each(ctx):
+        params = SamplingParams(max_tokens, temperature, **limits)
+        return await asyncio.gather(*(ctx.generate(messages, adapter, params) for messages in conversations))
+
+    return [completion for (completion,) in run(engine, each, seed=seed)]
+
+
+def score(engine, completions, adapter):
+    return engine.learner.score(completions, adapter and engine.adapters[adapter])
 
 
 def load_base(folder):

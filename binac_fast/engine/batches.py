@@ -19,7 +19,7 @@ class Batches:
     def __init__(self, decoder: Decoder, cache: PrefixCache, draft_tokens: int) -> None:
         self.decoder, self.cache, self.draft_tokens = decoder, cache, draft_tokens
         self.use_graphs = decoder.runtime.fused
-        self._graphs: dict[tuple[int, int], DecodeBatch] = {}
+        self._graphs: dict[tuple[int, int, bool], DecodeBatch] = {}
         self._valid_for = 0, 0  # the graphs' width, and the epoch of the weights' addresses
         self._capture_on: Any = ()
         self._rest = self._resting = 0
@@ -41,25 +41,25 @@ class Batches:
         """New rows may repeat more than the last ones did."""
         self._resting = 0
 
-    def get(self, rows: int, width: int, span: int, text: int) -> DecodeBatch:
+    def get(self, rows: int, width: int, span: int, text: int, truncates: bool) -> DecodeBatch:
         """`text` is the most tokens that a row can draft from."""
         if not self.use_graphs:
-            return self._new(rows, width, span, min(text, TEXT))
+            return self._new(rows, width, span, min(text, TEXT), truncates)
         valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.slots.epoch
         if valid_for != self._valid_for:
             self._graphs, self._valid_for = {}, valid_for
             if self.decoder.runtime.fused:  # a memory pool ends with its last graph
                 self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        if (key := (_bucket(rows), span)) not in self._graphs:
-            batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT))
+        if (key := (_bucket(rows), span, truncates)) not in self._graphs:
+            batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT), truncates)
             batch.capture(*self._capture_on)
             self._graphs[key] = batch
         return self._graphs[key]
 
-    def _new(self, rows: int, width: int, span: int, text: int) -> DecodeBatch:
+    def _new(self, rows: int, width: int, span: int, text: int, truncates: bool) -> DecodeBatch:
         if span == 1:
-            return DecodeBatch(self.decoder, self.cache, rows, width)
-        return DraftBatch(self.decoder, self.cache, rows, width, span, text)
+            return DecodeBatch(self.decoder, self.cache, rows, width, truncates)
+        return DraftBatch(self.decoder, self.cache, rows, width, truncates, span, text)
 
 
 def _bucket(size: int, least: int = 8) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.engine.truncation import sample_truncated
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
 from binac_fast.model.slots import NO_ADAPTER
@@ -24,7 +25,24 @@ class Seat(NamedTuple):
     token: int  # about to be fed
     adapter: int  # its slot in the decoder
     temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
     text: Sequence[int] = ()  # to draft from; it ends with `token`
+
+
+class Rows(NamedTuple):
+    """What one pass is fed."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # that their keys and values go to
+    lengths: Tensor
+    uniform: Tensor
+    table: Tensor
+    adapters: Tensor
+    temperatures: Tensor
+    top_k: Tensor
+    top_p: Tensor
 
 
 IDLE = Seat(np.array([SCRATCH]), 1, 0, NO_ADAPTER, 1.0)
@@ -40,15 +58,16 @@ class DecodeBatch:
 
     reach = ROUND  # the most tokens that a row samples in a round
 
-    def __init__(self, decoder: Decoder, cache: PrefixCache, rows: int, width: int) -> None:
-        self.decoder, self.cache = decoder, cache
+    def __init__(self, decoder: Decoder, cache: PrefixCache, rows: int, width: int, truncates: bool = False) -> None:
+        """Without `truncates`, the seats' top-k and top-p are ignored."""
+        self.decoder, self.cache, self.truncates = decoder, cache, truncates
         self._graph: torch.cuda.CUDAGraph | None = None
         with decoder.runtime.device:
             self.table = torch.zeros(rows, width, dtype=torch.int32)
-            self.plan: Tensor | None = None
+            self.plan = torch.empty(0)  # the first load gives it its shape
             self.tokens = torch.zeros(rows, dtype=torch.int64)
             self.adapters = torch.zeros(rows, dtype=torch.int32)
-            self.temperatures = torch.zeros(rows)
+            self.sampling = torch.zeros(3, rows)  # temperature, top-k, top-p
             self.script = torch.zeros(ROUND, 4, rows, dtype=torch.int32)  # lengths, positions, slots, random bits
             self.cursor = torch.zeros(1, dtype=torch.int64)
             self.sampled = torch.zeros(ROUND, rows, dtype=torch.int64)
@@ -56,16 +75,18 @@ class DecodeBatch:
 
     def load(self, seats: Sequence[Seat]) -> None:
         seats = [*seats, *[IDLE] * (len(self.table) - len(seats))]
-        slots, lengths, tokens, adapters, temperatures, _ = zip(*seats, strict=True)
+        slots, lengths, tokens, adapters, *sampling, _ = zip(*seats, strict=True)
         self._table = np.full(self.table.shape, SCRATCH, np.int32)
         for row, held in zip(self._table, slots, strict=True):
             row[: len(held)] = held
         self._lengths, self._ends = np.array(lengths, np.int32), np.array([len(held) for held in slots])
         table = torch.from_numpy(self._table)
         plan = self.decoder.backend.plan(table[:, : max(lengths)], torch.from_numpy(self._lengths))
-        self.plan = fill(torch.empty_like(plan, device=self.table.device) if self.plan is None else self.plan, plan)
+        if self.plan.shape != plan.shape:
+            self.plan = torch.empty_like(plan, device=self.table.device)
+        fill(self.plan, plan)
         fill(self.table, table)
-        for buffer, values in ((self.tokens, tokens), (self.adapters, adapters), (self.temperatures, temperatures)):
+        for buffer, values in ((self.tokens, tokens), (self.adapters, adapters), (self.sampling, sampling)):
             fill(buffer, torch.tensor(values, dtype=buffer.dtype))
 
     def start(self, uniform: np.ndarray, stop_ids: Collection[int]) -> int:
@@ -100,9 +121,8 @@ class DecodeBatch:
     @torch.no_grad()
     def step(self) -> None:
         lengths, positions, slots, bits = self.script.index_select(0, self.cursor)[0]
-        assert self.plan is not None
-        rows = self.tokens, positions, slots, lengths, bits.view(torch.float32), self.adapters, self.temperatures
-        tokens, logp = self._sample(*rows, self.table, self.plan)
+        fed = self.tokens, positions, slots, lengths, bits.view(torch.float32)
+        tokens, logp = self._sample(Rows(*fed, self.table, self.adapters, *self.sampling), self.plan)
         self.tokens.copy_(tokens)
         self.sampled.index_copy_(0, self.cursor, tokens[None])
         self.logp.index_copy_(0, self.cursor, logp[None])
@@ -121,12 +141,12 @@ class DecodeBatch:
             self.step()
         self._graph = graph
 
-    def _sample(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, lengths: Tensor, uniform: Tensor,
-        adapters: Tensor, temperatures: Tensor, table: Tensor, plan: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        logits = self.decoder.decode(tokens, positions, adapters, Store(self.cache.layers, slots), table, lengths, plan)
-        return self.decoder.backend.sample(logits, uniform, temperatures)
+    def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:
+        decoder, store = self.decoder, Store(self.cache.layers, rows.slots)
+        logits = decoder.decode(rows.tokens, rows.positions, rows.adapters, store, rows.table, rows.lengths, plan)
+        if self.truncates:
+            return sample_truncated(decoder.backend, logits, rows.uniform, rows.temperatures, rows.top_k, rows.top_p)
+        return decoder.backend.sample(logits, rows.uniform, rows.temperatures)
 
     def _some_row_ended(self) -> bool:
         last = self.tokens[: len(self._left)].tolist()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from binac_fast.engine.decode import IDLE, ROUND, DecodeBatch, Sampled, Seat
+from binac_fast.engine.decode import IDLE, ROUND, DecodeBatch, Rows, Sampled, Seat
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
 from binac_fast.model.decoder import Decoder
 from binac_kernels.transfer import fill
@@ -27,9 +27,9 @@ class DraftBatch(DecodeBatch):
     """
 
     def __init__(
-        self, decoder: Decoder, cache: PrefixCache, rows: int, width: int, span: int, text: int = TEXT
+        self, decoder: Decoder, cache: PrefixCache, rows: int, width: int, truncates: bool, span: int, text: int
     ) -> None:
-        super().__init__(decoder, cache, rows * span, width)
+        super().__init__(decoder, cache, rows * span, width, truncates)
         self.span, self.reach, self._kept = span, ROUND * span, text
         with decoder.runtime.device:
             # Each row's text ends at column SUFFIX + `text` when it is loaded, and grows by what is accepted.
@@ -68,14 +68,13 @@ class DraftBatch(DecodeBatch):
         lengths, useful = torch.minimum(wanted, self.ends), wanted <= self.ends
         slots = self.table[:: self.span].gather(1, lengths - 1).where(useful, SCRATCH)
         columns = fed, lengths - 1, slots, lengths.int(), self.uniform.gather(1, places)
-        rows = [*(column.flatten() for column in columns), self.adapters, self.temperatures, self.table]
+        rows = Rows._make([*(column.flatten() for column in columns), self.table, self.adapters, *self.sampling])
         if self.tokens.is_cpu:  # rows cost time here, so a draft is only as long as the match behind it
             matched = SUFFIX - ((2**SUFFIX - 1 - worth).float() + 1).log2().ceil()
             useful &= self._offsets <= (matched - 1).clamp(min=0)
             tokens, logp = self._sample_some(rows, useful.flatten())
         else:
-            assert self.plan is not None
-            tokens, logp = self._sample(*rows, self.plan)  # type: ignore[call-arg]
+            tokens, logp = self._sample(rows, self.plan)
         tokens = tokens.view_as(fed)
         useful[:, 1:] &= tokens[:, :-1] == fed[:, 1:]
         self.text[:, SUFFIX + self._kept :].scatter_(1, places, tokens)
@@ -90,12 +89,11 @@ class DraftBatch(DecodeBatch):
         origins = (best % len(self._columns)).where(self._offsets > 0, start)
         return self.text.gather(1, origins + (SUFFIX - 1) + self._offsets).clamp(min=0), best // len(self._columns)
 
-    def _sample_some(self, rows: list[Tensor], chosen: Tensor) -> tuple[Tensor, Tensor]:
-        rows = [column[chosen] for column in rows]
-        tokens, logp = self._sample(*rows, self.decoder.backend.plan(rows[-1], rows[3]))  # type: ignore[call-arg]
-        return tokens.new_zeros(len(chosen)).masked_scatter_(chosen, tokens), logp.new_zeros(
-            len(chosen)
-        ).masked_scatter_(chosen, logp)
+    def _sample_some(self, rows: Rows, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        some = Rows._make(column[chosen] for column in rows)
+        tokens, logp = self._sample(some, self.decoder.backend.plan(some.table, some.lengths))
+        places = (chosen.cumsum(0) - 1).clamp(min=0)  # a row that was left out gets another's results, to be ignored
+        return tokens[places], logp[places]
 
     def _some_row_ended(self) -> bool:
         rows = zip(self.results(), self._left, strict=True)

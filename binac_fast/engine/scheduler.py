@@ -30,8 +30,9 @@ class _Row:
     def seat(self, adapter_slot: int, drafting: bool) -> Seat:
         context, ids = self.request.context.ids, self.request.ids
         text = [*chain(*self.request.related), *context, *ids] if drafting else ()
-        token, temperature = (ids or context)[-1], self.request.params.temperature
-        return Seat(self.lease.slots, len(context) + len(ids), token, adapter_slot, temperature, text)
+        params, length = self.request.params, len(context) + len(ids)
+        sampling = params.temperature, params.top_k, params.top_p
+        return Seat(self.lease.slots, length, (ids or context)[-1], adapter_slot, *sampling, text)
 
 
 class Scheduler:
@@ -125,7 +126,8 @@ class Scheduler:
         if span == 1 and self._loaded and self._loaded[1] == contents:
             return self._loaded[0]
         seats = [row.seat(slot, span > 1) for row, slot in zip(rows, slots, strict=True)]
-        batch = self.batches.get(len(rows), max(len(s.slots) for s in seats), span, max(len(s.text) for s in seats))
+        width, text = max(len(seat.slots) for seat in seats), max(len(seat.text) for seat in seats)
+        batch = self.batches.get(len(rows), width, span, text, any(row.request.params.truncates for row in rows))
         batch.load(seats)
         self._loaded = (batch, contents) if span == 1 else None
         return batch

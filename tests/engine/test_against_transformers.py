@@ -7,19 +7,29 @@ import torch
 
 from binac_fast.types import Example, Update
 from binac_kernels.head import Objective
-from tests.tiny import CONVERSATIONS, FAMILIES, make_engine, peft_twin, relative_error, twin_grads, twin_logp
+from tests.tiny import (
+    CONVERSATIONS,
+    FAMILIES,
+    make_engine,
+    peft_twin,
+    relative_error,
+    sample,
+    score,
+    twin_grads,
+    twin_logp,
+)
 
 SCOPES = ["reply", "all"]
 ADVANTAGES = [1.0, -0.5, 0.3, 2.0, -1.0, 0.7, -0.2]
 
 
 def check_against_twin(folder, engine, tolerance):
-    replies = engine.sample(CONVERSATIONS, "actor", 9, 0.8)
+    replies = sample(engine, CONVERSATIONS, "actor", 9, 0.8)
     twin = peft_twin(folder, engine)
     expected = [twin_logp(twin, reply) for reply in replies]
     flat = torch.cat(expected)
     assert relative_error([x for reply in replies for x in reply.logp], flat) < tolerance
-    assert relative_error([x for row in engine.score(replies, "actor") for x in row], flat) < tolerance
+    assert relative_error([x for row in score(engine, replies, "actor") for x in row], flat) < tolerance
 
     examples = [Example(replace(reply, logp=None), a) for reply, a in zip(replies, ADVANTAGES, strict=True)]
     engine.backward(Update("actor", examples, 1.0))
@@ -56,7 +66,7 @@ def test_bf16_on_a_gpu(tiny_model, family, scope):
 def test_off_policy_loss_with_clipping_and_kl(tiny_model, scope):
     folder, objective = tiny_model("qwen3"), Objective(utility_weight=0.5, epsilon=0.1, epsilon_high=0.3, beta=0.2)
     engine = make_engine(folder, scope)
-    replies = engine.sample(CONVERSATIONS, "critic", 6, 1.0)  # another adapter's, so the ratios are far from 1
+    replies = sample(engine, CONVERSATIONS, "critic", 6, 1.0)  # another adapter's, so the ratios are far from 1
     replies.append(replies[0])  # equal replies with opposite advantages merge as nodes, and are clipped apart
     rewards = [*ADVANTAGES, -1.0]
     examples = [Example(r, a, baseline=0.1, utility=0.2, weight=1.5) for r, a in zip(replies, rewards, strict=True)]

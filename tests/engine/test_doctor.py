@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from binac_fast.cli.doctor import small_config
-from binac_fast.engine.scheduler import gap_limit
+from binac_fast.engine.request import gap_limit
 from binac_fast.engine.self_check import example_contexts, require_agreement, run_checks
 from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.errors import UserError
@@ -76,7 +76,9 @@ def test_stale_adapters_are_caught_at_a_gpus_limit(tiny_model, family, monkeypat
     require_agreement(engine.decoder, engine.chat, "reply")
 
     def stale(adapters):
-        return hold(engine.decoder.slots, [first.setdefault(adapter, adapter.snapshot()) for adapter in adapters])
+        return hold(
+            engine.decoder.slots, [adapter and first.setdefault(adapter, adapter.snapshot()) for adapter in adapters]
+        )
 
     monkeypatch.setattr(engine.decoder.slots, "hold", stale)
     with pytest.raises(UserError, match="after an update"):

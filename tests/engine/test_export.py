@@ -11,7 +11,7 @@ from binac_fast import UserError, load_peft
 from binac_fast.model.lora import Adapter
 from binac_fast.runs.export import StoredAdapter, export_adapter
 from binac_fast.types import Example, Update
-from tests.tiny import CONVERSATIONS, FAMILIES, load_base, make_engine, relative_error, twin_logp
+from tests.tiny import CONVERSATIONS, FAMILIES, load_base, make_engine, relative_error, sample, twin_logp
 
 
 def exported(model, scope, folder):
@@ -30,7 +30,7 @@ def test_an_export_prompted_from_text_gives_our_greedy_replies(tiny_model, tmp_p
     )
     tokenizer.chat_template = (tmp_path / "chat_template.jinja").read_text()
     prompting = json.loads((tmp_path / "binac.json").read_text())
-    for reply in engine.sample(CONVERSATIONS[2:4], "actor", 10, 0.0):
+    for reply in sample(engine, CONVERSATIONS[2:4], "actor", 10, 0.0):
         inputs = tokenizer.apply_chat_template(
             reply.messages, add_generation_prompt=True, return_tensors="pt", **prompting["template_arguments"]
         )
@@ -83,7 +83,7 @@ def test_an_adapter_that_peft_saved_is_read(tiny_model, tmp_path, rank_stabilise
     engine, stored = make_engine(tiny_model(), "all"), StoredAdapter(tmp_path)
     engine.adapters["actor"] = Adapter(engine.decoder.spec, engine.decoder.runtime, stored.rank, stored.alpha)
     stored.load_into(engine.adapters["actor"])
-    (reply,) = engine.sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    (reply,) = sample(engine, CONVERSATIONS[:1], "actor", 6, 1.0)
     assert relative_error(reply.logp, twin_logp(twin, reply)) < 1e-4
 
 
@@ -120,7 +120,7 @@ def test_the_allowed_starts_leave_the_base_model_alone(tiny_model, tmp_path, sta
         parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
     twin.save_pretrained(tmp_path)
     StoredAdapter(tmp_path).load_into(engine.adapters["actor"])
-    (reply,) = engine.sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    (reply,) = sample(engine, CONVERSATIONS[:1], "actor", 6, 1.0)
     assert relative_error(reply.logp, twin_logp(twin, reply)) < 1e-4
 
 
@@ -143,7 +143,7 @@ def test_an_adapter_on_some_projections_trains_and_exports_only_those(tiny_model
     engine = make_engine(tiny_model(), "all")
     adapter = engine.adapters["actor"]
     StoredAdapter(tmp_path / "start").load_into(adapter)
-    (reply,) = engine.sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    (reply,) = sample(engine, CONVERSATIONS[:1], "actor", 6, 1.0)
     engine.backward(Update("actor", [Example(reply, 1.0)], 1))
     trained = {name for name, grad in adapter.tensors(grad=True).items() if grad.any()}
     assert trained == set(load_file(tmp_path / "start" / "adapter_model.safetensors"))

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
-from binac_fast.types import Example, Reply, Update
+from binac_fast.types import Completion, Example, Update
 from binac_kernels.head import Objective
-from tests.tiny import CONVERSATIONS, follow_up, make_engine, relative_error, save_model, user
+from tests.tiny import CONVERSATIONS, follow_up, make_engine, relative_error, sample, save_model, user
 
 
 def gradient(engine, examples, objective=None):
@@ -27,7 +27,7 @@ def synthetic(context_tokens, reply_tokens, count):
         return torch.randint(6, 300, (size,), generator=generator).tolist()
 
     context = Context((*ids(context_tokens), 2, 3), context_tokens)
-    return [Example(Reply([], context, ids(reply_tokens), "", "actor"), 1.0) for _ in range(count)]
+    return [Example(Completion([], context, ids(reply_tokens), "", "actor"), 1.0) for _ in range(count)]
 
 
 @pytest.fixture
@@ -36,7 +36,9 @@ def decoded(monkeypatch):
     passes, call = [], Decoder.__call__
 
     def counting(self, tokens, positions, attend, adapter, **options):
-        passes.append((len(tokens), adapter))
+        if isinstance(adapter, torch.Tensor):  # a prefill that mixes them
+            passes.append((int((adapter < 0).sum()), None))
+        passes.append((int((adapter >= 0).sum()) if isinstance(adapter, torch.Tensor) else len(tokens), adapter))
         return call(self, tokens, positions, attend, adapter, **options)
 
     monkeypatch.setattr(Decoder, "__call__", counting)
@@ -46,7 +48,7 @@ def decoded(monkeypatch):
 @pytest.mark.parametrize("scope", ["reply", "all"])
 def test_the_gradient_is_the_same_in_any_micro_batches(tiny_model, scope, decoded):
     engine = make_engine(tiny_model(), scope)
-    replies = [engine.sample([user("What?")], "actor", size, 1.0)[0] for size in (1, 3, 8, 20)]
+    replies = [sample(engine, [user("What?")], "actor", size, 1.0, seed=size)[0] for size in (1, 3, 8, 20)]
     examples = [Example(reply, a) for reply, a in zip(replies, [1, -2, 0.5, 1], strict=True)]
     whole, seen = gradient(engine, examples)[0], set()
     for budget in (64, 26, 12, 1):
@@ -59,7 +61,7 @@ def test_the_gradient_is_the_same_in_any_micro_batches(tiny_model, scope, decode
 
 def test_replies_without_advantage_never_reach_the_decoder_unless_kl_needs_them(tiny_model, decoded):
     engine = make_engine(tiny_model(), "reply")
-    replies = engine.sample(CONVERSATIONS, "actor", 5, 1.0)
+    replies = sample(engine, CONVERSATIONS, "actor", 5, 1.0)
     useful, idle = Example(replies[0], 1.0), [Example(reply, 0.2, baseline=0.2) for reply in replies[1:]]
     alone = gradient(engine, [useful])[0]
     decoded.clear()
@@ -76,7 +78,7 @@ def test_replies_without_advantage_never_reach_the_decoder_unless_kl_needs_them(
 def test_sampled_ids_reach_the_loss_as_they_are_with_their_end_token(tiny_model):
     engine = make_engine(tiny_model(), "reply")
     a, b, ab = engine.chat.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
-    written = engine.write(user("What?"), "ab", "actor")
+    written = Completion([], engine.chat.encode(user("What?")), engine.chat.encode_reply("ab"), "ab", "actor")
     assert written.ids[0] == ab
     assert engine.chat.tokenizer.pad_token_id == 0
     assert gradient(engine, [Example(replace(written, ids=[a, b, 0]), 1.0)])[1]["tokens"] == 3
@@ -108,7 +110,7 @@ def test_actor_and_critic_compute_the_prompt_and_attempt_once_between_them(tiny_
         ("critic", [follow_up(question, attempt, "Review it.")] * 2),
         ("actor", [follow_up(question, attempt, f"Feedback: {text}") for text in ("no", "yes") for _ in range(2)]),
     ]
-    rollouts = [(adapter, engine.sample(conversations, adapter, 4, 1.0)) for adapter, conversations in stages]
+    rollouts = [(adapter, sample(engine, conversations, adapter, 4, 1.0)) for adapter, conversations in stages]
     contexts = [reply.context.ids[: reply.context.header] for _, replies in rollouts for reply in replies]
     distinct_prefixes = {ids[: n + 1] for ids in contexts for n in range(len(ids))}
     assert sum(size for size, adapter in decoded if adapter is None) == len(distinct_prefixes)
@@ -170,7 +172,7 @@ def test_memory_is_linear_with_no_square_mask_and_no_logits(tmp_path, scope):
     engine = make_engine(folder, scope, cache_tokens=8192, micro_batch_tokens=8192)
     small, large = synthetic(256, 192, 4), synthetic(1024, 768, 4)
     assert saved_bytes(engine, large) < 4.1 * saved_bytes(engine, small)
-    engine.begin(0)
+    engine.cache.clear()
     with Largest() as largest:
         tokens = gradient(engine, large)[1]["tokens"]
     assert tokens * 192 <= largest.elements < min(tokens * tokens, tokens * vocabulary) / 2

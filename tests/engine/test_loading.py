@@ -13,7 +13,7 @@ from binac_fast.model import families, loading
 from binac_fast.model.families import describe
 from binac_fast.model.loading import Pretrained, locate
 from binac_fast.model.runtime import Runtime
-from tests.tiny import CONVERSATIONS, load_base, make_engine, relative_error, twin_logp
+from tests.tiny import CONVERSATIONS, load_base, make_engine, relative_error, sample, twin_logp
 
 CPU = Runtime.on("cpu")
 
@@ -88,7 +88,7 @@ def test_a_tied_models_stored_head_is_read_as_transformers_reads_it(copied, head
     tensors[loading.HEAD] = embedding.flip(0) if head == "own" else embedding.clone()
     save_file(tensors, path, {"format": "pt"})
     engine = make_engine(path.parent, "all")
-    (reply,) = engine.sample(CONVERSATIONS[:1], None, 8, 1.0)
+    (reply,) = sample(engine, CONVERSATIONS[:1], None, 8, 1.0)
     assert relative_error(reply.logp, twin_logp(load_base(path.parent), reply)) < 1e-5
     assert engine.decoder.spec.tied == (head != "own")
 
@@ -191,7 +191,8 @@ def test_budgets_follow_the_free_memory_and_refuse_what_cannot_fit():
     spec, gpu = describe(GemmaConfig(num_hidden_layers=18, **sizes)), Runtime.on("cuda")
     roomy, card, small = (plan_budgets(spec, gpu, free * GIB, 2400) for free in (70, 17, 5))
     assert roomy.micro_batch_tokens >= card.micro_batch_tokens > 2400 > small.micro_batch_tokens
-    assert roomy.cache_tokens * 18 * 2 * 256 * 2 + RESERVE < 6.1 * GIB
+    assert 0.8 * 256 * 2400 < roomy.cache_tokens <= 256 * 2400  # a full batch, and no more
+    assert card.cache_tokens * 18 * 2 * 256 * 2 <= (17 * GIB - RESERVE) / 3
     with pytest.raises(UserError, match="cannot hold a KV cache"):
         plan_budgets(spec, gpu, GIB, 8000)
     with pytest.raises(UserError, match="--cache-tokens 100 is less than the longest conversation"):
