@@ -5,7 +5,7 @@ BIN := .venv/bin
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/* csrc/*/*)
 
-.PHONY: install train study test test-wheel test-oldest lint dist bench gpu-check
+.PHONY: install train study test sim sim-short test-wheel test-oldest lint dist bench gpu-check
 
 install: .venv/installed
 
@@ -23,6 +23,14 @@ study: install
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The CUDA code path, on a simulated device. Hopper has tiles of its own, so the short form runs on two cards.
+sim: install
+	$(BIN)/pytest --sim tests/sim -k "not short" $(ARGS)
+
+sim-short: install
+	$(BIN)/pytest --sim --card h100 tests/sim -k "short or not test_training" $(ARGS)
+	$(BIN)/pytest --sim --card 4090 tests/sim -k short $(ARGS)
 
 test-wheel: install
 	$(BIN)/pytest tests/wheel_check.py $(ARGS)

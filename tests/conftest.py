@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+UNSERVED = "the simulated device cannot serve"
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("repeatable")
 
@@ -47,7 +49,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("sim") and not sim.device.installed:
         pytest.skip("needs --sim")
     if (mark := item.get_closest_marker("no_sim")) and sim.device.installed:
-        pytest.skip(f"the simulated device cannot serve {mark.args[0]}")
+        pytest.skip(f"{UNSERVED} {mark.args[0]}")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -76,6 +78,14 @@ def state_stays_out_of_the_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_tracing_on_the_simulated_device(monkeypatch):
+    """torch's fake tensors do not know where a simulated one lies."""
+    if sim.device.installed:
+        for tracer in ("torch.compile", "torch.library.opcheck"):
+            monkeypatch.setattr(tracer, lambda *_, name=tracer, **__: pytest.skip(f"{UNSERVED} {name}"))
 
 
 @pytest.fixture(scope="session")

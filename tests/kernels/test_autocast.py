@@ -38,6 +38,7 @@ def test_the_head(device, backend, dtypes, inside):
         assert_near(grad, expected, 1e-5 if grad.dtype == FP32 and device == "cpu" else 1e-2)
 
 
+@pytest.mark.no_sim("autocast of torch's own ops")
 def test_sampling_widens_the_logits_of_a_linear_layer(device, backend):
     hidden, weight, _ = head_inputs(6, 24, 50, device)
     uniform = torch.rand(6, device=device)

@@ -73,12 +73,11 @@ def test_a_whole_step_through_the_triton_kernels(tiny_model, tmp_path, triton_de
         settings = small(
             tiny_model("gemma2"), tmp_path / kernels, kernels=kernels, adapter_scope=scope, **sizes | short
         )
-        run = binac_fast.train(**settings)
+        run = binac_fast.train(**settings, dtype="float32")  # in bf16 the two runs may sample different replies
         assert run.metrics[0]["grad_norm"] > 0
         moments[kernels] = load_file(run.path / "checkpoints/step-000001/optimizer.safetensors")
-    if triton_device.type == "cpu":  # in bf16 the two runs may sample different replies
-        for name in ("actor.exp_avg", "critic.exp_avg"):
-            assert relative_error(moments["triton"][name], moments["torch"][name]) < 1e-4
+    for name in ("actor.exp_avg", "critic.exp_avg"):
+        assert relative_error(moments["triton"][name], moments["torch"][name]) < 1e-4
 
 
 def test_a_run_without_any_advantage_stops_and_names_the_shares(tiny_model, tmp_path):
