@@ -32,6 +32,10 @@ class Simulation(TorchDispatchMode):
         if types or (not inputs and any(isinstance(argument, Tensor) for argument in args)):  # fake or meta
             return op(*args, **kwargs)
         places = {place_of(tensor) for tensor in inputs}
+        if Place.DEVICE in places and Place.UNKNOWN in places:
+            for tensor in inputs:
+                if place_of(tensor) is Place.UNKNOWN and tensor.ndim:
+                    put(tensor, Place.DEVICE)
         if _is_composite(op):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -64,9 +68,6 @@ def _launch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], inputs:
         kwargs, place = kwargs | {"device": torch.device("cpu")}, Place.DEVICE
     if Place.DEVICE in places:
         rules.check(op, args, kwargs, inputs)
-        for tensor in inputs:
-            if place_of(tensor) is Place.UNKNOWN and tensor.ndim:
-                put(tensor, Place.DEVICE)
     elif Place.PINNED in places and op.overloadpacket not in UNINITIALISED:
         for tensor in inputs:
             transfers.require_arrived(tensor)
