@@ -14,7 +14,7 @@ from binac_fast.problem import Problem
 from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line, sample_lines
 from binac_fast.runs.report import leave_report
-from binac_fast.runs.settings import normalised, read_settings
+from binac_fast.runs.settings import given_settings
 from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.tasks import Task, diagnoser, pose
@@ -37,7 +37,7 @@ class Run:
 
 def train(config: Location | None = None, *, quiet: bool = False, **settings: Any) -> Run:
     """Train with the settings of a TOML file, if any, and the keywords, which outrank it."""
-    given = _given(config, settings)
+    given = given_settings(config, settings)
     resume = given.get("resume", False)
     out = Path(str(given["out"])) if given.get("out") else latest_run() if resume else None
     with ExitStack() as stack:
@@ -153,14 +153,10 @@ def _posed(question: str, start: Start) -> Problem:
     return replace(played, prompt=wrapped.prompt) if form and form.before else played  # it holds the instructions
 
 
-def _given(config: Location | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return normalised((read_settings(config) if config else {}) | dict(settings))
-
-
 def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     if "out" in settings:
         raise UserError("--out is for training; name a run as in `binac eval RUN` or `binac solve QUESTION --run RUN`")
-    return _given(config, settings)
+    return given_settings(config, settings)
 
 
 def _opened(run: Location | None, given: Mapping[str, Any]) -> Start:

@@ -53,9 +53,8 @@ class Method(ABC, Generic[C]):
     def params(self, ctx: RolloutContext) -> SamplingParams:
         """For the actor's answers."""
         config = self.config
-        return SamplingParams(
-            config.max_new_tokens, config.temperature if ctx.training else config.evaluation_temperature
-        )
+        temperature = config.temperature if ctx.training else config.evaluation_temperature
+        return SamplingParams(config.max_new_tokens, temperature, top_k=config.top_k, top_p=config.top_p)
 
     def group_size(self, ctx: RolloutContext) -> int:
         return self.config.group_size if ctx.training else 1

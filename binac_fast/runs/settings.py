@@ -2,57 +2,22 @@
 
 import difflib
 import os
-import re
-import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from binac_fast.config import Config, expanded, flag
-from binac_fast.errors import UserError, first_line
+from binac_fast.config import Config, expanded, flag, read_settings
+from binac_fast.errors import UserError
 from binac_fast.methods import METHODS, method_class
 from binac_fast.model.runtime import choose_device, default_dtype
 from binac_fast.tasks import is_multi_turn, task_defaults
 
-# In double quotes, "\boxed" is a backspace and "oxed". A tab or a line break is suspect only where LaTeX follows.
-_LOST_BACKSLASH = re.compile(
-    r"[\x08\f\x1b][a-z]*|\r[a-z]+|\t(?:ext[a-z]*|frac|ilde|ag)(?=\{)|\t(?:imes|heta|riangle|anh?|au|op?)(?![a-z])"
-    r"|\n(?:eq|eg|abla|otin|mid|[lg]eq|ewline)(?![a-z])"
-)
-_ESCAPES = {"\b": "b", "\f": "f", "\x1b": "e", "\r": "r", "\t": "t", "\n": "n"}
-_QUOTING = "write a backslash twice, or put the text in 'single quotes'"
 
-
-def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A TOML file whose keys are the flags' names."""
-    try:
-        table = tomllib.loads(Path(expanded(path)).read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UserError(f"the config file {path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, ValueError, RecursionError) as error:
-        advice = f"; {_QUOTING}" if re.search(r"Unescaped|hex value", str(error)) else ""
-        raise UserError(f"cannot read the config file {path}: {first_line(error)}{advice}") from None
-    for name, value in table.items():
-        if found := next(filter(None, map(_LOST_BACKSLASH.search, _texts(value))), None):
-            typed = f"\\{_ESCAPES[found[0][0]]}{found[0][1:]}"
-            raise UserError(
-                f"the config file {path}: in {name}, TOML reads the backslash of {typed} as an escape; {_QUOTING}"
-            )
-    settings = {name.replace("-", "_"): value for name, value in table.items()}
-    if len(settings) < len(table):
-        raise UserError(f"the config file {path} gives a setting twice, with - and with _")
-    return settings
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+def given_settings(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user asks for. The keywords outrank the file."""
+    return normalised((read_settings(file) if file else {}) | dict(keywords))
 
 
 def normalised(given: Mapping[str, Any]) -> dict[str, Any]:

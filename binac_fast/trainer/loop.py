@@ -121,7 +121,7 @@ class Trainer:
         replies = max(counts["replies"], 1)
         if counts["correct"] == replies and any(progress.updates.values()):
             return [f"Stopped at step {progress.step}: every reply of the last {progress.idle_steps} steps was right."]
-        right = f" and {counts['correct'] / replies:.0%} right" if self.assembly.assessor.has_accuracy else ""
+        right = f" and {counts['correct'] / replies:.0%} right" if self.assembly.grading.has_accuracy else ""
         message = (
             f"no reply had an advantage in the last {progress.idle_steps} steps, so they taught nothing: "
             f"{counts['cut_off'] / replies:.0%} of the replies were cut off, {counts['unparsed'] / replies:.0%} "

@@ -12,9 +12,9 @@ from binac_fast.model.lora import Adapter
 
 def schedule(config: Config, step: int) -> float:
     """The learning rate's factor at a step counted from 1."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    if step <= config.warmup:
+        return step / config.warmup
+    done = (step - 1 - config.warmup) / (config.steps - config.warmup)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.lr_schedule]
 
 
