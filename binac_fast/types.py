@@ -39,6 +39,7 @@ class Completion:
     parent: "Completion | None" = None  # the turn that it responds to
     grade: Grade | None = None
     observation: str = ""  # what an environment answered
+    diagnostics: str = ""  # the notes on it that a method was given
 
     @property
     def full_text(self) -> str:

@@ -1,6 +1,8 @@
 """How many tokens the KV cache and a micro-batch may hold, from the model's shape and the free memory."""
 
 import os
+import resource
+import sys
 from dataclasses import dataclass
 
 import psutil
@@ -33,6 +35,13 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held: in tensors on a GPU, and otherwise resident."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
     layer = sum(packing.inputs * sum(packing.outputs.values()) for packing in spec.packings.values())
     tables = spec.vocabulary * spec.hidden * (1 if spec.tied else 2)
@@ -43,6 +52,11 @@ def require_room_for_weights(spec: ModelSpec, runtime: Runtime) -> None:
     needed, free = weight_bytes(spec, runtime), free_memory(runtime.device)
     if needed > free:
         raise UserError(f"the model needs {needed / GIB:.1f} GiB on {runtime.device}, where {free / GIB:.1f} are free")
+
+
+def kv_bytes(spec: ModelSpec, runtime: Runtime) -> int:
+    """Of a token in the KV cache."""
+    return spec.layers * 2 * spec.kv_heads * spec.head_size * runtime.dtype.itemsize
 
 
 def activation_bytes(spec: ModelSpec, runtime: Runtime) -> tuple[int, int]:
@@ -64,8 +78,7 @@ def plan_budgets(
     decode_rows: int | None = None,
 ) -> Budgets:
     """`free` is in bytes, with the weights loaded. `longest` is the longest conversation in tokens, which must fit."""
-    size, cuda = runtime.dtype.itemsize, runtime.device.type == "cuda"
-    cache_bytes = spec.layers * 2 * spec.kv_heads * spec.head_size * size
+    cache_bytes, cuda = kv_bytes(spec, runtime), runtime.device.type == "cuda"
     saved_bytes, recomputed_bytes = activation_bytes(spec, runtime)
     rows = decode_rows or (256 if cuda else 64)
     cache_ceiling, saved_ceiling = CPU_CEILINGS

@@ -32,7 +32,8 @@ POLL = 0.002
 class Stream:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._sampler, self._loop = engine, engine.sampler, Loop()
-        self.spent: Counter[str] = Counter()  # decode `passes`, their live `rows`, and seconds `waited` for jobs
+        # Decode `passes`, their live `rows`, finished `replies`, and seconds `waited` for jobs.
+        self.spent: Counter[str] = Counter()
         self._lanes: list[Lane] = []
         self._generating: dict[Request, tuple[Lane, asyncio.Future[None]]] = {}
         self._queue: deque[Job] = deque()  # yet to run
@@ -168,7 +169,7 @@ class Stream:
     def _decode(self) -> None:
         finished, passes, rows = self._sampler.advance()
         self._clock += passes or ROUND
-        self.spent.update(passes=passes, rows=rows)
+        self.spent.update(passes=passes, rows=rows, replies=len(finished))
         for request in finished:
             lane, future = self._generating.pop(request)
             lane.busy -= 1

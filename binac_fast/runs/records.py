@@ -10,6 +10,8 @@ from binac_fast.types import Completion
 Line = dict[str, Any]
 Columns = Mapping[str, Sequence[float | None]]  # None: not graded
 
+MOST_DIAGNOSTIC_CHARACTERS = 8000
+
 
 def sample_lines(samples: Sequence[Completion], step: int, split: str, prefix: str) -> list[Line]:
     """`prefix` makes the ids unique within the step and split."""
@@ -21,8 +23,12 @@ def sample_lines(samples: Sequence[Completion], step: int, split: str, prefix: s
         line |= {"messages": sample.messages, "reply": sample.text, "reward": grade.reward if grade else None}
         line |= {"id": ids[id(sample)], "parent": ids.get(id(sample.parent)), "tokens": len(sample.ids)}
         line["cut_off"] = sample.cut_off
-        if sample.observation:
-            line["observation"] = sample.observation
+        texts = {
+            "prefill": sample.context.opening,
+            "observation": sample.observation,
+            "diagnostics": sample.diagnostics[:MOST_DIAGNOSTIC_CHARACTERS],
+        }
+        line |= {name: text for name, text in texts.items() if text}
         if grade:
             line |= {"correct": grade.correct, "parsed": grade.parsed} | ({"error": grade.error} if grade.error else {})
         lines.append(line)

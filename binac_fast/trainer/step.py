@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from binac_fast.engine.budgets import GIB, peak_memory
 from binac_fast.engine.request import Sampler
 from binac_fast.errors import UserError
 from binac_fast.model.lora import Adapter
@@ -77,6 +78,7 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], ahead: Loo
         "staleness": ahead.staleness(step),
         "decode_passes": spent["passes"] if local else None,
         "live_rows": spent["rows"] / spent["passes"] if spent["passes"] else None,
+        "peak_memory": max(world.gather(peak_memory(engine.decoder.runtime.device))) / GIB,
         "time/sample": rolled_out - start - own["waited"],
         "time/reward": own["waited"],
         "time/update": end - rolled_out,
