@@ -36,6 +36,7 @@ class Progress:
 
     step: int = 0
     drawn: int = 0  # training problems so far
+    oldest_weights: int = 0  # no reply is sampled by those of an earlier step: a checkpoint did not hold them
     generated_tokens: int = 0
     seconds: float = 0.0  # in steps
     processor_seconds: float = 0.0  # of all ranks' threads, in steps
@@ -87,6 +88,9 @@ class Checkpoint:
             raise UserError(f"the checkpoint {path} has format {version}; this binac-fast reads format {FORMAT}")
         with _damage():
             self.state = read_as(State, stored, path / "state.json")
+            depth = read_as(int, self.state.config.get("max_staleness", 0), path / "state.json")
+        progress = self.state.progress
+        progress.oldest_weights = max(progress.oldest_weights, progress.step - depth)
 
     @property
     def adapters(self) -> Path:
@@ -105,6 +109,7 @@ class Checkpoint:
         return self
 
     def load_optimizer(self, state: Mapping[str, Tensor], optional: Mapping[str, Tensor]) -> None:
+        """An `optional` tensor that is not stored stays as it is."""
         stored = read_tensors(self.path / "optimizer.safetensors")
         for name, tensor in {**state, **{name: optional[name] for name in optional.keys() & stored.keys()}}.items():
             if name not in stored or stored[name].shape != tensor.shape:
