@@ -7,12 +7,14 @@
 
 #include "kernels.h"
 #include "memory.h"
+#include "pack.h"
 #include "parallel.h"
 #include "simd.h"
 
 namespace {
 
 constexpr int kTeamRows = 32;
+constexpr size_t kLead = 48 / kLanes;  // segments between a prefetch and its use
 
 // A block of kLanes positions, and adjacent rows whose slots are equal there. A position that they do not see
 // repeats one that they do, since its own slot may hold anything.
@@ -53,11 +55,12 @@ struct Team {
   }
 };
 
-// sums[i] += factors[i] @ square for `count` vectors.
+// sums[i] += factors[i] @ square for `count` vectors. With `Pairs`, both hold words of two bf16 numbers.
+template <bool Pairs = false>
 INLINE void add_products(const Vec (&square)[kLanes], const float* factors, float* sums, int64_t count) {
   for (const float* end = factors + count * kLanes; factors != end; factors += kLanes, sums += kLanes) {
     Vec halves[2] = {load(sums), Vec{}};
-  UNROLL for (int j = 0; j < kLanes; ++j) halves[j % 2] = fma(splat(factors[j]), square[j], halves[j % 2]);
+    UNROLL for (int j = 0; j < kLanes; ++j) halves[j % 2] = add_product<Pairs>(factors + j, square[j], halves[j % 2]);
     store(sums, halves[0] + halves[1]);
   }
 }
@@ -80,17 +83,12 @@ class AttentionTask {
 
   void run() const {
     std::memset(vectors, 0, floats(in, team) * sizeof(float));
-    for_queries([&](int64_t query, int64_t row, int64_t head) {
-      const Pointer q = in.q.at(row, head);
-      for_vectors(in.q.size, [&](int64_t d, int count) { store(at(vectors, d / kLanes, query), load(q + d, count)); });
-    });
-    for_squares(in.k, [&](Vec(&keys)[kLanes], float* q, float* dots, int64_t count) {
-      transpose(keys);
-      add_products(keys, q, dots, count);
-    });
+    for (size_t i = 0; i < kLead; ++i) prefetch_step(i);
+    if (kDotPairs && in.q.data.bf16 && in.k.data.bf16) score<kDotPairs>();
+    else score<false>();
     for_queries([&](int64_t query, int64_t row, int64_t) { softmax(query, row); });
     std::memset(vectors, 0, (scores - vectors) * sizeof(float));
-    for_squares(in.v, [&](Vec(&values)[kLanes], float* sums, float* weights, int64_t count) {
+    for_squares<false>(in.v, [&](Vec(&values)[kLanes], float* sums, float* weights, int64_t count) INLINED {
       add_products(values, weights, sums, count);
     });
     for_queries([&](int64_t query, int64_t row, int64_t head) {
@@ -113,22 +111,52 @@ class AttentionTask {
       for (int64_t member = 0; member < group; ++member) body(query++, row, kv_head * group + member);
   }
 
-  // Calls body(square, its queries' vectors, their scores, how many they are).
-  template <class Body>
-  void for_squares(const Heads cache, Body body) const {
+  // The steps are the segments' keys, and then their values.
+  void prefetch_step(size_t step) const {
     const size_t total = team.segments.size();
-    for (size_t i = 0; i < total; ++i) {
-      const Segment &segment = team.segments[i], &later = team.segments[std::min(i + 2, total - 1)];
-      const int64_t query = (segment.rows.begin - team.rows.begin) * group;
-      for_vectors(cache.size, [&](int64_t d, int count) {
-        Vec square[kLanes];
-        UNROLL for (int j = 0; j < kLanes; ++j) {
-          square[j] = load(cache.at(segment.slots[j], kv_head) + d, count);
-          if (d % kLineFloats == 0) prefetch((cache.at(later.slots[j], kv_head) + d).address);
-        }
-        body(square, at(vectors, d / kLanes, query), at(scores, segment.block, query), segment.rows.size() * group);
+    if (step >= 2 * total) return;
+    const Heads cache = step < total ? in.k : in.v;
+    for (int32_t slot : team.segments[step % total].slots) prefetch(cache.at(slot, kv_head), cache.size);
+  }
+
+  template <bool Pairs>
+  static INLINE Vec load_words(Pointer vector, int64_t size, int64_t word, int count) {
+    return Pairs ? load_pairs(vector + 2 * word, size - 2 * word) : load(vector + word, count);
+  }
+
+  // Calls body(square, its queries' vectors, their scores, how many they are).
+  template <bool Pairs, class Body>
+  void for_squares(const Heads& cache, Body body) const {
+    const auto visit = [&](auto bf16) INLINED {  // a constant, which keeps its test out of the loops
+      const Pointer head{cache.at(0, kv_head).address, bf16};
+      const int64_t size = cache.size, stride = cache.token_stride;
+      size_t step = &cache == &in.k ? 0 : team.segments.size();
+      for (const Segment& segment : team.segments) {
+        prefetch_step(step++ + kLead);
+        const int64_t query = (segment.rows.begin - team.rows.begin) * group;
+        for_vectors(words(size, Pairs), [&](int64_t w, int count) INLINED {
+          Vec square[kLanes];
+          UNROLL for (int j = 0; j < kLanes; ++j)
+            square[j] = load_words<Pairs>(head + segment.slots[j] * stride, size, w, count);
+          body(square, at(vectors, w / kLanes, query), at(scores, segment.block, query), segment.rows.size() * group);
+        });
+      }
+    };
+    if (Pairs || cache.data.bf16) visit(std::true_type{});
+    else visit(std::false_type{});
+  }
+
+  template <bool Pairs>
+  void score() const {
+    for_queries([&](int64_t query, int64_t row, int64_t head) {
+      for_vectors(words(in.q.size, Pairs), [&](int64_t w, int count) {
+        store(at(vectors, w / kLanes, query), load_words<Pairs>(in.q.at(row, head), in.q.size, w, count));
       });
-    }
+    });
+    for_squares<Pairs>(in.k, [&](Vec(&keys)[kLanes], float* q, float* dots, int64_t count) INLINED {
+      transpose(keys);
+      add_products<Pairs>(keys, q, dots, count);
+    });
   }
 
   void softmax(int64_t query, int64_t row) const {
@@ -158,7 +186,7 @@ void decode_attention(const Attention& in, int threads) {
   const int64_t rows = in.q.tokens, kv_heads = in.k.heads;
   int64_t blocks = 0;
   for (int64_t row = 0; row < rows; ++row) blocks += seen_blocks(in, row).size();
-  threads = threads_for(blocks * in.q.heads * in.q.size, threads);
+  threads = threads_for(blocks * (in.q.heads + 4 * kv_heads) * in.q.size, threads);  // fetching costs 4 queries
 
   int64_t count = ceil_div(rows, kTeamRows), own_floats = 0;
   while (count < rows && count * kv_heads % threads) ++count;

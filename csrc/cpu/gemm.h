@@ -12,6 +12,7 @@
 namespace {
 
 constexpr int kLinearRows = 192, kMatmulRows = 528;  // matmul copies each panel too, and spreads that over more rows
+constexpr int kLeadBytes = 6144;
 
 // Threads as a grid over the output's rows and panels.
 struct Grid {
@@ -41,8 +42,12 @@ struct Grid {
   }
 };
 
-// The panel's tiles share the prefetching of a later one.
+// The panel's tiles share the prefetching of a later one. A lone tile waits for memory, and fetches what follows it.
 void multiply_packed(Left a, const Panel& b, const Panel& later, const Target& to) {
+  if (to.out.rows <= kTileRows) {
+    const Ahead following{reinterpret_cast<const char*>(b.data) + kLeadBytes, int64_t(b.vectors * sizeof(Vec))};
+    return multiply_panel(a, b, to, [&](int, int, int) { return following; });
+  }
   const int64_t steps = ceil_div(to.out.rows, kTileRows) * b.words;
   const int64_t step = std::min<int64_t>(ceil_div(later.floats() * sizeof(float), steps), b.vectors * sizeof(Vec));
   multiply_panel(a, b, to, [&](int tile, int, int) {
@@ -62,7 +67,7 @@ struct LinearMemory {
       copies = std::max(copies, lora->parts * DepthBlocks(lora->rank(), pairs).count());
     }
     const bool keeps_sums = in.out.data.bf16 && DepthBlocks(in.x.cols, pairs).count() > 1;
-    low = rows * kStride;
+    low = kLinearRows * kStride;
     low_copies = low + rows * low_stride;
     with_lora = low_copies + copies * rows * kStride;
     partial = with_lora + rows * kPanel;
@@ -87,25 +92,17 @@ class LinearBlock {
         partial(memory + offsets.partial) {}
 
   void run() const {
-    for (int64_t block = 0; block < blocks.count(); ++block) {
-      const Range depth = blocks[block];
-      const bool last = block + 1 == blocks.count();
-      a.fill(in.x.block(rows.begin, depth.begin, rows.size(), depth.size()));
-      for_adapters([&](const Lora& lora, Range own) {
-        project_down(lora, own, depth);
-        if (last) copy_low(lora, own);
-      });
-      for (int64_t p = panels.begin; p < panels.end; ++p) {
-        const Target out = Target{in.out, in.bias, 0}.block(rows, p * kPanel);
-        float* const spare = partial + (p - panels.begin) * rows.size() * kPanel;
-        const Matrix sums = in.out.data.bf16 ? dense(spare, out) : out.out;
-        Target to = block == 0 ? out : Target::onto(sums);
-        if (last && in.lora_count) to = add_adapters(p, to);
-        to.out = last ? out.out : sums;
-        const Panel next = p + 1 < panels.end ? panel_at(in.weight, depth, p + 1)
-                                              : panel_at(in.weight, last ? Range{} : blocks[block + 1], panels.begin);
-        multiply_packed(a, panel_at(in.weight, depth, p), next, to);
-      }
+    // Few rows leave room to copy several blocks of depth. Then a panel is read through, in the order of memory.
+    const int64_t together = kLinearRows / rows.size();
+    for (int64_t first = 0; first < blocks.count(); first += together) {
+      const Range copied{first, std::min(first + together, blocks.count())};
+      const auto left = [&](int64_t block) { return a.from_row((block - first) * rows.size()); };
+      for (int64_t block = copied.begin; block < copied.end; ++block) take_rows(left(block), block);
+      for (int64_t p = panels.begin; p < panels.end; ++p)
+        for (int64_t block = copied.begin; block < copied.end; ++block) {
+          const Panel panel = panel_at(in.weight, blocks[block], p);
+          multiply_packed(left(block), panel, after(copied, block, p), target(block, p));
+        }
     }
   }
 
@@ -118,6 +115,33 @@ class LinearBlock {
   float *const with_lora, *const partial;
 
   static Matrix dense(float* data, const Target& like) { return {data, like.out.rows, like.out.cols, kPanel, 1}; }
+
+  void take_rows(Left left, int64_t block) const {
+    const Range depth = blocks[block];
+    left.fill(in.x.block(rows.begin, depth.begin, rows.size(), depth.size()));
+    for_adapters([&](const Lora& lora, Range own) {
+      project_down(left, lora, own, depth);
+      if (depth.end == in.x.cols) copy_low(lora, own);
+    });
+  }
+
+  // The panel that `run` reads next; an empty one at the end.
+  Panel after(Range copied, int64_t block, int64_t p) const {
+    if (block + 1 < copied.end) return panel_at(in.weight, blocks[block + 1], p);
+    if (p + 1 < panels.end) return panel_at(in.weight, blocks[copied.begin], p + 1);
+    return panel_at(in.weight, copied.end < blocks.count() ? blocks[copied.end] : Range{}, panels.begin);
+  }
+
+  // The sums stay in fp32 until the last block, which also takes in the adapters' terms.
+  Target target(int64_t block, int64_t p) const {
+    const Target out = Target{in.out, in.bias, 0}.block(rows, p * kPanel);
+    const Matrix sums = in.out.data.bf16 ? dense(partial + (p - panels.begin) * rows.size() * kPanel, out) : out.out;
+    const bool last = block + 1 == blocks.count();
+    Target to = block == 0 ? out : Target::onto(sums);
+    if (last && in.lora_count) to = add_adapters(p, to);
+    to.out = last ? out.out : sums;
+    return to;
+  }
 
   // Calls body(adapter, rows of the block) for each run of rows that have one adapter.
   template <class Body>
@@ -138,12 +162,12 @@ class LinearBlock {
       body(ranks[i], low_copies.from_row((part * ranks.count() + i) * rows.size() + own.begin));
   }
 
-  void project_down(const Lora& lora, Range own, Range depth) const {
+  void project_down(Left left, const Lora& lora, Range own, Range depth) const {
     const Matrix sums = low.block(0, 0, low.rows, lora.down.cols);
     const Target to = depth.begin ? Target::onto(sums) : Target{sums, nullptr, 0};
     for (int64_t p = 0, count = stored_panels(lora.down).end; p < count; ++p) {
       const Panel next = p + 1 < count ? panel_at(lora.down, depth, p + 1) : panel_at(in.weight, depth, panels.begin);
-      multiply_packed(a.from_row(own.begin), panel_at(lora.down, depth, p), next, to.block(own, p * kPanel));
+      multiply_packed(left.from_row(own.begin), panel_at(lora.down, depth, p), next, to.block(own, p * kPanel));
     }
   }
 

@@ -140,8 +140,7 @@ INLINE void convert(Pointer from, Pointer to, int64_t size) {
   for_vectors(size, [=](int64_t i, int count) { store(to + i, load(from + i, count), count); });
 }
 
-// Into the second-level cache.
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 INLINE void prefetch(Pointer row, int64_t size) {
   for (const char *line = row.address, *end = (row + size).address; line < end; line += 64) prefetch(line);
 }
@@ -183,19 +182,17 @@ INLINE Vec load_pairs(Pointer from, int64_t count) {
   return paired_neighbours(rounded(load(from.floats(), count)), rounded(second), Lanes{});
 }
 
-INLINE Vec splat_word(const float* from) {
-  uint32_t word;
-  std::memcpy(&word, from, sizeof word);
-  return Vec(word + Bits{});
-}
-
-// c plus the dot product of a's and b's pair, in each lane. Only where kDotPairs holds.
-template <class V>
-INLINE V dot_pairs([[maybe_unused]] V a, [[maybe_unused]] V b, V c) {
+// sums + *word * b in each lane. With `Pairs`, which needs kDotPairs, the product is the dot product of two pairs.
+template <bool Pairs>
+INLINE Vec add_product(const float* word, Vec b, Vec sums) {
 #ifdef __AVX512BF16__
-  c = _mm512_dpbf16_ps(c, __m512bh(b), __m512bh(a));
+  if constexpr (Pairs) {
+    uint32_t pair;
+    std::memcpy(&pair, word, sizeof pair);
+    return _mm512_dpbf16_ps(sums, __m512bh(b), __m512bh(pair + Bits{}));
+  }
 #endif
-  return c;
+  return fma(splat(*word), b, sums);
 }
 
 // Swaps a's odd runs of `Run` lanes with b's even ones.

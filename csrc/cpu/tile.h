@@ -82,8 +82,7 @@ void multiply_tile(const Tile& tile) {
         if constexpr (product == Product::widened) b[v] = Vec(half ? Bits(b[v]) & 0xffff0000 : Bits(b[v]) << 16);
       }
       for_sums<Rows, Vectors>([&](int r, int v) INLINED {
-        if constexpr (product == Product::pairs) sums[r][v] = dot_pairs(splat_word(a + r * kStride), b[v], sums[r][v]);
-        else sums[r][v] = fma(splat(a[r * kStride]), b[v], sums[r][v]);
+        sums[r][v] = add_product<product == Product::pairs>(a + r * kStride, b[v], sums[r][v]);
       });
       asm("" ::: "memory");  // loads the words again for the second half: holding them would spill the sums
     }

@@ -51,7 +51,7 @@ struct ScoreGradient {
 };
 
 struct KeyBlock {
-  const float *k[kBlock], *v[kBlock];
+  Pointer k[kBlock], v[kBlock];
   KeyPlace<int32_t> places[kBlock];
   int count = 0;
 };
@@ -71,17 +71,17 @@ class QueryPanel {
   }
 
   void forward(Pointer out, float* lse, float* memory) const {
-    float *const q = memory, *const sums = q + size * kPanel;
+    float *const q = memory, *const sums = q + size * kPanel, *const spare = sums + size * kPanel;
     load_heads(in.q, q);
     std::fill_n(sums, size * kPanel, 0.f);
     const Vec lowest = splat(std::numeric_limits<float>::lowest());  // finite, for a lane that sees none of a block
     Vec tops[2] = {lowest, lowest}, totals[2] = {};
-    for_key_blocks(sums + size * kPanel, [&](const KeyBlock& keys) {
+    for_key_blocks([&](const KeyBlock& keys) {
       alignas(64) float scores[kBlock * kPanel];
-      dot_products(keys.k, keys.count, size, q, scores);
+      Block{in.q, keys.k, keys.count, spare}.dot_products(q, scores);
       for (int v = 0; v < 2; ++v)
         scale_lanes(sums + v * kLanes, size, weigh(keys, places[v], scores + v * kLanes, tops[v], totals[v]));
-      add_weighted(keys.v, keys.count, size, scores, sums);
+      Block{in.q, keys.v, keys.count, spare}.add_weighted(scores, sums);
     });
     for (int v = 0; v < 2; ++v) scale_lanes(sums + v * kLanes, size, 1 / totals[v]);
     store_heads(sums, out);
@@ -91,23 +91,24 @@ class QueryPanel {
 
   void backward(const TreeGradients& grad, const float* deltas, float* memory) const {
     float *const q = memory, *const d_out = q + size * kPanel, *const dq = d_out + size * kPanel;
+    float* const spare = dq + size * kPanel;
     load_heads(in.q, q);
     load_heads(grad.d_out, d_out);
     std::fill_n(dq, size * kPanel, 0.f);
     float lse[kPanel], delta[kPanel];
     for (int lane = 0; lane < kPanel; ++lane)
       lse[lane] = *grad.lse.at(rows[lane], heads[lane]), delta[lane] = deltas[index(lane)];
-    for_key_blocks(dq + size * kPanel, [&](const KeyBlock& keys) {
+    for_key_blocks([&](const KeyBlock& keys) {
       alignas(64) float dots[kBlock * kPanel], d_weights[kBlock * kPanel];
-      dot_products(keys.k, keys.count, size, q, dots);
-      dot_products(keys.v, keys.count, size, d_out, d_weights);
+      Block{in.q, keys.k, keys.count, spare}.dot_products(q, dots);
+      Block{in.q, keys.v, keys.count, spare}.dot_products(d_out, d_weights);
       for (int v = 0; v < 2; ++v)
         for (int j = 0, at = v * kLanes; j < keys.count; ++j, at += kPanel) {
           const ScoreGradient pairs(in, places[v], keys.places[j], load(dots + at), load(d_weights + at),
                                     load(lse + v * kLanes), load(delta + v * kLanes));
           store(dots + at, pairs.d_dots);
         }
-      add_weighted(keys.k, keys.count, size, dots, dq);
+      Block{in.q, keys.k, keys.count, spare}.add_weighted(dots, dq);
     });
     store_heads(dq, grad.dq);
   }
@@ -121,7 +122,7 @@ class QueryPanel {
   int64_t index(int lane) const { return rows[lane] * in.q.heads + heads[lane]; }
 
   void load_heads(const Heads& x, float* panel) const {
-    load_panel([&](int lane) { return x.at(rows[lane], heads[lane]); }, count, size, panel);
+    load_operand(x, [&](int lane) { return x.at(rows[lane], heads[lane]); }, count, panel);
   }
 
   void store_heads(const float* panel, Pointer x) const {
@@ -130,14 +131,13 @@ class QueryPanel {
 
   // The ancestors of the first row that the window leaves, and then the panel's own rows.
   template <class Body>
-  void for_key_blocks(float* spare, Body body) const {
+  void for_key_blocks(Body body) const {
     KeyBlock block;
     const auto add = [&](int32_t address, KeyPlace<int32_t> place) {
       if (block.count == kBlock) body(block), block.count = 0;
       const int j = block.count++;
-      const Pointer k = address < 0 ? in.k_cache.at(~address, kv_head) : in.k.at(address, kv_head);
-      const Pointer v = address < 0 ? in.v_cache.at(~address, kv_head) : in.v.at(address, kv_head);
-      block.k[j] = widened(k, size, spare + j * size), block.v[j] = widened(v, size, spare + (kBlock + j) * size);
+      block.k[j] = address < 0 ? in.k_cache.at(~address, kv_head) : in.k.at(address, kv_head);
+      block.v[j] = address < 0 ? in.v_cache.at(~address, kv_head) : in.v.at(address, kv_head);
       block.places[j] = place;
     };
     const int32_t first = rows[0], stop = rows[count - 1] + 1;
@@ -171,7 +171,7 @@ class QueryPanel {
 };
 
 struct QueryBlock {
-  const float *q[kBlock], *d_out[kBlock];
+  Pointer q[kBlock], d_out[kBlock];
   QueryPlace<int32_t> places[kBlock];
   float lse[kBlock], delta[kBlock];
   int count = 0;
@@ -191,15 +191,15 @@ class KeyPanel {
 
   void backward(const TreeGradients& grad, const float* deltas, float* memory) const {
     const int64_t size = in.k.size;
-    float *const k = memory, *const v = k + size * kPanel, *const dk = v + size * kPanel,
-                 *const dv = dk + size * kPanel;
+    float *const k = memory, *const v = k + size * kPanel, *const dk = v + size * kPanel;
+    float *const dv = dk + size * kPanel, *const spare = dv + size * kPanel;
     load_heads(in.k, k);
     load_heads(in.v, v);
     std::fill_n(dk, 2 * size * kPanel, 0.f);
-    for_query_blocks(grad, deltas, dv + size * kPanel, [&](const QueryBlock& queries) {
+    for_query_blocks(grad, deltas, [&](const QueryBlock& queries) {
       alignas(64) float dots[kBlock * kPanel], weights[kBlock * kPanel];
-      dot_products(queries.q, queries.count, size, k, dots);
-      dot_products(queries.d_out, queries.count, size, v, weights);
+      Block{in.q, queries.q, queries.count, spare}.dot_products(k, dots);
+      Block{in.q, queries.d_out, queries.count, spare}.dot_products(v, weights);
       for (int half = 0; half < 2; ++half)
         for (int i = 0, at = half * kLanes; i < queries.count; ++i, at += kPanel) {
           const ScoreGradient pairs(in, queries.places[i], places[half], load(dots + at), load(weights + at),
@@ -207,8 +207,8 @@ class KeyPanel {
           store(dots + at, pairs.d_dots);
           store(weights + at, pairs.weights);
         }
-      add_weighted(queries.d_out, queries.count, size, weights, dv);
-      add_weighted(queries.q, queries.count, size, dots, dk);
+      Block{in.q, queries.d_out, queries.count, spare}.add_weighted(weights, dv);
+      Block{in.q, queries.q, queries.count, spare}.add_weighted(dots, dk);
     });
     store_heads(dk, grad.dk);
     store_heads(dv, grad.dv);
@@ -221,7 +221,7 @@ class KeyPanel {
   KeyPlace<Ints> places[2] = {};  // no row sees a spare lane
 
   void load_heads(const Heads& x, float* panel) const {
-    load_panel([&](int lane) { return x.at(rows.begin + lane, kv_head); }, rows.size(), x.size, panel);
+    load_operand(x, [&](int lane) { return x.at(rows.begin + lane, kv_head); }, rows.size(), panel);
   }
 
   void store_heads(const float* panel, Pointer x) const {
@@ -231,7 +231,7 @@ class KeyPanel {
 
   // The queries of the panel's rows and their descendants, without the subtrees that lie beyond the window.
   template <class Body>
-  void for_query_blocks(const TreeGradients& grad, const float* deltas, float* spare, Body body) const {
+  void for_query_blocks(const TreeGradients& grad, const float* deltas, Body body) const {
     const int64_t group = in.q.heads / in.k.heads;
     const int32_t stop = *std::max_element(in.ends + rows.begin, in.ends + rows.end);
     const int32_t deepest = *std::max_element(in.positions + rows.begin, in.positions + rows.end);
@@ -244,8 +244,7 @@ class KeyPanel {
       for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         if (block.count == kBlock) body(block), block.count = 0;
         const int i = block.count++;
-        block.q[i] = widened(in.q.at(row, head), in.q.size, spare + i * in.q.size);
-        block.d_out[i] = widened(grad.d_out.at(row, head), in.q.size, spare + (kBlock + i) * in.q.size);
+        block.q[i] = in.q.at(row, head), block.d_out[i] = grad.d_out.at(row, head);
         block.lse[i] = *grad.lse.at(row, head), block.delta[i] = deltas[row * in.q.heads + head];
         block.places[i] = {row, in.positions[row]};
       }
@@ -274,7 +273,7 @@ int tree_threads(const TreeAttention& in, int threads) {
 void tree_attention(const TreeAttention& in, Pointer out, float* lse, int threads) {
   threads = tree_threads(in, threads);
   const std::vector<Range> panels = query_panels(in);
-  const int64_t count = panels.size(), own_floats = 2 * in.q.size * (kPanel + kBlock);
+  const int64_t count = panels.size(), own_floats = in.q.size * (2 * kPanel + kBlock);
   float* const memory = scratch(threads * own_floats);
   parallel_queue(count * in.k.heads, threads, [&](int64_t task, int thread) {
     QueryPanel(in, panels[task % count], task / count).forward(out, lse, memory + thread * own_floats);
@@ -298,7 +297,7 @@ void tree_attention_backward(const TreeAttention& in, const TreeGradients& grad,
   threads = tree_threads(in, threads);
   const std::vector<Range> panels = query_panels(in);
   const int64_t count = panels.size(), rows = in.q.tokens, kv_heads = in.k.heads;
-  const int64_t key_tasks = ceil_div(rows, kPanel) * kv_heads, own_floats = in.q.size * (4 * kPanel + 2 * kBlock);
+  const int64_t key_tasks = ceil_div(rows, kPanel) * kv_heads, own_floats = in.q.size * (4 * kPanel + kBlock);
   float* const memory = scratch(threads * own_floats + rows * in.q.heads);
   float* const deltas = memory + threads * own_floats;
   fill_deltas(grad, deltas, threads);

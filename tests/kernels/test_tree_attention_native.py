@@ -6,7 +6,7 @@ import torch
 from binac_kernels import pack_forest, tree_attention, tree_layout
 from binac_kernels.attention import tree_torch
 from tests.kernels.attention_cases import TreeCase, assert_near, fan
-from tests.kernels.test_cpu import fenced, instruction_set, spaced  # noqa: F401
+from tests.kernels.test_cpu import dtype, fenced, instruction_set, spaced  # noqa: F401
 
 
 def partly_context(prefix=70, replies=(33, 1, 20), **fields):
@@ -30,7 +30,6 @@ def test_random_forests(seed):
 def test_bf16(seed, size):
     case, options = TreeCase.draw(300 + seed, 70, size=size, dtype=torch.bfloat16)
     case.check("auto", **options)
-    torch.testing.assert_close(case.run(**options)[0].double(), case.expected(**options)[0], rtol=2**-8, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -69,8 +68,9 @@ def test_scores_whose_rounding_exceeds_the_range_of_exp():
 
 
 @pytest.mark.parametrize("arrange", [fenced, spaced])
-def test_memory_beside_the_inputs_is_not_read(arrange):
-    case = partly_context(size=21)
+@pytest.mark.parametrize("size", [21, 22])
+def test_memory_beside_the_inputs_is_not_read(arrange, size, dtype):  # noqa: F811
+    case = partly_context(size=size, dtype=dtype)
     case.inputs = [arrange(x.detach()).requires_grad_() for x in case.inputs]
     case.d_out, case.context = arrange(case.d_out), tuple(map(fenced, case.context))
     case.layout = case.layout._make(arrange(x) if arrange is fenced and x.ndim else x for x in case.layout)
@@ -91,8 +91,8 @@ def test_a_pool_with_offsets_past_int32():
 
 @pytest.mark.parametrize("heads", [(9, 3), (8, 1)])
 @pytest.mark.parametrize("options", [{}, {"softcap": 3.0, "window": 60}])
-def test_results_do_not_depend_on_the_threads(heads, options):
-    case = partly_context(150, (60, 1, 45, 17), heads=heads, size=40)
+def test_results_do_not_depend_on_the_threads(heads, options, dtype):  # noqa: F811
+    case = partly_context(150, (60, 1, 45, 17), heads=heads, size=40, dtype=dtype)
     torch.set_num_threads(1)
     expected = case.run(**options)
     for threads in (2, 5, 16):

@@ -14,6 +14,7 @@ from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest, cpu
 
+CACHE_LINE = 64
 PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
 
 
@@ -112,10 +113,11 @@ class NativeBackend(ModelBackend):
         return (_Gate.apply if projected.requires_grad else cpu.gated)(projected, self.spec.activation)
 
     def pool(self, slots: int) -> Pool:
-        # numpy's zeros take memory only once they are written to.
-        dtype, spec = self.runtime.dtype, self.spec
-        shape = 2, slots, spec.kv_heads, spec.head_size
-        keys, values = torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
+        shape = torch.Size((2, slots, self.spec.kv_heads, self.spec.head_size))
+        size = shape.numel() * self.runtime.dtype.itemsize
+        # numpy's zeros take memory only once they are written to, but do not begin at a cache line.
+        memory = torch.from_numpy(np.zeros(size + CACHE_LINE, np.uint8))
+        keys, values = memory[-memory.data_ptr() % CACHE_LINE :][:size].view(self.runtime.dtype).view(shape)
         return keys, values
 
     def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
