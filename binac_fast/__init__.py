@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from binac_fast.errors import UserError
 
 if TYPE_CHECKING:
-    from binac_fast.api import evaluate, solve, train
+    from binac_fast.api import evaluate, load, solve, train
     from binac_fast.reuse.logprobs import shared_logprobs
     from binac_fast.runs.export import load_peft
     from binac_fast.runs.report import report
 
-__all__ = ["UserError", "evaluate", "load_peft", "report", "shared_logprobs", "solve", "train"]
+__all__ = ["UserError", "evaluate", "load", "load_peft", "report", "shared_logprobs", "solve", "train"]
 
 _HOMES = {
     "train": "api",
     "evaluate": "api",
+    "load": "api",
     "solve": "api",
     "load_peft": "runs.export",
     "report": "runs.report",

@@ -3,27 +3,25 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from binac_fast.config import expanded
-from binac_fast.engine.ranks import World, join_world
+from binac_fast.engine.ranks import join_world
 from binac_fast.errors import UserError
-from binac_fast.problem import Problem
+from binac_fast.inference.posing import Poser
+from binac_fast.inference.solver import Solver
 from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
-from binac_fast.runs.records import Line, sample_lines
+from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
 from binac_fast.runs.settings import given_settings
 from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
-from binac_fast.tasks import Task, diagnoser, pose
-from binac_fast.tasks.interactive import in_environment
 from binac_fast.trainer import evaluation
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.loop import Trainer
-from binac_fast.trainer.rollouts import Rollouts
 
 Location = str | os.PathLike[str]
 
@@ -118,39 +116,28 @@ def evaluate(
     return result
 
 
+def load(run: Location | None = None, config: Location | None = None, **settings: Any) -> Solver:
+    """A run, a checkpoint or an export, ready to `solve` batches of prompts. Without one, as in `evaluate`."""
+    return Solver(opened(run, config, settings))
+
+
 def solve(
     question: str, run: Location | None = None, config: Location | None = None, *, quiet: bool = False, **settings: Any
 ) -> list[Line]:
     """The turns in which a run answers a question: for Bi-NAC the attempt, the feedback and the revision."""
-    if not question.strip():
-        raise UserError("the question is empty")
-    start = _opened(run, _given_for_use(config, settings))
-    run_config, problem = start.config, _posed(question, start)
-    # An environment may put questions to the judge.
-    judge_url = run_config.judge_url if run_config.judge_critiques or problem.environment else None
-    ungraded = run_config.model_copy(
-        update={"reward": [], "reward_weights": None, "accuracy_reward": None, "judge_url": judge_url}
-    )
-    task = Task([], [problem], diagnose=diagnoser(run_config.task, run_config.unsafe_code))
-    assembly = assemble(ungraded, task, World(), start.adapters)
-    with closing(assembly):
-        (tree,) = Rollouts(assembly, [problem], "solve", 0).trees()
-    turns = sample_lines(tree.turns, 0, "solve", "")
+    start = opened(run, config, settings)
+    Poser(start).pose(question)  # a bad question is refused before the weights are loaded
+    with Solver(start) as solver:
+        (turns,) = solver.solve([question])
     display = Display(quiet)
     display.source(start)
     display.transcript(turns)
     return turns
 
 
-def _posed(question: str, start: Start) -> Problem:
-    """In the form of the run's training prompts."""
-    config, form = start.config, start.origin.form
-    problem = pose(config.task, question)
-    wrapped = form.around(problem) if form else problem
-    if not config.env:
-        return wrapped
-    played = in_environment(wrapped, config.env)
-    return replace(played, prompt=wrapped.prompt) if form and form.before else played  # it holds the instructions
+def opened(run: Location | None, config: Location | None, settings: Mapping[str, Any]) -> Start:
+    """What a command that uses a run starts from."""
+    return _opened(run, _given_for_use(config, settings))
 
 
 def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,4 +149,5 @@ def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict
 def _opened(run: Location | None, given: Mapping[str, Any]) -> Start:
     if run is None and "model" in given:
         return fresh(given)
-    return trained(latest_run() if run is None else Path(expanded(run)), given)
+    path = latest_run() if run is None else Path(expanded(run))
+    return trained(path / "run" if (path / "run/origin.json").is_file() else path, given)  # an export holds it there

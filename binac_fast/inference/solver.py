@@ -1,0 +1,178 @@
+"""A run that is loaded once, and answers any number of prompts."""
+
+import asyncio
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import count
+from threading import Lock
+from typing import Any, Self, TypeVar, get_args
+
+from binac_fast.config import Config
+from binac_fast.engine.ranks import World
+from binac_fast.errors import UserError
+from binac_fast.inference.context import SolveContext
+from binac_fast.inference.posing import Poser, Prompt
+from binac_fast.problem import Problem
+from binac_fast.rollout.context import Mode
+from binac_fast.rollout.jobs import Lane
+from binac_fast.rollout.loop import Loop, Place
+from binac_fast.runs.records import Line, sample_lines
+from binac_fast.runs.start import Start
+from binac_fast.tasks import Task, diagnoser, is_multi_turn
+from binac_fast.trainer.assembly import assemble
+from binac_fast.types import Completion, Tree
+
+T = TypeVar("T")
+Turns = list[Completion]
+LONGEST_TOKEN = 64  # in characters: a text of more than this many for each allowed token need not be tokenised
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What one caller wants otherwise than the run's settings say."""
+
+    max_tokens: int | None = None  # of the actor's replies
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+
+class Solver:
+    """What `binac_fast.load` returns."""
+
+    def __init__(self, start: Start) -> None:
+        config, self.poser = start.config, Poser(start)
+        asks_judge = config.judge_critiques or is_multi_turn(config.task)  # an environment may put questions to it
+        ungraded = {"reward": [], "reward_weights": None, "accuracy_reward": None}
+        self.config = config.model_copy(update=ungraded | ({} if asks_judge else {"judge_url": None}))
+        task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
+        self._assembly = assemble(self.config, task, World(), start.adapters)
+        self._close = weakref.finalize(self, self._assembly.stream.close)
+        self._lock, self._numbers = Lock(), count(1)
+        self._lane = Lane(0, 1)
+
+    def solve(self, prompts: Iterable[Prompt]) -> list[list[Line]]:
+        """For each string or list of messages, its turns: for Bi-NAC the attempt, the feedback and the revision."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError("solve takes a list of prompts; for one, write solve([prompt])")
+        prompts, problems, solved = list(prompts), [], {}
+
+        def named(index: int, error: UserError) -> UserError:
+            return UserError(f"prompts[{index}]: {error}") if len(prompts) > 1 else error
+
+        def keep(index: int, result: Turns | UserError) -> None:
+            if isinstance(result, UserError):
+                raise named(index, result) from result.__cause__
+            solved[index] = sample_lines(result, 0, "solve", "")
+
+        for index, prompt in enumerate(prompts):
+            try:
+                problems.append(self.require_fit(self.poser.pose(prompt)))
+            except UserError as error:
+                raise named(index, error) from None
+        self.solve_each({next(self._numbers): problem for problem in problems}, keep)
+        return [solved[index] for index in range(len(prompts))]
+
+    def close(self) -> None:
+        """Frees the model's memory."""
+        self._close()
+        vars(self).pop("_assembly", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # For the commands
+
+    def require_fit(self, problem: Problem, sampling: Sampling | None = None) -> Problem:
+        self._require_open()
+        engine, config = self._assembly.engine, self._config(sampling or Sampling())
+        limit, messages = config.max_prompt_tokens, problem.messages
+        flood = sum(len(message["content"] or "") for message in messages) > LONGEST_TOKEN * limit
+        if flood or (size := engine.chat.length(messages)) > limit:
+            raise TooLong(f"the prompt is over {limit} tokens, which is the run's --max-prompt-tokens")
+        room = min(engine.decoder.spec.max_positions, engine.sampler.positions)
+        if (longest := config.longest(size, engine.chat.length)) > room:
+            raise TooLong(
+                f"a prompt of {size} tokens, with replies of up to {config.max_new_tokens}, may reach {longest} "
+                f"tokens; the model and the KV cache have room for {room}"
+            )
+        return problem
+
+    def solve_each(self, problems: Mapping[int, Problem], done: Callable[[int, Turns | UserError], None]) -> None:
+        """A problem's key seeds its samples. `done` gets its index and its result as soon as there is one."""
+        pending = enumerate(problems.items())
+
+        async def work() -> None:
+            for index, (number, problem) in pending:
+                try:
+                    result: Turns | UserError = await self.start(problem, seed=(number,))
+                except UserError as error:
+                    result = error
+                done(index, result)
+
+        async def together() -> None:
+            # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
+            await asyncio.gather(*(work() for _ in range(min(len(problems), 2 * self._assembly.budgets.decode_rows))))
+
+        self.run(together)
+
+    def start(
+        self, problem: Problem, sampling: Sampling | None = None, seed: Sequence[int] | None = None
+    ) -> "asyncio.Task[Turns]":
+        """Inside `run`: begin a rollout, which joins those in flight."""
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, Loop)
+        place = Place((self.config.seed, 0, get_args(Mode).index("solve"), *(seed or [next(self._numbers)])))
+        return loop.spawn(self._rollout(problem, sampling or Sampling()), place)
+
+    def run(self, main: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Drive the engine until the coroutine ends."""
+        with self._lock:
+            self._require_open()
+            stream, self._lane = self._assembly.stream, Lane(0, 1)
+            (result,) = stream.finish(self._lane, stream.start(self._lane, {(): main()}))
+            if self._lane.busy:  # with the replies of rollouts that were cancelled
+                stream.clear()
+            return result
+
+    @property
+    def draining(self) -> bool:
+        """Whether a rollout waits for log-probs, which are computed only when no other samples."""
+        return bool(self._lane.scoring)
+
+    async def _rollout(self, problem: Problem, sampling: Sampling) -> Turns:
+        method = copy(self._assembly.method)
+        method.config = self._config(sampling)
+        ctx = SolveContext(self._assembly, self._lane, _given(top_p=sampling.top_p, top_k=sampling.top_k))
+        tree = await method.rollout(problem, ctx)
+        if not (isinstance(tree, Tree) and tree.turns):
+            raise UserError(f"{type(method).__name__}.rollout must return a Tree with its turns")
+        return tree.turns
+
+    def _config(self, sampling: Sampling) -> Config:
+        return self.config.model_copy(
+            update=_given(max_new_tokens=sampling.max_tokens, eval_temperature=sampling.temperature)
+        )
+
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise UserError("this run was closed; load it again")
+
+
+class TooLong(UserError):
+    pass
+
+
+def turn_summary(turn: Completion) -> Line:
+    """As files and the endpoint show it. The content has the start that the prompt wrote, as graders read it."""
+    line = {"role": turn.role, "content": turn.full_text, "tokens": len(turn.ids), "cut_off": turn.cut_off}
+    return line | ({"observation": turn.observation} if turn.observation else {})
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
