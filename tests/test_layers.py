@@ -49,12 +49,16 @@ def test_every_part_has_a_layer_and_imports_nothing_above_it(parts):
     assert [(name, other) for name in parts for other in parts[name] if LAYERS[other] > LAYERS[name]] == []
 
 
+def test_at_most_five_modules_lie_loose():
+    assert len(list((ROOT / "binac_fast").glob("*.py"))) <= 5
+
+
 def test_no_import_closes_a_cycle(modules, parts):
     for graph in (modules, parts):
         assert set(TopologicalSorter(graph).static_order()) == graph.keys()  # a CycleError names the cycle
 
 
-def test_methods_reach_the_model_through_the_policy_alone(parts):
+def test_methods_reach_the_model_through_their_context_alone(parts):
     engine = {name for name, layer in LAYERS.items() if layer == LAYERS["engine"]}
     assert not parts["methods"] & {"model", *engine}
 

@@ -41,6 +41,11 @@ class Loop(asyncio.SelectorEventLoop):
         self._woken = True
         return super().call_soon(callback, *arguments, **options)
 
+    def call_soon_threadsafe(self, callback: Callable[..., object], *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        handle = super().call_soon_threadsafe(callback, *arguments, **options)
+        self._woken = True  # only now, or `settle` could clear it before the callback is there
+        return handle
+
     def settle(self, seconds: float = 0.0) -> None:
         """Run until every task waits. `seconds` are for tasks that wait for a timer or a socket of their own."""
         outer = asyncio._get_running_loop()  # a notebook's, beside which asyncio runs no other

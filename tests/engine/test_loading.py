@@ -163,7 +163,7 @@ def test_sharded_bf16_weights_widen_exactly(copied):
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="60KB")
     assert (folder / "model.safetensors.index.json").exists()
-    (reply,) = make_engine(folder, "all").sample(CONVERSATIONS[:1], None, 8, 1.0)
+    (reply,) = sample(make_engine(folder, "all"), CONVERSATIONS[:1], None, 8, 1.0)
     assert relative_error(reply.logp, twin_logp(load_base(folder), reply)) < 1e-5
 
 
@@ -173,7 +173,7 @@ def test_weights_that_are_not_finite_stop_the_sampler(copied):
     tensors["model.norm.weight"][0] = torch.nan
     save_file(tensors, path)
     with pytest.raises(UserError, match="not finite"):
-        make_engine(path.parent, "all").sample(CONVERSATIONS, "actor", 3, 1.0)
+        sample(make_engine(path.parent, "all"), CONVERSATIONS, "actor", 3, 1.0)
 
 
 def test_published_configs_are_understood(public_data):
