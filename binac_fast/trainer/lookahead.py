@@ -19,6 +19,7 @@ class Lookahead:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly, self._adapters, self._depth = assembly, assembly.engine.adapters, assembly.config.max_staleness
         self._started: dict[int, Rollouts] = {}
+        self._oldest = 0  # the step of the oldest weights at hand
         # The weights of 1, 2, ... steps ago, for the checkpoint. Before the first step they are the starting ones.
         self.earlier: dict[str, Tensor] = {
             _key(name, age): adapter.weights.clone()
@@ -28,11 +29,12 @@ class Lookahead:
 
     def staleness(self, step: int) -> int:
         """By how many steps' updates the weights that sample this step are behind."""
-        return min(self._depth, step - 1 - self._assembly.method.follows(step))
+        return min(self._depth, step - 1 - max(self._assembly.method.follows(step), self._oldest))
 
     def take(self, progress: Progress) -> Rollouts:
         """The next step's rollouts, after starting all whose weights exist."""
         config, step = self._assembly.config, progress.step + 1
+        self._oldest = progress.oldest_weights
         for later in range(step, min(step + self._depth, config.steps) + 1):
             age = self.staleness(later) - (later - step)
             if later not in self._started and age >= 0:

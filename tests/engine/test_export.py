@@ -55,7 +55,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_other_loaders_give_our_logits_or_raise(tiny_model, tmp_path, loader):
-    (reply,) = exported(tiny_model(), "all", tmp_path / "all").sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    (reply,) = sample(exported(tiny_model(), "all", tmp_path / "all"), CONVERSATIONS[:1], "actor", 6, 1.0)
     assert relative_error(reply.logp, twin_logp(LOADERS[loader](tiny_model(), tmp_path / "all"), reply)) < 1e-4
     exported(tiny_model(), "reply", tmp_path / "reply")
     with pytest.raises((OSError, ValueError)):
@@ -126,7 +126,7 @@ def test_the_allowed_starts_leave_the_base_model_alone(tiny_model, tmp_path, sta
 
 @pytest.mark.parametrize("name", ["default", "actor"])
 def test_an_activated_adapter_that_is_saved_again_never_runs_as_the_base_model(tiny_model, tmp_path, name):
-    (reply,) = exported(tiny_model(), "reply", tmp_path / "ours").sample(CONVERSATIONS[:1], "actor", 6, 1.0)
+    (reply,) = sample(exported(tiny_model(), "reply", tmp_path / "ours"), CONVERSATIONS[:1], "actor", 6, 1.0)
     deepcopy(load_peft(tiny_model(), tmp_path / "ours", adapter_name=name)).save_pretrained(tmp_path / "again")
     again = tmp_path / "again" / name.replace("default", "")
     assert relative_error(reply.logp, twin_logp(load_peft(tiny_model(), again), reply)) < 1e-4
