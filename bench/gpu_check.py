@@ -23,7 +23,7 @@ from bench.timing import simulated
 from bench.workloads import GPU
 
 ROOT = Path(__file__).parent.parent
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", "--show-capture=no", "-p", "no:cacheprovider"]
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
 BINAC = "import sys; from binac_fast.cli import main; sys.exit(main())"
 PARTS = ["tests", "doctor", *(case for case in CASES if case in cases_of("gpu"))]
 QUOTED_LINES, QUOTED_COLUMNS = 12, 200  # of a failed part's log
@@ -44,7 +44,7 @@ def command(part: str, results: Path, options: Sequence[str]) -> list[str]:
     if part == "tests":
         return [*python, *PYTEST, "-m", "gpu", "tests", *["--sim"] * simulated()]
     case = f"bench/test_speed.py::test_case[{part}]"
-    return [*python, *PYTEST, case, "--whole-step", f"--results={results}", *options]
+    return [*python, *PYTEST, case, "-s", "--whole-step", f"--results={results}", *options]
 
 
 def run(part: str, arguments: Sequence[str], log: Path, limit: float) -> Outcome:

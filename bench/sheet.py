@@ -2,6 +2,7 @@
 
 import json
 import re
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -86,6 +87,7 @@ class Sheet:
             except ModuleNotFoundError as error:
                 self.record.skipped[name] = f"{error.name} is not installed"
             except Exception as error:  # one setting may run out of memory, or be refused by this device
+                traceback.print_exc()
                 self.record.skipped[name], failed = f"{type(error).__name__}: {first_line(error)}", True
             self.save()
             if self.work.cuda:

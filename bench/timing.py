@@ -74,12 +74,15 @@ def simulated() -> bool:
     return "sim" in sys.modules and sys.modules["sim"].device.installed
 
 
-def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """Call it in a new process. A fork server's child inherits neither CUDA state nor this process's peak memory."""
-    if simulated():
-        return function(*arguments)
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """A fork server's child inherits neither CUDA state nor this process's peak memory."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """Call it in a new process with this one's device."""
+    return function(*arguments) if simulated() else in_new_process(function, *arguments)
 
 
 def release_memory(work: Workload) -> None:

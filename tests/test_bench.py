@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 from transformers import AutoModelForCausalLM, GemmaForCausalLM
 
-from bench import inputs, lines, report
-from bench.cases import CASES, attention, head, run_case, sampling, step, update
+from bench import inputs, lines, report, timing
+from bench.cases import CASES, attention, head, passes, run_case, sampling, update
 from bench.ours import Ours
 from bench.peers.models import load_base
 from bench.sheet import Figure, Record, Sheet
@@ -72,7 +72,8 @@ def test_a_case_agrees_with_its_peers_and_fills_its_lines(table, case, model, tm
     pytest.importorskip("trl")
     if table == "gpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton does not interpret Liger's kernels; run the case itself")
-    monkeypatch.setattr(step, "isolated", lambda function, *arguments: function(*arguments))
+    for module in (timing, passes):
+        monkeypatch.setattr(module, "in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # its eager backward runs anywhere
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     if case.startswith("attention"):

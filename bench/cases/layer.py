@@ -116,15 +116,17 @@ def _replayed(work: Workload, layers: int, x: Tensor, function: Function) -> Cal
 
 def _with_backward(work: Workload, layers: int, x: Tensor, function: Function) -> Call:
     @cache
-    def gradient(index: int, shape: torch.Size) -> Tensor:
+    def gradient(index: int, shape: torch.Size, spare: bool) -> Tensor:
         generator = torch.Generator().manual_seed(index)
         return torch.randn(shape, generator=generator).to(work.device, work.dtype)
 
     def run() -> Sequence[Tensor]:
-        for _ in range(layers):
+        for left in reversed(range(layers)):
             leaf = x.detach().requires_grad_()
             outputs = function(leaf)
-            torch.autograd.backward(outputs, [gradient(*pair) for pair in enumerate(out.shape for out in outputs)])
+            # Liger's RoPE overwrites its gradients, so the last layer, whose results are compared, gets copies.
+            gradients = [gradient(index, out.shape, left > 0) for index, out in enumerate(outputs)]
+            torch.autograd.backward(outputs, gradients if left else [each.clone() for each in gradients])
         return *(out.detach() for out in outputs), leaf.grad
 
     return run

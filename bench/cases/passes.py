@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from bench.ledger.counts import Rates
+from bench.ledger.counts import Counts, Rates
 from bench.ledger.ledger import count_ours
 from bench.ledger.passes import Call, Passes, Sizes
 from bench.machine import bandwidth, gemm_rate
 from bench.sheet import OURS, Sheet
-from bench.timing import Stopwatch
+from bench.timing import Stopwatch, in_new_process
 from binac_fast.engine.decode import ROUND
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
@@ -20,7 +20,7 @@ from binac_fast.model.runtime import Runtime
 def measure(sheet: Sheet, model: str) -> None:
     work, files = sheet.work, Pretrained(model)
     sizes, rates = Sizes(work.trees), Rates(gemm_rate(sheet), bandwidth(sheet))
-    counts = count_ours(files.spec, sizes)
+    counts = in_new_process(_count, model, sizes)  # counting replaces parts of torch and Triton
     passes = Passes(files.decoder(Runtime.on(work.device, dtype=work.precision)), sizes)
 
     def decode_round() -> Call:
@@ -36,3 +36,7 @@ def measure(sheet: Sheet, model: str) -> None:
     time("decode", decode_round, ROUND)
     time("prefill", passes.prefill)
     time("update", passes.update)
+
+
+def _count(model: str, sizes: Sizes) -> dict[str, Counts]:
+    return count_ours(Pretrained(model).spec, sizes)
