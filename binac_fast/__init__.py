@@ -7,11 +7,38 @@ from binac_fast.errors import UserError
 
 if TYPE_CHECKING:
     from binac_fast.api import evaluate, load, solve, train
+    from binac_fast.config import Config, setting
+    from binac_fast.methods._base import Method
+    from binac_fast.problem import Problem
     from binac_fast.reuse.logprobs import shared_logprobs
+    from binac_fast.rollout.context import RolloutContext
     from binac_fast.runs.export import load_peft
     from binac_fast.runs.report import report
+    from binac_fast.tasks import TaskDefinition
+    from binac_fast.types import Completion, Example, Objective, SamplingParams, Tree, Update
 
-__all__ = ["UserError", "evaluate", "load", "load_peft", "report", "shared_logprobs", "solve", "train"]
+__all__ = [
+    "Completion",
+    "Config",
+    "Example",
+    "Method",
+    "Objective",
+    "Problem",
+    "RolloutContext",
+    "SamplingParams",
+    "TaskDefinition",
+    "Tree",
+    "Update",
+    "UserError",
+    "evaluate",
+    "load",
+    "load_peft",
+    "report",
+    "setting",
+    "shared_logprobs",
+    "solve",
+    "train",
+]
 
 _HOMES = {
     "train": "api",
@@ -21,6 +48,18 @@ _HOMES = {
     "load_peft": "runs.export",
     "report": "runs.report",
     "shared_logprobs": "reuse.logprobs",
+    "Method": "methods._base",
+    "RolloutContext": "rollout.context",
+    "Completion": "types",
+    "Example": "types",
+    "SamplingParams": "types",
+    "Tree": "types",
+    "Update": "types",
+    "Objective": "types",
+    "Problem": "problem",
+    "Config": "config",
+    "setting": "config",
+    "TaskDefinition": "tasks",
 }
 
 

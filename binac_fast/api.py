@@ -1,14 +1,15 @@
 """What the commands do. Each keyword is a flag's name with _ for -."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from binac_fast.config import expanded
-from binac_fast.engine.ranks import join_world
+from binac_fast.engine.ranks import World, join_world
 from binac_fast.errors import UserError
 from binac_fast.inference.posing import Poser
 from binac_fast.inference.solver import Solver
@@ -20,6 +21,7 @@ from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.trainer import evaluation
 from binac_fast.trainer.assembly import assemble, read_task
+from binac_fast.trainer.callbacks import Callbacks, checked_callbacks
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.loop import Trainer
 
@@ -33,9 +35,9 @@ class Run:
     evaluations: list[Line]  # and of eval.jsonl
 
 
-def train(config: Location | None = None, *, quiet: bool = False, **settings: Any) -> Run:
+def train(config: Location | None = None, *, quiet: bool = False, callbacks: Any = None, **settings: Any) -> Run:
     """Train with the settings of a TOML file, if any, and the keywords, which outrank it."""
-    given = given_settings(config, settings)
+    given, listeners = given_settings(config, settings), checked_callbacks(callbacks)
     resume = given.get("resume", False)
     out = Path(str(given["out"])) if given.get("out") else latest_run() if resume else None
     with ExitStack() as stack:
@@ -49,7 +51,7 @@ def train(config: Location | None = None, *, quiet: bool = False, **settings: An
 
         if out and resume and out.is_dir():
             world.by_leader(lambda: hold(RunFolder(out)))
-            start = world.by_leader(lambda: resumed(out, given))
+            start = _on_all_ranks(world, partial(resumed, out), given)
         else:
             world.by_leader(lambda: require_unused(out) if out else None)
             start = fresh(given)
@@ -73,7 +75,7 @@ def train(config: Location | None = None, *, quiet: bool = False, **settings: An
         if resume and not start.checkpoint:
             display.say(f"There is nothing to resume in {path}, so a new run starts.", "bold yellow")
         origin = world.by_leader(lambda: start.origin_of(path, assembly.model, task.train))
-        trainer = Trainer(assembly, folder, display, origin)
+        trainer = Trainer(assembly, folder, display, origin, Callbacks(listeners, assembly, path))
         if start.checkpoint:
             trainer.restore(start.checkpoint, start.edited)
         if world.leads:
@@ -100,7 +102,7 @@ def evaluate(
     """Evaluate a run or a checkpoint; without one, the untrained `model` if that is given, else the latest run."""
     given = _given_for_use(config, settings)
     world = join_world(given.get("device"))
-    start = world.by_leader(lambda: _opened(run, given))
+    start = _on_all_ranks(world, partial(_opened, run), given)
     task = read_task(start.config, training=False)
     if not task.test:
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
@@ -138,6 +140,13 @@ def solve(
 def opened(run: Location | None, config: Location | None, settings: Mapping[str, Any]) -> Start:
     """What a command that uses a run starts from."""
     return _opened(run, _given_for_use(config, settings))
+
+
+def _on_all_ranks(world: World, opening: Callable[[Mapping[str, Any]], Start], given: Mapping[str, Any]) -> Start:
+    """Rank 0 goes first, and decides on trust. It cannot send the result, which may hold the user's objects."""
+    own: list[Start] = []
+    world.by_leader(lambda: own.append(opening(given)))
+    return own[0] if own else opening({**given, "trust_run": True})
 
 
 def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The error that the command line shows as one line, without a traceback."""
 
 import re
+import traceback
 
 # Control characters, the marks that reorder a line, and halves of a surrogate pair, which no stream can encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,6 +25,13 @@ def one_line(text: str) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a user's code on one line, with the place where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
+    return " ".join(f"{type(error).__name__}: {error}{where}".split())
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,6 +1,7 @@
 """The settings, and the files that hold them."""
 
 from binac_fast.config.base import MOST_REPLIES, Config
+from binac_fast.config.code import short_name
 from binac_fast.config.fields import Count, Length, NonNegative, Positive, Size, expanded, flag, setting
 from binac_fast.config.file import read_settings
 
@@ -16,4 +17,5 @@ __all__ = [
     "flag",
     "read_settings",
     "setting",
+    "short_name",
 ]

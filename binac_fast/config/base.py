@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from binac_fast.config.fields import Count, Length, NonNegative, Positive, Size, setting
+from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, setting
 
 MOST_REPLIES = 2**24  # at one time: far more than fit in memory
 
@@ -28,12 +28,14 @@ class Config(BaseModel):
     }
 
     model: str = setting("gemma-2b", "an alias, a Hub id or a folder")
-    method: str = setting("binac", "the training method")
-    task: str = setting("numbers", "the problems and their grader; with --data alone, custom")
+    method: str = setting("binac", "the training method: a built-in one, or FILE.py:CLASS")
+    task: str = setting("numbers", "the problems and their grader, or FILE.py:CLASS; with --data alone, custom")
     data: str | None = setting(None, "training problems: a JSONL, JSON, CSV or Parquet file, or a Hub id", path=True)
     eval_data: str | None = setting(None, "evaluation problems; without it a share of --data is held out", path=True)
     column: list[str] = setting([], "ROLE=NAME: the data's column for a role such as prompt or answer")
-    reward: list[str] = setting([], "FILE.py:FUNC, a built-in grader or judge; replaces the task's grader")
+    reward: list[str] = setting(
+        [], "FILE.py:FUNC, package.module:FUNC, a built-in grader or judge; replaces the task's grader"
+    )
     env: str | None = setting(None, "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive")
     reward_weights: list[float] | None = setting(None, "one weight for each --reward")
     accuracy_reward: str | None = setting(None, "of several --reward functions, the one that accuracy follows")
@@ -118,6 +120,15 @@ class Config(BaseModel):
         7, "the longest draft in speculative decoding, which changes no reply; 0 for none"
     )
     rollout_server: str | None = setting(None, "the URL of a `vllm serve` to sample from; implies scope all")
+
+    @field_validator("method", "task", "data", "eval_data", "reward", "env", mode="wrap")
+    @classmethod
+    def _keep_objects(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic would make a plain text of a `Named`."""
+        valid = validate(value)
+        return (
+            value if any(isinstance(item, Named) for item in (value if isinstance(value, list) else [value])) else valid
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> "Config":

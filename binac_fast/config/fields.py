@@ -15,6 +15,20 @@ NonNegative = Annotated[float, Field(ge=0)]
 Length = Callable[[str | Messages], int]
 
 
+class Named(str):
+    """A setting's text, with the object that it stands for. A copy or a stored run has the text alone."""
+
+    value: Any
+
+    def __new__(cls, text: str, value: Any) -> "Named":
+        named = super().__new__(cls, text)
+        named.value = value
+        return named
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
 def setting(default: Any, description: str, *, path: bool = False) -> Any:
     """A `path` is stored absolute, so that the run opens from any directory."""
     return Field(default, description=description, json_schema_extra={"path": path})

@@ -6,6 +6,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from binac_fast.config import Config
+from binac_fast.config.code import is_own
 from binac_fast.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,8 +27,12 @@ def __getattr__(name: str) -> Any:
 
 
 def method_class(name: str) -> "type[Method[Any]]":
+    if is_own(name):
+        from binac_fast.methods._own import own_method
+
+        return own_method(name)
     if name not in METHODS:
-        raise UserError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
+        raise UserError(f"unknown method {name!r}; choose from {', '.join(METHODS)}, or give FILE.py:CLASS")
     return importlib.import_module(f"{__name__}.{name}").METHOD
 
 

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-from binac_fast.config import Config
+from binac_fast.config import Config, Length
 from binac_fast.methods._groups import accuracies, mean_rewards
-from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.tasks import Task
@@ -23,7 +22,8 @@ class Method(ABC, Generic[C]):
     multi_turn: ClassVar[bool] = False  # whether it can play a problem that has an environment
     reads_verdicts: ClassVar[bool] = False  # whether training must know, and may say, which replies are right
 
-    def __init__(self, config: C, task: Task, chat: ChatFormat) -> None:
+    def __init__(self, config: C, task: Task, length: Length) -> None:
+        """`length` counts the tokens of a text, or of messages in the chat template."""
         self.config = config
 
     @abstractmethod
@@ -68,7 +68,9 @@ class Method(ABC, Generic[C]):
     async def diagnose(self, problem: Problem, answers: Sequence[Completion], ctx: RolloutContext) -> list[str]:
         """The notes on each answer. Several share --max-diagnostic-tokens, so that a long one crowds out no other."""
         notes = await ctx.diagnose(problem, answers, self.reads_verdicts)
-        return ["\n".join(self._sharing(texts, ctx) if len(texts) > 1 else texts) for texts in notes]
+        for answer, texts in zip(answers, notes, strict=True):
+            answer.diagnostics = "\n".join(self._sharing(texts, ctx) if len(texts) > 1 else texts)
+        return [answer.diagnostics for answer in answers]
 
     def _sharing(self, notes: list[str], ctx: RolloutContext) -> list[str]:
         room, kept = self.config.max_diagnostic_tokens - (len(notes) - 1), {}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from binac_fast.config import Length
 from binac_fast.errors import UserError
 from binac_fast.methods._base import Method
 from binac_fast.methods._configs.golf import GolfConfig
@@ -14,7 +15,6 @@ from binac_fast.methods._groups import (
     rewards,
 )
 from binac_fast.methods._templates import fill, quoted
-from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.tasks import Task
@@ -29,8 +29,8 @@ class Golf(Method[GolfConfig]):
     Config = GolfConfig
     reads_verdicts = True
 
-    def __init__(self, config: GolfConfig, task: Task, chat: ChatFormat) -> None:
-        super().__init__(config, task, chat)
+    def __init__(self, config: GolfConfig, task: Task, length: Length) -> None:
+        super().__init__(config, task, length)
         if config.reveal_answer and any(problem.columns.get("answer") is None for problem in task.train):
             raise UserError("--reveal-answer needs an answer column, with a value for every training problem")
 

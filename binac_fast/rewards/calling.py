@@ -5,14 +5,13 @@ import inspect
 import math
 import os
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, describe
 from binac_fast.problem import Problem
 from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
 from binac_fast.rewards.verl import from_verl, gold_answers
@@ -120,17 +119,6 @@ class Caller:
         if reason := reason or score.error:
             score.error = f"{self.name}: {reason}"
         return score
-
-
-def describe(error: BaseException) -> str:
-    """An exception from a user's code on one line, with the place where it was raised."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" ({place.filename}, line {place.lineno})"
-    return " ".join(f"{type(error).__name__}: {error}{where}".split())
-
-
-def unwrapped(function: RewardFunction) -> RewardFunction:
-    return unwrapped(function.func) if isinstance(function, partial) else function
 
 
 def _as_messages(prompt: Any) -> Any:

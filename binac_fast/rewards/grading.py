@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from binac_fast.config import Config
+from binac_fast.config.code import is_object, short_name
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards import judge
 from binac_fast.rewards.calling import Caller, RewardFunction
@@ -121,8 +122,11 @@ def _connect(config: Config) -> Endpoint | None:
 
 def _names(rewards: Sequence[str]) -> list[str]:
     """FUNC of each FILE.py:FUNC, with the file's name where two functions are called alike."""
-    short = [reward.rpartition(":")[2] for reward in rewards]
-    return [name if short.count(name) == 1 else Path(reward).name for name, reward in zip(short, rewards, strict=True)]
+    short = list(map(short_name, rewards))
+    return [
+        name if short.count(name) == 1 or is_object(reward) else Path(reward).name
+        for name, reward in zip(short, rewards, strict=True)
+    ]
 
 
 def _chosen(config: Config, names: Sequence[str]) -> str | None:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from binac_fast.config.code import name_of, unwrapped
 from binac_fast.errors import UserError
 from binac_fast.problem import Grade, Problem
-from binac_fast.rewards.calling import Caller, Result, RewardFunction, unwrapped
+from binac_fast.rewards.calling import Caller, Result, RewardFunction
 from binac_fast.rewards.score import Failure, Score, Verdict, encodable
 
 
@@ -34,7 +35,7 @@ class WeightedRewards:
             raise UserError("there is no reward function")
         if len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights)):
             raise UserError(f"{len(functions)} reward functions need one finite weight each, got {self.weights}")
-        self.names = _distinct(names or list(map(_name, functions)))
+        self.names = distinct(names or list(map(name_of, functions)))
         if accuracy is not None and accuracy not in self.names:
             raise UserError(f"--accuracy-reward {accuracy} is none of the reward functions: {', '.join(self.names)}")
         self.accuracy = [accuracy] if accuracy else _deciding(dict(zip(self.names, functions, strict=True)))
@@ -87,16 +88,11 @@ class WeightedRewards:
         )
 
 
-def _name(function: RewardFunction) -> str:
-    function = unwrapped(function)
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def _is_built_in(function: RewardFunction) -> bool:
-    return str(unwrapped(function).__module__).startswith("binac_fast.")
+    return str(getattr(unwrapped(function), "__module__", "")).startswith("binac_fast.")
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
+def distinct(names: Sequence[str]) -> list[str]:
     return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
@@ -105,4 +101,4 @@ def _deciding(functions: dict[str, RewardFunction]) -> list[str]:
     if len(functions) == 1:
         return list(functions)
     built_in = [name for name, f in functions.items() if _is_built_in(f)]
-    return [name for name in built_in if _name(functions[name]).lower() != "judge"] or built_in
+    return [name for name in built_in if name_of(functions[name]).lower() != "judge"] or built_in

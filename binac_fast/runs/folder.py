@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from binac_fast.config import Config
+from binac_fast.config import Config, short_name
 from binac_fast.errors import UserError
 from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.files import writing
@@ -88,7 +88,7 @@ class RunFolder:
 
     @classmethod
     def dated(cls, config: Config) -> "RunFolder":
-        name = f"{datetime.now():%Y%m%d-%H%M%S}-{config.method}-{config.task}"
+        name = f"{datetime.now():%Y%m%d-%H%M%S}-{short_name(config.method)}-{short_name(config.task)}"
         paths = (RUNS / (f"{name}-{n}" if n > 1 else name) for n in count(1))
         return cls(next(path for path in paths if not path.exists()))
 

@@ -1,7 +1,7 @@
 """What a run was made from, known by content: so a moved file is the same file, and an edited one is not."""
 
 import hashlib
-import os
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +11,14 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from binac_fast.config import Config, expanded
+from binac_fast.config import Config
+from binac_fast.config.code import code_file, find_code, is_missing, is_object, is_own, short_name, unwrapped
 from binac_fast.errors import UserError, first_line
 from binac_fast.model.loading import Pretrained
 from binac_fast.runs.adapter_files import WEIGHTS
 from binac_fast.runs.form import PromptForm
 
-CODE = ("reward", "env")
+CODE = ("reward", "env", "method", "task")
 STARTS = ("init_adapter", "init_critic")
 MODEL_FILES = (
     "config.json",
@@ -67,7 +68,9 @@ def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
 
 def content(setting: str, value: Any) -> list[str | None]:
     """A setting's value with a hash in the place of each path. None stands for a file that cannot be read."""
-    names = [str(name) for name in (value if isinstance(value, list) else [value]) if name]
+    names = [
+        name if isinstance(name, str) else str(name) for name in (value if isinstance(value, list) else [value]) if name
+    ]
     if setting in STARTS:
         return [file_digest(Path(folder, WEIGHTS)) for folder in names]
     return [_code_content(name) for name in names]
@@ -77,6 +80,22 @@ def contents(config: Config, settings: tuple[str, ...]) -> dict[str, list[str | 
     return {name: content(name, value) for name in settings if (value := getattr(config, name, None))}
 
 
+def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
+    """Whether it is the run's code, given another way: a moved file, or an object of the same name as a file's."""
+    now, then = (names if isinstance(names, list) else [names] for names in (value, stored))
+    if len(now) != len(then) or not all(isinstance(name, str) for name in now + then):
+        return False
+    known = origin.contents.get(setting, [])
+
+    def same(index: int) -> bool:
+        name, before = now[index], then[index]
+        if is_object(name) or is_object(before):
+            return is_own(name) and is_own(before) and short_name(name) == short_name(before)
+        return name == before or ((found := _code_content(name)) is not None and [found] == known[index : index + 1])
+
+    return all(map(same, range(len(now))))
+
+
 def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: ModelIdentity) -> list[str]:
     """The files in use that the run knew with another content."""
     files = []
@@ -84,15 +103,11 @@ def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: Mod
         value, before = getattr(config, setting), origin.contents.get(setting, [])
         if value and value == stored.get(setting):
             names = value if isinstance(value, list) else [value]
-            files += [str(code_file(n)) for n, old in zip(names, before, strict=False) if _code_content(n) != old]
+            pairs = zip(names, before, strict=False)
+            files += [str(code_file(n) or n) for n, old in pairs if not is_missing(n) and _code_content(n) != old]
     known = origin.model.files if origin.model else {}
     files += [f"{config.model}/{name}" for name, old in known.items() if model.files.get(name, old) != old]
     return list(dict.fromkeys(files))
-
-
-def code_file(name: str) -> Path | None:
-    """The file of FILE.py:NAME. None for something built in."""
-    return None if name.isidentifier() else Path(os.path.realpath(expanded(name.rpartition(":")[0] or name)))
 
 
 def file_digest(path: Path) -> str | None:
@@ -103,9 +118,19 @@ def file_digest(path: Path) -> str | None:
 
 
 def _code_content(name: str) -> str | None:
+    if is_object(name):
+        return None if is_missing(name) else _source_digest(find_code(name, "code"))
     if (file := code_file(name)) is None:
         return name
-    return (digest := file_digest(file)) and f"{digest}:{name.rpartition(':')[2]}"
+    return (digest := file_digest(file)) and f"{digest}:{short_name(name)}"
+
+
+def _source_digest(value: Any) -> str | None:
+    """None where Python has no source, as for a class in a notebook."""
+    try:
+        return hashlib.sha256(inspect.getsource(unwrapped(getattr(value, "kind", value))).encode()).hexdigest()
+    except (OSError, TypeError):
+        return None
 
 
 def _weights_digest(paths: list[Path]) -> str:

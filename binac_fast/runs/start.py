@@ -11,7 +11,15 @@ from binac_fast.problem import Problem
 from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.origin import CODE, STARTS, Origin, contents, edited, identify, same_model
-from binac_fast.runs.stored import fresh_config, open_trained, read_trained, resumable, resumed_config, run_of
+from binac_fast.runs.stored import (
+    fresh_config,
+    open_trained,
+    read_trained,
+    resumable,
+    resumed_config,
+    run_of,
+    same_task,
+)
 from binac_fast.runs.trust import signatures
 
 
@@ -53,7 +61,7 @@ def trained(path: Path, given: Mapping[str, Any]) -> Start:
     config, adapters = open_trained(path, given)
     stored, origin = read_trained(path)
     changes = edited(origin, stored, config, same_model(origin, config, "use"))
-    form = (origin.form or PromptForm.logged_in(run_of(path))) if config.task == stored["task"] else None
+    form = (origin.form or PromptForm.logged_in(run_of(path))) if same_task(config.task, stored, origin) else None
     return Start(config, replace(origin, form=form), adapters, path=path, edited=changes)
 
 

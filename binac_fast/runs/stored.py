@@ -2,30 +2,33 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from binac_fast.config import Config, expanded, flag
+from pydantic import TypeAdapter, ValidationError
+
+from binac_fast.config import Config, expanded, flag, short_name
+from binac_fast.config.code import is_object, is_own
 from binac_fast.errors import UserError
-from binac_fast.methods import method_class
 from binac_fast.model.loading import locate
 from binac_fast.model.runtime import choose_device
 from binac_fast.runs.checkpoint import Checkpoint, Damaged, State, checkpoints, last_whole, read_as, require_adapters
 from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.files import read_json
 from binac_fast.runs.folder import never_saved
-from binac_fast.runs.origin import CODE, STARTS, Origin, content
-from binac_fast.runs.settings import make_config
-from binac_fast.runs.trust import require_trust
+from binac_fast.runs.origin import CODE, STARTS, Origin, content, same_code
+from binac_fast.runs.settings import make_config, normalised, overlaid, settings_class
+from binac_fast.runs.trust import require_trust, require_trusted_classes
 from binac_fast.tasks import task_defaults
 
 # These say what the adapters are, so another value would make them meaningless or be ignored.
-OF_THE_ADAPTERS = {"model", "method", "lora_rank", "lora_alpha", "adapter_scope", "critic", *STARTS}
+OF_THE_ADAPTERS = {"model", "method", "lora_rank", "lora_alpha", "target_modules", "adapter_scope", "critic", *STARTS}
 # Never stored, and never taken from a run: they belong to one invocation, and to its user.
 OF_ONE_START = {"out", "resume", "device", "unsafe_code", "trust_run"}
 # These change neither what is learned nor what the logged numbers mean. Moved data is checked by its content.
 FREE_ON_RESUME = {
-    *("steps", "token_budget", "patience", "eval_every", "eval_every_tokens"),
+    *("steps", "epochs", "token_budget", "patience", "eval_every", "eval_every_tokens"),
     *("save_every", "keep_checkpoints", "report_to", *OF_ONE_START),
     *("dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
     *("max_staleness", "draft_tokens"),
@@ -36,6 +39,8 @@ OF_THE_TASK = {
     *("task", "data", "eval_data", "eval_split", "column", "env"),
     *("reward", "reward_weights", "accuracy_reward"),
 }
+# What a run from before these settings did.
+EARLIER = {"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0}
 
 
 def storable(config: Config) -> dict[str, Any]:
@@ -69,17 +74,29 @@ def resumable(run: Path) -> Checkpoint | None:
 
 def resumed_config(run: Path, state: State, given: Mapping[str, Any]) -> Config:
     stored = _settings(state.config, run)
+    require_trusted_classes(stored, given, state.origin.signatures, run)
     config = _overlay(stored, state.origin, given, stored.keys() - FREE_ON_RESUME, "resume")
-    if config.steps < state.progress.step:
-        raise UserError(f"cannot resume with --steps {config.steps}: the run is at step {state.progress.step}")
+    if not config.epochs:  # their steps are not known yet
+        require_steps_left(config, state)
     require_trust(config, given, state.origin.signatures, run, writing=True)
     return config
+
+
+def require_steps_left(config: Config, state: State) -> None:
+    if config.steps < state.progress.step:
+        asked = f"--epochs {config.epochs:g}, or {config.steps} steps" if config.epochs else f"--steps {config.steps}"
+        raise UserError(f"cannot resume with {asked}: the run is at step {state.progress.step}")
+
+
+def same_task(task: str, stored: Mapping[str, Any], origin: Origin) -> bool:
+    return same_code("task", _absolute_code(task), stored["task"], origin)
 
 
 def open_trained(path: Path, given: Mapping[str, Any]) -> tuple[Config, dict[str, Path]]:
     """The config and the adapters' folders of a run or of one of its checkpoints."""
     try:
         stored, origin = read_trained(path)
+        require_trusted_classes(stored, given, origin.signatures, run_of(path))
         config = _config_for_use(stored, origin, given)
         require_trust(config, given, origin.signatures, run_of(path), writing=False)
         adapters = {name: path / "adapters" / name for name in config.learning_rates()}
@@ -111,20 +128,20 @@ def _settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     for name, kind in {"model": str, "method": str, "task": str, "eval_split": str, "eval_size": int}.items():
         if not isinstance(stored.get(name), kind):
             raise UserError(f"the settings stored in {path} have no valid {name}")
-    return {name: value for name, value in stored.items() if name not in OF_ONE_START}
+    return EARLIER | {name: value for name, value in stored.items() if name not in OF_ONE_START}
 
 
 def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any]) -> Config:
     outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows"}
-    if given.get("task", stored["task"]) != stored["task"]:
-        outdated |= OF_THE_TASK | (_task_defaults_in(stored) - OF_THE_ADAPTERS)
+    if not (same := same_task(given.get("task") or stored["task"], stored, origin)):
+        outdated |= OF_THE_TASK | (_of_the_task(stored, given) - OF_THE_ADAPTERS)
     if given.get("eval_data"):  # the validation split would not read it
         outdated.add("eval_split")
     if "reward" in given and _function(stored.get("accuracy_reward")) not in map(_function, given["reward"] or ()):
         outdated.add("accuracy_reward")
     config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")
     aside = stored["eval_size"] if stored["eval_split"] == "validation" else 0
-    if config.eval_split == "validation" and config.task == stored["task"] and config.eval_size > aside:
+    if config.eval_split == "validation" and same and config.eval_size > aside:
         raise UserError(
             f"this run set {aside} problems aside for validation and trained on the rest; use the test split"
         )
@@ -132,32 +149,43 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
 
 
 def _function(reward: Any) -> str:
-    return str(reward).rpartition(":")[2]
+    return short_name(str(reward))
 
 
-def _task_defaults_in(stored: Mapping[str, Any]) -> set[str]:
+def _of_the_task(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     """The settings that the run has from its task, and that would not suit another."""
+    if is_own(stored["task"]):  # it is not imported, as it is not needed
+        return stored.keys() - settings_class(given.get("method", stored["method"])).model_fields.keys()
     tables = (task_defaults(stored["task"], device, stored["method"]) for device in ("cpu", "cuda"))
     return {name for table in tables for name, value in table.items() if stored.get(name) == value}
 
 
 def _overlay(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any], fixed: set[str], verb: str) -> Config:
-    for name, value in _portable(given, method_class(stored["method"]).Config).items():
-        if name in fixed and name in stored and value != stored[name] and not _moved(name, value, origin):
+    chosen = {"task": None, **stored, **given}
+    kind = settings_class(chosen["method"], chosen["task"])
+    for name, value in _portable(normalised(given, kind), kind).items():
+        if name in fixed and name in stored and not _same(name, value, stored[name], kind, origin):
             trained = "without it" if stored[name] is None else f"with {stored[name]}"
             raise UserError(f"cannot {verb} this run with {flag(name)} {value}: it was trained {trained}")
-    # Until runs stored their precision, it followed from the device; and none was stale.
+    # Until runs stored their precision, it followed from the device.
     dtype = "bfloat16" if choose_device(given.get("device")) == "cuda" else "float32"
-    return make_config({"dtype": dtype, "max_staleness": 0, **stored, **given})
+    return make_config(overlaid({"dtype": dtype, **stored}, given))
 
 
-def _moved(name: str, value: Any, origin: Origin) -> bool:
-    """Whether it is the stored file under another path. A model's weights are compared once they are at hand."""
+def _same(name: str, value: Any, stored: Any, kind: type[Config], origin: Origin) -> bool:
+    """A file may have moved. A model's weights are compared once they are at hand."""
+    if value == stored:
+        return True
     if name == "model":
         return origin.model is not None
-    return (
-        name in (*CODE, *STARTS) and None not in (found := content(name, value)) and found == origin.contents.get(name)
-    )
+    if name in CODE:
+        return same_code(name, value, stored, origin)
+    if name in STARTS:
+        return None not in (found := content(name, value)) and found == origin.contents.get(name)
+    with suppress(KeyError, ValidationError):  # a flag of an own method or task comes as text
+        field = TypeAdapter(kind.model_fields[name].annotation)
+        return field.dump_python(field.validate_python(value), mode="json") == stored
+    return False
 
 
 def _portable(settings: Mapping[str, Any], kind: type[Config]) -> dict[str, Any]:
@@ -168,17 +196,17 @@ def _portable(settings: Mapping[str, Any], kind: type[Config]) -> dict[str, Any]
         result["model"] = locate(str(settings["model"]))
     if isinstance(settings.get("reward"), list):
         result["reward"] = [_absolute_code(str(name)) for name in settings["reward"]]
-    if settings.get("env"):
-        result["env"] = _absolute_code(str(settings["env"]))
-    return result
+    return result | {
+        name: _absolute_code(str(settings[name])) for name in ("env", "method", "task") if settings.get(name)
+    }
 
 
 def _absolute_code(name: str) -> str:
-    """FILE.py:NAME, or the name of something built in."""
+    """Only FILE.py:NAME holds a path."""
     file, _, attribute = name.rpartition(":")
-    return f"{_absolute(file)}:{attribute}" if file else name
+    return f"{_absolute(file)}:{attribute}" if file.endswith(".py") else name
 
 
 def _absolute(name: str) -> str:
     path = expanded(name)
-    return os.path.realpath(path) if os.access(path, os.F_OK) else name
+    return os.path.realpath(path) if not is_object(name) and os.access(path, os.F_OK) else name

@@ -8,15 +8,17 @@ import json
 import os
 import secrets
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from binac_fast.config import Config, expanded
+from binac_fast.config.code import code_file, is_module, is_object
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import ENTRIES
-from binac_fast.runs.origin import code_file, file_digest
+from binac_fast.runs.origin import CODE, file_digest
 from binac_fast.tasks.readers.hub import HUB_ID
 
 KEY_BYTES = 32
@@ -42,12 +44,23 @@ def signatures(config: Config, run: Path) -> list[str]:
 
 def require_trust(config: Config, given: Collection[str], signed: Collection[str], run: Path, *, writing: bool) -> None:
     """`given` names the settings that come from the user, and `signed` holds the signatures that the run has."""
-    if config.trust_run:
-        return
+    if not config.trust_run:
+        _require_signed(_actions(config, run, writing), given, signed, run)
+
+
+def require_trusted_classes(
+    stored: Mapping[str, Any], given: Mapping[str, Any], signed: Collection[str], run: Path
+) -> None:
+    """A stored method or task is imported to make the config, so it is checked before there is one."""
+    if given.get("trust_run") is not True:
+        _require_signed(_code_actions(stored, ("method", "task"), run.resolve()), given, signed, run)
+
+
+def _require_signed(actions: Iterable[Action], given: Collection[str], signed: Collection[str], run: Path) -> None:
     key = _key(create=False)
     refused = [
         action.words.format(action.target)
-        for action in _actions(config, run, writing)
+        for action in actions
         if action.setting not in given and not (key and action.signature(key) in signed)
     ]
     if refused:
@@ -60,10 +73,7 @@ def require_trust(config: Config, given: Collection[str], signed: Collection[str
 def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
     """Local data and models are left out: they are only read, and a run resumes only on the content it started with."""
     home = run.resolve()
-    for setting, name in [*(("reward", name) for name in config.reward), ("env", config.env)]:
-        if name and (file := code_file(name)):
-            content = file_digest(file) if file.is_relative_to(home) else None
-            yield Action(setting, str(file), "run the code in {}", content)
+    yield from _code_actions(dict(config), CODE, home)
     for setting in ("judge_url", "rollout_server"):
         if url := getattr(config, setting):
             yield Action(setting, url, "send your prompts and your key to {}")
@@ -76,6 +86,17 @@ def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
             yield Action("report_to", "wandb", "log to {} with your key")
         for target in _links_out_of(home):
             yield Action("link", target, "write through a link to {}")
+
+
+def _code_actions(settings: Mapping[str, Any], names: Iterable[str], home: Path) -> Iterator[Action]:
+    for setting in names:
+        value = settings.get(setting)
+        for name in value if isinstance(value, list) else [value]:
+            if name and not name.isidentifier() and not is_object(name):
+                file = code_file(name)
+                content = file_digest(file) if file and file.is_relative_to(home) else None
+                target = f"{name} ({file or 'no file found'})" if is_module(name) else str(file)
+                yield Action(setting, target, "run the code in {}", content)
 
 
 def _links_out_of(run: Path) -> Iterator[str]:

@@ -7,11 +7,12 @@ A task is one file here with `load(options) -> Task` and, optionally, `pose(ques
 import importlib
 import pkgutil
 from functools import partial
-from types import ModuleType
 from typing import Any
 
+from binac_fast.config.code import is_own
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
+from binac_fast.tasks._own import TaskDefinition, own_task, with_own_task
 from binac_fast.tasks._shuffle import draw, fingerprint
 from binac_fast.tasks._split import set_aside, wordings
 from binac_fast.tasks.task import Diagnose, Task, TaskOptions
@@ -19,15 +20,18 @@ from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 __all__ = [
     "TASKS",
     "Task",
+    "TaskDefinition",
     "TaskOptions",
     "diagnoser",
     "draw",
     "fingerprint",
     "is_multi_turn",
     "load_task",
+    "own_task",
     "pose",
     "set_aside",
     "task_defaults",
+    "with_own_task",
     "wordings",
 ]
 
@@ -64,7 +68,9 @@ def is_multi_turn(name: str) -> bool:
     return getattr(_module(name), "MULTI_TURN", False)
 
 
-def _module(name: str) -> ModuleType:
+def _module(name: str) -> Any:
+    if is_own(name):
+        return own_task(name)
     if name not in TASKS:
-        raise UserError(f"unknown task {name!r}; choose from {', '.join(TASKS)}")
+        raise UserError(f"unknown task {name!r}; choose from {', '.join(TASKS)}, or give FILE.py:CLASS")
     return importlib.import_module(f"{__name__}.{name}")

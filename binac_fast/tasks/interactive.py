@@ -3,11 +3,11 @@
 import json
 from dataclasses import replace
 
+from binac_fast.config.code import find_class, is_own
 from binac_fast.environments import Environment
 from binac_fast.environments.session import blaming
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.rewards.loading import import_file
 from binac_fast.tasks._layout import PROMPT
 from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
 from binac_fast.tasks.readers import RowError, read_table
@@ -22,7 +22,9 @@ def load(options: TaskOptions) -> Task:
     kind = _environment(options.env)
     if unknown := [role for role in options.columns if role != "prompt"]:
         raise UserError(f"--column {unknown[0]}=...: an environment gets every column but the prompt by its own name")
-    train = _entries(kind, _read(options.data, "train", options) if options.data else _own_problems(kind))
+    train = []
+    if options.training or not options.eval_data:
+        train = _entries(kind, _read(options.data, "train", options) if options.data else _own_problems(kind))
     if options.eval_data:
         test = _entries(kind, _read(options.eval_data, "test", options))
     else:
@@ -35,15 +37,9 @@ def in_environment(problem: Problem, env: str) -> Problem:
 
 
 def _environment(name: str | None) -> type[Environment]:
-    file, _, attribute = (name or "").rpartition(":")
-    if not file.endswith(".py") or not attribute:
+    if name is None or not is_own(name):
         raise UserError("the task interactive needs --env FILE.py:CLASS" + (f", not {name!r}" if name else ""))
-    kind = getattr(import_file(file, "environment"), attribute, None)
-    if not (isinstance(kind, type) and issubclass(kind, Environment)):
-        raise UserError(f"{file} has no subclass of binac_fast.environments.Environment named {attribute!r}")
-    if kind.__abstractmethods__:
-        raise UserError(f"environment {attribute} lacks {' and '.join(sorted(kind.__abstractmethods__))}")
-    return kind
+    return find_class(name, "env", Environment)  # type: ignore[type-abstract]
 
 
 def _own_problems(kind: type[Environment]) -> list[Problem]:

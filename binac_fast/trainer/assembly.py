@@ -1,11 +1,12 @@
 """From a config to a model, a task and a method that are ready to run. Everything quick to check comes first."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,13 +22,15 @@ from binac_fast.methods import Method, method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.loading import Pretrained
-from binac_fast.model.lora import Adapter
-from binac_fast.model.runtime import Runtime
+from binac_fast.model.lora import Adapter, Lora
+from binac_fast.model.runtime import Runtime, choose_device
 from binac_fast.problem import Problem
 from binac_fast.rewards.grading import Grading
 from binac_fast.rollout import Stream
 from binac_fast.runs.export import StoredAdapter, export_adapter
+from binac_fast.runs.objects import require_objects
 from binac_fast.tasks import Task, TaskOptions, ifeval, load_task, set_aside, wordings
+from binac_fast.trainer.targets import keep_targets, target_modules
 
 ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
 SAVED_COPIES = 3  # on the host: the weights and moments of the last finished step
@@ -54,6 +57,8 @@ class Assembly:
 
 def read_task(config: Config, *, training: bool) -> Task:
     validating = config.eval_split == "validation"
+    reads_data = training or validating or not config.eval_data
+    require_objects(config, [*(["data"] if reads_data else []), "eval_data", "reward", "env"])
     options = TaskOptions(
         data=config.data,
         eval_data=config.eval_data,
@@ -71,20 +76,26 @@ def read_task(config: Config, *, training: bool) -> Task:
     return replace(task, train=train if training else [], test=aside, held_out=task.held_out | wordings(aside))
 
 
-def assemble(
-    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None
-) -> Assembly:
-    """`adapters` names the folder that an adapter is read from; the others start fresh.
+class Prepared(NamedTuple):
+    """What is known before any weights are read."""
 
-    `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
-    """
+    config: Config  # with the steps that --epochs come to
+    grading: Grading
+    model: Pretrained
+    chat: ChatFormat
+    task: Task  # without the problems that are too long
+    longest: int  # conversation, in tokens
+    stored: dict[str, StoredAdapter]
+    frozen: dict[str, StoredAdapter]  # the references
+
+
+def prepare(config: Config, task: Task, adapters: Folders, references: Folders | None = None) -> Prepared:
     grading = Grading(
         config, task.reward, task.diagnose or (ifeval.diagnose if "ifeval_reward" in config.reward else None)
     )
     for problem in task.train[:1] + task.test[:1]:
         grading.rewards.check(problem)
-    kind = method_class(config.method)
-    if kind.reads_verdicts and task.train and not grading.has_accuracy:
+    if method_class(config.method).reads_verdicts and task.train and not grading.has_accuracy:
         raise UserError(
             f"{config.method} must know which replies are right; "
             f"give --accuracy-reward with one of {', '.join(grading.rewards.names)}"
@@ -98,7 +109,22 @@ def assemble(
     for adapter in stored.values():
         adapter.require_scope(config.adapter_scope, chat)
     task, longest = _within_limits(task, config, chat, model.spec.max_positions)
+    target_modules(config.target_modules, model.spec)
+    if config.epochs and task.train:
+        steps = math.ceil(round(config.epochs * len(task.train) / config.problems, 6))
+        config, grading.rewards.state.max_steps = config.model_copy(update={"steps": steps}), steps
+    return Prepared(config, grading, model, chat, task, longest, stored, frozen)
 
+
+def assemble(
+    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None
+) -> Assembly:
+    """`adapters` names the folder that an adapter is read from; the others start fresh.
+
+    `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
+    """
+    choose_device(config.device)
+    config, grading, model, chat, task, longest, stored, frozen = prepare(config, task, adapters, references)
     device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
     runtime = Runtime.on(device, config.kernels, config.dtype)
     runtime.require_support()
@@ -109,13 +135,11 @@ def assemble(
     decoder = model.decoder(runtime)
     live = {name: _adapter(config, model.spec, runtime, stored.get(name)) for name in rates}
     anchors = {name: _adapter(config, model.spec, runtime, source) for name, source in frozen.items()}
-    moments = sum(OPTIMISER_COPIES * live[name].weights.nbytes for name, rate in rates.items() if rate)
     lag = config.max_staleness if task.train else 0
-    older = sum(adapter.weights.nbytes for adapter in live.values()) * (lag and 3 * lag + 1)  # snapshots and slots
     budgets = plan_budgets(
         model.spec,
         runtime,
-        free_memory(device) - moments - older,
+        free_memory(device) - held_back(config, model.spec, lag),
         longest,
         cache_tokens=config.cache_tokens,
         micro_batch_tokens=config.micro_batch_tokens,
@@ -130,7 +154,7 @@ def assemble(
     if server:
         probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
-    method = kind(config, task, chat)
+    method = method_class(config.method)(config, task, chat.length)
     return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method)
 
 
@@ -139,17 +163,27 @@ def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAd
     adapter = Adapter(spec, runtime, config.lora_rank, config.lora_alpha, config.seed)
     if stored:
         stored.load_into(adapter)
+    if config.target_modules is not None:
+        keep_targets(adapter, config.target_modules, stored and stored.folder)
     return adapter
 
 
+def adapter_bytes(config: Config, spec: ModelSpec) -> int:
+    """Of one adapter's weights."""
+    layer = sum(Lora.size(packing, config.lora_rank) for packing in spec.packings.values())
+    return spec.layers * layer * torch.float32.itemsize
+
+
+def held_back(config: Config, spec: ModelSpec, lag: int | None = None) -> int:
+    """The bytes that training takes after the budgets are planned: AdamW's moments, and stale weights' copies."""
+    rates, lag = config.learning_rates().values(), config.max_staleness if lag is None else lag
+    moments = OPTIMISER_COPIES * sum(map(bool, rates))
+    return adapter_bytes(config, spec) * (moments + len(rates) * (lag and 3 * lag + 1))  # snapshots and slots
+
+
 def _require_room_for_adapters(config: Config, spec: ModelSpec, runtime: Runtime, count: int) -> None:
-    factors = spec.layers * sum(
-        config.lora_rank * (packing.inputs + outputs)
-        for packing in spec.packings.values()
-        for outputs in packing.outputs.values()
-    )
     copies = ADAPTER_COPIES + OPTIMISER_COPIES + (SAVED_COPIES if runtime.device.type == "cpu" else 0)
-    needed = count * factors * copies * torch.float32.itemsize
+    needed = count * copies * adapter_bytes(config, spec)
     if needed > (free := free_memory(runtime.device) - weight_bytes(spec, runtime)):
         raise UserError(
             f"adapters of --lora-rank {config.lora_rank} need {needed / GIB:,.1f} GiB on {runtime.device}, "

@@ -9,10 +9,11 @@ from binac_fast.runs.folder import RunFolder
 from binac_fast.runs.origin import Origin
 from binac_fast.runs.records import Line, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
-from binac_fast.runs.stored import storable
+from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
 from binac_fast.tasks import fingerprint
 from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.callbacks import Callbacks
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.evaluation import evaluate
 from binac_fast.trainer.lookahead import Lookahead
@@ -26,9 +27,11 @@ SHORTEST_REAL_RUN = 5  # a shorter one is a smoke test: it may learn nothing, an
 class Trainer:
     """Every rank runs it. Only rank 0 has a `folder`."""
 
-    def __init__(self, assembly: Assembly, folder: RunFolder | None, display: Display, origin: Origin) -> None:
+    def __init__(
+        self, assembly: Assembly, folder: RunFolder | None, display: Display, origin: Origin, callbacks: Callbacks
+    ) -> None:
         self.assembly, self.folder, self.display = assembly, folder, display
-        self.config, self.world = assembly.config, assembly.world
+        self.config, self.world, self._callbacks = assembly.config, assembly.world, callbacks
         self.optimizers = {
             name: Optimizer(assembly.engine.adapters[name], rate, self.config, self.world)
             for name, rate in self.config.learning_rates().items()
@@ -54,6 +57,7 @@ class Trainer:
             raise UserError(
                 "cannot resume: the training or evaluation problems are not those that the run started with"
             )
+        require_steps_left(self.config, state)
         try:
             self.assembly.method.restore(state.method)
         except (LookupError, TypeError) as error:
@@ -89,24 +93,35 @@ class Trainer:
                 raise
 
     def _loop(self, stop: StopRequests) -> None:
-        config, progress = self.config, self.progress
+        config, progress, callbacks = self.config, self.progress, self._callbacks
         self._save()  # before any line is logged, so that every run can be resumed
         with stop.interruptible():
             self._write(lambda folder: self.trackers.open(folder.path))
+        callbacks.begin(progress)
+        first = progress.step
         while True:
             spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
             last = spent or progress.step >= config.steps or progress.idle_steps >= config.patience
-            if (last or self._evaluation_due()) and self.assembly.task.test and progress.evaluated != progress.step:
-                self._evaluate(stop, last)
+            told = callbacks.asks("should_training_stop")
+            due = callbacks.asks("should_evaluate") or last or told or self._evaluation_due()
+            if evaluating := due and bool(self.assembly.task.test) and progress.evaluated != progress.step:
+                self._evaluate(stop, last or told)
+                told |= callbacks.asks("should_training_stop")
+            if callbacks.asks("should_save") or evaluating or last or told or progress.step % config.save_every == 0:
                 self._save()
-            elif last or progress.step % config.save_every == 0:
-                self._save()
-            if last:
-                return
+                if progress.step > first:
+                    callbacks.after_save()
+            if last or told:
+                break
             self._obey_signal(stop)
+            callbacks.before_step()
             with stop.interruptible():
                 step = run_step(self.assembly, self.optimizers, self._ahead, progress)
             self._log(step)
+            callbacks.after_step(progress, step.metrics)
+        if not last:
+            self.display.say(f"A callback stopped the run after step {progress.step}.")
+        callbacks.end()
 
     def verdict(self) -> list[str]:
         """What the user must know about how the run ended. Raises if it must not pass for a success."""
@@ -168,6 +183,7 @@ class Trainer:
             progress.best_step, progress.best_accuracy = progress.step, score
         self._append("eval", metrics, result.samples)
         self.display.evaluation(result)
+        self._callbacks.after_evaluation(metrics)
 
     def _append(self, log: str, line: Line, samples: list[Line]) -> None:
         def append(folder: RunFolder) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from binac_fast.config import Length
 from binac_fast.errors import UserError
 from binac_fast.methods._base import Method, accuracy, cross_entropy
 from binac_fast.methods._configs.fcp import STYLES, TURN, FcpConfig
@@ -15,7 +16,6 @@ from binac_fast.methods._groups import (
 )
 from binac_fast.methods.fcp.feedback import judged, worded
 from binac_fast.methods.fcp.triples import read_triples
-from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.tasks import Task, draw, fingerprint, wordings
@@ -33,14 +33,14 @@ class Fcp(Method[FcpConfig]):
     Config = FcpConfig
     reads_verdicts = True
 
-    def __init__(self, config: FcpConfig, task: Task, chat: ChatFormat) -> None:
-        super().__init__(config, task, chat)
+    def __init__(self, config: FcpConfig, task: Task, length: Length) -> None:
+        super().__init__(config, task, length)
         self.style = STYLES[config.feedback_style]
         self.pool: list[str] = []  # the offline stage's positive feedback, the same on every rank
         self.triples: list[Problem] = []
         self.skipped = 0
         if config.triples_file and task.train:  # evaluation needs no file
-            self.triples, self.skipped = self._read(config.triples_file, task, chat)
+            self.triples, self.skipped = self._read(config.triples_file, task, length)
         self._fingerprint = fingerprint(self.triples)
 
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
@@ -102,8 +102,8 @@ class Fcp(Method[FcpConfig]):
     def _offline(self, ctx: RolloutContext) -> bool:
         return ctx.step <= self.config.offline_steps
 
-    def _read(self, source: str, task: Task, chat: ChatFormat) -> tuple[list[Problem], int]:
-        config, length = self.config, chat.length
+    def _read(self, source: str, task: Task, length: Length) -> tuple[list[Problem], int]:
+        config = self.config
         held_out = task.held_out | wordings(task.test)
 
         def usable(triple: Problem) -> bool:

@@ -23,6 +23,8 @@ def find_column(table: Table, role: str, usual: Role, chosen: str | None) -> str
     if chosen is not None:
         return _chosen_column(table, role, chosen)
     found = candidates(table, usual)
+    if table.in_memory and role in found:  # `Dataset.map` adds a prompt, and leaves the question that it was made from
+        return role
     if len(found) > 1:
         raise UserError(f"{table.name}: {_list(found)} could each be the {role}; choose with --column {role}=NAME")
     if not found and usual.nested and cell(table.rows[0], usual.nested) is not None:

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+from binac_fast.config.code import find_code, is_object, short_name
 from binac_fast.errors import UserError
 from binac_fast.tasks.readers.files import SUFFIXES, kind_of, path_rows
 from binac_fast.tasks.readers.hub import HUB_ID, hub_rows
+from binac_fast.tasks.readers.objects import object_table
 from binac_fast.tasks.readers.table import Table, collect
 
 
 def read_table(source: str, default_split: str = "train") -> Table:
-    """Read a file, a folder or a Hub id. `default_split` applies to a Hub set that has several."""
+    """Read a file, a folder, a Hub id or an object. `default_split` applies to a Hub set that has several."""
+    if is_object(source):
+        return object_table(find_code(source, short_name(source)), short_name(source), default_split)
     path = Path(source).expanduser()
     try:
         if source and path.exists():

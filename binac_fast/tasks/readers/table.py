@@ -46,9 +46,10 @@ class Table:
     columns: list[str]  # of all rows together; a JSON row may lack some
     editable: bool  # False for the Hub, where the user cannot mend a bad row
     repeats: int = 0  # rows left out as copies, to stay within the limits
+    in_memory: bool = False  # given as a Python object, as to TRL
 
 
-def collect(name: str, rows: Iterable[Row], *, editable: bool) -> Table:
+def collect(name: str, rows: Iterable[Row], *, editable: bool, in_memory: bool = False) -> Table:
     """All rows if they are within the limits, else one of each."""
     kept: list[Row] = []
     distinct: dict[int, Row] = {}
@@ -70,7 +71,7 @@ def collect(name: str, rows: Iterable[Row], *, editable: bool) -> Table:
     if not count:
         raise UserError(f"{name} has no rows of data")
     kept = kept if len(kept) == count else list(distinct.values())
-    return Table(name, kept, list(columns), editable, count - len(kept))
+    return Table(name, kept, list(columns), editable, count - len(kept), in_memory)
 
 
 def check_source(name: str, *, rows: int = 0, size: int = 0) -> None:

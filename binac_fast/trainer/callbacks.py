@@ -1,0 +1,134 @@
+"""A user's callbacks: transformers' TrainerCallback, or a function of each log line that returns True to stop."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from binac_fast.config.code import name_of
+from binac_fast.config.trl import RENAMED
+from binac_fast.errors import UserError
+from binac_fast.runs.checkpoint import Progress
+from binac_fast.runs.folder import read_log
+from binac_fast.runs.records import Line
+from binac_fast.trainer.assembly import Assembly
+
+EVENTS = (
+    *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end", "on_log"),
+    *("on_epoch_end", "on_evaluate", "on_save", "on_train_end"),
+)
+# These lie inside the optimiser's step or a batch of evaluation, where a transformers model would be at hand.
+NEVER_CALLED = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
+
+
+def checked_callbacks(given: Any) -> list[Any]:
+    """One or several, each as an object with transformers' events."""
+    callbacks = []
+    for callback in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        callback = callback() if isinstance(callback, type) else callback
+        for event in NEVER_CALLED:
+            if not getattr(getattr(callback, event, None), "__module__", "transformers.").startswith("transformers."):
+                raise UserError(f"the callback {name_of(callback)} has {event}, which is never called; use on_step_end")
+        if any(hasattr(callback, event) for event in EVENTS):
+            callbacks.append(callback)
+        elif callable(callback):
+            callbacks.append(_OnLog(callback))
+        else:
+            raise UserError(f"callbacks takes TrainerCallbacks and functions, not {callback!r:.60}")
+    return callbacks
+
+
+class _OnLog:
+    def __init__(self, function: Callable[[Line], Any]) -> None:
+        self._function = function
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Line, **_: Any) -> None:
+        control.should_training_stop |= self._function(logs) is True
+
+
+class Callbacks:
+    """Every rank calls its own, and what one of them asks for is done by all."""
+
+    def __init__(self, callbacks: Sequence[Any], assembly: Assembly, run: Path) -> None:
+        from transformers.trainer_callback import TrainerControl, TrainerState
+
+        self._callbacks, self._assembly, self._run = callbacks, assembly, run
+        config, leads = assembly.config, assembly.world.leads
+        self._control = TrainerControl()
+        self._state = TrainerState(max_steps=config.steps, is_world_process_zero=leads, is_local_process_zero=leads)
+        settings = dict(config) | {"out": str(run)}
+        self._args = SimpleNamespace(
+            **settings,
+            **{theirs: settings[ours] for theirs, ours in RENAMED.items() if ours in settings},
+            metric_for_best_model="eval_accuracy" if assembly.grading.has_accuracy else "eval_reward",
+            greater_is_better=True,
+            load_best_model_at_end=False,
+            eval_strategy="steps",
+        )
+        self._in_epoch = False
+
+    def begin(self, progress: Progress) -> None:
+        if self._callbacks and progress.step:  # resumed
+            lines = [*read_log(self._run, "metrics"), *map(_as_evaluation, read_log(self._run, "eval"))]
+            self._state.log_history = sorted(lines, key=lambda line: line["step"])
+            self._find_best()
+        self._advance(progress)
+        self._call("on_init_end")
+        self._call("on_train_begin")
+
+    def before_step(self) -> None:
+        if not self._in_epoch:
+            self._in_epoch = True
+            self._call("on_epoch_begin")
+        self._call("on_step_begin")
+
+    def after_step(self, progress: Progress, metrics: Line) -> None:
+        epochs_before = int(self._state.epoch)
+        self._advance(progress)
+        self._state.log_history.append(logs := metrics | {"epoch": self._state.epoch})
+        self._call("on_step_end")
+        self._call("on_log", logs=dict(logs))
+        if int(self._state.epoch) > epochs_before:
+            self._end_epoch()
+
+    def after_evaluation(self, metrics: Line) -> None:
+        self._state.log_history.append(logs := _as_evaluation(metrics))
+        self._call("on_log", logs=dict(logs))
+        self._call("on_evaluate", metrics=dict(logs))
+        self._find_best()
+
+    def after_save(self) -> None:
+        self._call("on_save")
+
+    def end(self) -> None:
+        self._end_epoch()
+        self._call("on_train_end")
+
+    def asks(self, flag: str) -> bool:
+        """Whether a callback has set this flag of `control` since it was last asked. Every rank calls this."""
+        wanted = any(self._assembly.world.gather(bool(getattr(self._control, flag))))
+        setattr(self._control, flag, False)
+        return wanted
+
+    def _advance(self, progress: Progress) -> None:
+        self._state.global_step, self._state.epoch = progress.step, progress.drawn / len(self._assembly.task.train)
+
+    def _end_epoch(self) -> None:
+        if self._in_epoch:
+            self._in_epoch = False
+            self._call("on_epoch_end")
+
+    def _find_best(self) -> None:
+        scores = (line.get(self._args.metric_for_best_model) for line in self._state.log_history)
+        self._state.best_metric = max((score for score in scores if score is not None), default=None)
+
+    def _call(self, event: str, **keywords: Any) -> None:
+        keywords["processing_class"] = self._assembly.engine.chat.tokenizer
+        for callback in self._callbacks:
+            if hasattr(callback, event):
+                result = getattr(callback, event)(self._args, self._state, self._control, **keywords)
+                self._control = result if isinstance(result, type(self._control)) else self._control
+
+
+def _as_evaluation(metrics: Line) -> Line:
+    return {name if name == "step" else f"eval_{name}": value for name, value in metrics.items()}

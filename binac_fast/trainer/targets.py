@@ -1,0 +1,42 @@
+"""--target-modules. A projection whose A and B are both zero gets no gradient, and is not exported."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from binac_fast.errors import UserError
+from binac_fast.model.families import ModelSpec
+from binac_fast.model.lora import Adapter
+
+
+def target_modules(targets: Sequence[str] | None, spec: ModelSpec) -> set[str]:
+    """The full names of the modules. As in PEFT, a target is the end of a name, or a regex for all of it."""
+    kinds = [module for packing in spec.packings.values() for module in packing.outputs]
+    modules = {f"model.layers.{index}.{kind}" for index in range(spec.layers) for kind in kinds}
+    if targets is None:
+        return modules
+    found = {target: {module for module in modules if _matches(target, module)} for target in targets}
+    unmatched = [target for target, matches in found.items() if not matches]
+    if unmatched or not found:
+        fault = f"{unmatched[0]!r} matches no layer that can be adapted" if found else "is empty"
+        raise UserError(f"--target-modules {fault}; choose from {', '.join(k.rpartition('.')[2] for k in kinds)}")
+    return set().union(*found.values())
+
+
+def keep_targets(adapter: Adapter, targets: Sequence[str], read_from: Path | None) -> None:
+    """Zero the other projections of a fresh adapter. One that was read must adapt these already."""
+    wanted = target_modules(targets, adapter.spec)
+    for name, tensor in adapter.tensors().items():
+        module, _, factor = name.removeprefix("base_model.model.").rpartition(".lora_")
+        if read_from is None and module not in wanted:
+            tensor.zero_()
+        elif factor.startswith("A") and bool(tensor.any()) != (module in wanted):
+            raise UserError(f"the adapter {read_from} and --target-modules differ in {module}; leave the setting out")
+    adapter.refresh()
+
+
+def _matches(target: str, module: str) -> bool:
+    try:
+        return module.endswith(f".{target}") or re.fullmatch(target, module) is not None
+    except re.error:
+        return False
