@@ -49,10 +49,11 @@ def test_binac_trains_evaluates_and_solves(tiny_model, serve, tmp_path, exchange
         assert not server.adapters and not any(exchange.iterdir())
 
 
-def test_grpo_resumes_exactly_on_the_same_server(tiny_model, serve, tmp_path):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_grpo_resumes_exactly_on_the_same_server(tiny_model, serve, tmp_path, staleness):
     server = serve(tiny_model())
-    whole = train(server, tmp_path / "whole", steps=3)
-    train(server, tmp_path / "parts", steps=1)
+    whole = train(server, tmp_path / "whole", steps=3, max_staleness=staleness)
+    train(server, tmp_path / "parts", steps=1, max_staleness=staleness)
     parts = train(server, tmp_path / "parts", steps=3, resume=True)
     assert all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in whole.metrics)
     torch.testing.assert_close(weights(parts), weights(whole), rtol=0, atol=0)
@@ -60,12 +61,31 @@ def test_grpo_resumes_exactly_on_the_same_server(tiny_model, serve, tmp_path):
     assert len(set(names)) == len(names)
 
 
+@pytest.mark.parametrize(("ending", "steps"), [({"steps": 5}, 5), ({"steps": 9, "token_budget": 1}, 1)])
+def test_under_staleness_the_server_holds_only_the_versions_in_use(
+    tiny_model, serve, tmp_path, exchange, ending, steps
+):
+    server, held = serve(tiny_model()), []
+
+    def note(_, answer):
+        held.append(len(server.adapters))
+        return answer
+
+    server.tamper = note
+    run = train(server, tmp_path, max_staleness=1, problems=1, eval_size=1, eval_every=2, **ending)
+    assert [line["staleness"] for line in run.metrics] == [0, 1, 1, 1, 1][:steps]
+    assert all(line[GAP] < 1e-4 for line in run.metrics)
+    assert max(held) == 3  # those of two steps and of an evaluation
+    assert not server.adapters and not any(exchange.iterdir())
+
+
 def test_a_bf16_server_passes_beside_an_fp32_trainer(tiny_model, serve, tmp_path):
     run = train(serve(tiny_model(), dtype=torch.bfloat16), tmp_path)
     assert all(2e-3 < line[GAP] < 0.05 for line in run.metrics)
 
 
-def test_a_server_that_drifts_stops_the_run_before_the_update(tiny_model, serve, tmp_path, exchange):
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_server_that_drifts_stops_the_run_before_the_update(tiny_model, serve, tmp_path, exchange, staleness):
     server = serve(tiny_model())
 
     def drift(route, answer):
@@ -76,7 +96,7 @@ def test_a_server_that_drifts_stops_the_run_before_the_update(tiny_model, serve,
 
     server.tamper = drift
     with pytest.raises(UserError, match=r"differ by 0.5 a token.*not applied; the rollout server"):
-        train(server, tmp_path)
+        train(server, tmp_path, max_staleness=staleness)
     assert not server.adapters and not any(exchange.iterdir())
 
 

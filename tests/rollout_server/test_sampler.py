@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 from binac_fast import UserError
+from binac_fast.engine.request import Request, run_all
+from binac_fast.integrations.vllm import client as vllm_client
 from binac_fast.integrations.vllm.sampler import VllmSampler
-from binac_fast.rollout import vllm_client
 from binac_fast.runs.export import export_adapter
+from binac_fast.types import Completion, SamplingParams
 from tests.rollout_server.loopback import Refusal
-from tests.tiny import CONVERSATIONS, make_engine, perturb, user
+from tests.tiny import CONVERSATIONS, make_engine, perturb, sample, score, user
 
 KEY = "sk-very-secret-123"
 
@@ -26,8 +28,12 @@ def engine_on(server, url=None, rows=None):
 
 
 def largest_gap(engine, adapter, temperature=1.0):
-    replies = engine.sample(CONVERSATIONS[1:4], adapter, 6, temperature)
-    scores = engine.score(replies, adapter)
+    """Unlike `sample`, it leaves the adapter on the server."""
+    weights, params = adapter and engine.adapters[adapter], SamplingParams(6, temperature)
+    requests = (Request(engine.chat.encode(CONVERSATIONS[n]), weights, params, [n]) for n in (1, 2, 3))
+    drawn = run_all(engine.sampler, requests)
+    replies = [Completion([], r.context, r.ids, "", adapter, temperature or 1.0, r.logp) for r in drawn]
+    scores = score(engine, replies, adapter)
     return max(np.abs(np.subtract(reply.logp, row)).max() for reply, row in zip(replies, scores, strict=True))
 
 
@@ -63,13 +69,13 @@ def test_log_probs_are_the_trainers_for_the_base_and_each_adapter(tiny_model, se
 
 def test_greedy_replies_are_the_built_in_samplers(tiny_model, serve):
     remote, local = engine_on(serve(tiny_model("gemma2"))), make_engine(tiny_model("gemma2"), "all")
-    ours, theirs = (engine.sample(CONVERSATIONS, "actor", 8, 0.0) for engine in (remote, local))
+    ours, theirs = (sample(engine, CONVERSATIONS, "actor", 8, 0.0) for engine in (remote, local))
     assert [(r.ids, r.text, r.cut_off) for r in ours] == [(r.ids, r.text, r.cut_off) for r in theirs]
 
 
 def test_the_servers_defaults_do_not_narrow_the_draws(tiny_model, serve):
     server = serve(tiny_model())
-    replies = engine_on(server).sample([user("7")] * 60, None, 1, 1.0)
+    replies = sample(engine_on(server), [user("7")] * 60, None, 1, 1.0)
     assert len({reply.ids[0] for reply in replies}) > server.flags.generation_config["top_k"]
 
 
@@ -78,8 +84,7 @@ def test_the_seed_alone_decides_the_replies(tiny_model, serve):
 
     def draw(seed, rows):
         engine = engine_on(server, f"{server.url}/v1/", rows)
-        engine.begin(seed)
-        return [tuple(reply.ids) for reply in engine.sample([user("7")] * 4, None, 4, 1.0)]
+        return [tuple(reply.ids) for reply in sample(engine, [user("7")] * 4, None, 4, 1.0, seed)]
 
     first = draw(1, rows=1)
     assert len(set(first)) == 4
@@ -96,10 +101,50 @@ def test_an_update_reaches_the_server_once_and_replaces_the_old_weights(tiny_mod
         assert {path.name for path in exchange.iterdir()} == server.adapters.keys()
         assert len(server.adapters) == 3
     assert len(server.bodies("load_lora_adapter")) == 4
-    engine.sampler.close()
+    engine.sampler.clear()
     assert largest_gap(other_rank, "actor") < 1e-4
-    other_rank.sampler.close()
+    other_rank.sampler.clear()
     assert not server.adapters and not any(exchange.iterdir())
+
+
+def test_an_outdated_adapter_is_unloaded_though_it_is_not_asked_for_again(tiny_model, serve):
+    server = serve(tiny_model())
+    engine = engine_on(server)
+    largest_gap(engine, "critic")
+    perturb(engine.adapters["critic"], 5)
+    largest_gap(engine, "actor")
+    assert len(server.adapters) == 1
+
+
+def test_an_earlier_steps_requests_go_first_and_a_round_does_not_wait_for_the_server(tiny_model, serve):
+    server, asked, released = serve(tiny_model()), threading.Event(), threading.Event()
+    engine = engine_on(server, rows=1)
+    engine.sampler.require_temperature(1.0)
+
+    def hold(_, answer):
+        asked.set()
+        released.wait()
+        return answer
+
+    server.tamper = hold
+    first, later, earlier = (
+        Request(engine.chat.encode(user(str(n))), None, SamplingParams(1), [n], n) for n in (2, 3, 1)
+    )
+    engine.sampler.submit(first)
+    asked.wait()
+    for request in (later, earlier):
+        engine.sampler.submit(request)
+    assert engine.sampler.advance().finished == [] and engine.sampler.busy
+    released.set()
+    run_all(engine.sampler, [])
+    prompts = [body["prompt"] for body in server.bodies("completions")[-3:]]
+    assert prompts == [list(request.context.ids) for request in (first, earlier, later)]
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 5}, {"top_p": 0.9}])
+def test_a_narrowed_distribution_is_refused(tiny_model, serve, limit):
+    with pytest.raises(UserError, match="top_k and top_p need the built-in sampler"):
+        sample(engine_on(serve(tiny_model())), [user("7")], None, 2, 1.0, **limit)
 
 
 def test_the_loopback_server_is_stale_under_a_reused_name(tiny_model, serve, monkeypatch):
@@ -112,9 +157,9 @@ def test_the_loopback_server_is_stale_under_a_reused_name(tiny_model, serve, mon
 
 def test_a_stop_id_ends_a_reply_and_stays_in_it(tiny_model, serve):
     engine = engine_on(serve(tiny_model()))
-    (whole,) = engine.sample([user("7")], None, 6, 0.0)
+    (whole,) = sample(engine, [user("7")], None, 6, 0.0)
     engine.chat.stop_ids = (whole.ids[2],)
-    (reply,) = engine.sample([user("7")], None, 6, 0.0)
+    (reply,) = sample(engine, [user("7")], None, 6, 0.0)
     assert whole.cut_off and not reply.cut_off
     assert reply.ids == whole.ids[: whole.ids.index(whole.ids[2]) + 1]
 
@@ -130,7 +175,7 @@ def test_a_stop_string_ends_a_reply_with_the_token_that_completes_it(tiny_model,
     engine.sampler.require_temperature(1.0)
     server.flags.max_new_tokens = 1
     server.tamper = editing(lambda choice: choice.update(token_ids=ids, logprobs=logprobs, finish_reason="stop"))
-    (reply,) = engine.sample([user("7")], None, 40, 1.0)
+    (reply,) = sample(engine, [user("7")], None, 40, 1.0)
     assert server.bodies("completions")[-1]["stop"] == ["\nUser:", "\nAssistant:"]
     assert (reply.ids, reply.logp, reply.text, reply.cut_off) == (kept, values[: len(kept)], "7" * before, False)
 
@@ -148,17 +193,17 @@ def test_an_answer_that_cannot_be_trained_on_is_refused(tiny_model, serve, chang
     server = serve(tiny_model())
     server.tamper = editing(change)
     with pytest.raises(UserError, match=words):
-        engine_on(server).sample([user("7")], None, 2, 1.0)
+        sample(engine_on(server), [user("7")], None, 2, 1.0)
 
 
 def test_a_reply_that_the_server_caps_is_refused(tiny_model, serve):
     with pytest.raises(UserError, match=r"after 2 of 5 tokens.*max_new_tokens"):
-        engine_on(serve(tiny_model(), max_new_tokens=2)).sample([user("7")], None, 5, 0.0)
+        sample(engine_on(serve(tiny_model(), max_new_tokens=2)), [user("7")], None, 5, 0.0)
 
 
 def test_raw_log_probs_are_refused_at_another_temperature(tiny_model, serve):
     with pytest.raises(UserError, match="--logprobs-mode processed_logprobs"):
-        engine_on(serve(tiny_model())).sample([user("7")], None, 2, 0.7)
+        sample(engine_on(serve(tiny_model())), [user("7")], None, 2, 0.7)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +245,7 @@ def test_the_files_go_even_if_the_server_has(tiny_model, serve, exchange):
     engine = engine_on(server)
     largest_gap(engine, "actor")
     server.tamper = failing("unload_lora_adapter", 99, None)
-    engine.sampler.close()
+    engine.sampler.clear()
     assert not any(exchange.iterdir())
 
 

@@ -26,9 +26,9 @@ class ServedAdapters:
         self._served: dict[Adapter, tuple[int, str]] = {}  # the label that the server has, and under which name
 
     def name(self, adapter: Adapter, retries: int = RETRIES) -> str:
-        """The name under which the server has the adapter's present weights."""
-        if adapter in self._served and self._served[adapter][0] != adapter.label:
-            self.remove(adapter)
+        """The name under which the server has the adapter's present weights. Outdated ones are unloaded first."""
+        for outdated in [served for served, (label, _) in self._served.items() if label != served.label]:
+            self.remove(outdated)
         if adapter not in self._served:
             self._served[adapter] = adapter.label, self._add(adapter, retries)
         return self._served[adapter][1]

@@ -1,7 +1,6 @@
 """What a vLLM server must show before a run relies on it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from itertools import chain, count
 
 import numpy as np
@@ -29,11 +28,11 @@ def require_usable(sampler: VllmSampler, probe: Adapter, longest: int, temperatu
         )
     for temperature in temperatures:
         sampler.require_temperature(temperature)
-    with closing(sampler):
-        try:
-            sampler.adapters.name(probe, retries=0)  # vLLM refuses an adapter with HTTP 500, which would be retried
-        except ServerError as error:
-            raise _explained(error, sampler, probe.rank) from None
+    try:
+        sampler.adapters.name(probe, retries=0)  # vLLM refuses an adapter with HTTP 500, which would be retried
+    except ServerError as error:
+        raise _explained(error, sampler, probe.rank) from None
+    sampler.retire(probe)
 
 
 def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence[Context], score: Score) -> None:
@@ -41,7 +40,10 @@ def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence
     contexts, seeds, params = [*contexts] * PROBE_COPIES, count(), SamplingParams(PROBE_TOKENS)
 
     def draw(adapter: Adapter | None) -> list[Completion]:
-        drawn = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
+        try:
+            drawn = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
+        finally:
+            sampler.clear()
         if max(max(completion.ids) for completion in drawn) >= probe.spec.vocabulary:
             raise sampler.client.error("has another vocabulary than the trainer's model")
         return [
@@ -62,12 +64,11 @@ def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence
         probe.randomise(size)
         if gap(plain) > 3 * sampler.gap_limit:
             break
-    with closing(sampler):
-        if not (found := gap(draw(probe))) <= sampler.gap_limit:
-            raise sampler.client.error(
-                f"does not apply an adapter as the trainer does (log-probs {found:.3g} a token apart); "
-                "start it without --lora-target-modules"
-            )
+    if not (found := gap(draw(probe))) <= sampler.gap_limit:
+        raise sampler.client.error(
+            f"does not apply an adapter as the trainer does (log-probs {found:.3g} a token apart); "
+            "start it without --lora-target-modules"
+        )
 
 
 def _explained(error: ServerError, sampler: VllmSampler, rank: int) -> ServerError:

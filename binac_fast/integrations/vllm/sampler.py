@@ -1,10 +1,8 @@
 """Sampling on a `vllm serve`: token ids in, token ids and their log-probs out."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from multiprocessing.pool import ThreadPool
+from functools import cached_property, partial
 from pathlib import PurePosixPath
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from binac_fast.engine.request import Request, Round
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.adapters import Export, ServedAdapters
 from binac_fast.integrations.vllm.client import Choice, Client
+from binac_fast.integrations.vllm.in_flight import InFlight
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.lora import Adapter
 
@@ -31,6 +30,7 @@ NEUTRAL = {
 COLDEST, HOTTEST = 0.01, 2.0  # vLLM silently raises a lower temperature, and refuses a higher one
 LOGPROBS_FLAG = "--logprobs-mode processed_logprobs"
 ROWS = 256
+WAIT_SECONDS = 0.05  # for a reply, in one round: graders and a request to stop have their turn between rounds
 STOP_WINDOW = 16  # tokens searched for a stop string at a time
 
 
@@ -41,42 +41,24 @@ class VllmSampler:
     gap_advice = "the rollout server must hold the same weights, unquantised, with no logits processors"
 
     def __init__(self, url: str, model: str, chat: ChatFormat, export: Export, rows: int | None = None) -> None:
-        self.client, self.chat, self.rows = Client(url), chat, rows or ROWS
+        self.client, self.chat = Client(url), chat
         self.adapters = ServedAdapters(self.client, export)
         self.base, self.positions = self._find(model)
-        self._threads: ThreadPool | None = None
-        self._answers: SimpleQueue[Request | BaseException] = SimpleQueue()
-        self._open = 0
+        self._flight: InFlight[Request] = InFlight(rows or ROWS)
 
     @property
     def busy(self) -> bool:
-        return self._open > 0
+        return self._flight.count > 0
 
     def submit(self, request: Request) -> None:
-        params, seed = request.params, int(np.random.default_rng(request.seed).integers(1 << 63))
-        self.require_temperature(params.temperature)
+        if request.params.truncates:  # its log-probs may then be those of the narrowed distribution
+            raise UserError("top_k and top_p need the built-in sampler; leave out --rollout-server")
+        self.require_temperature(request.params.temperature)
         name = self.adapters.name(request.adapter) if request.adapter else self.base
-
-        def ask() -> Request:
-            choice = self._complete(
-                name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0
-            )
-            request.ids, request.logp, request.stopped = self._completion(choice, params.max_tokens)
-            return request
-
-        # Unlike an executor's, these threads hold up neither an error nor Ctrl-C until every request has ended.
-        self._threads = self._threads or ThreadPool(self.rows)
-        self._threads.apply_async(ask, callback=self._answers.put, error_callback=self._answers.put)
-        self._open += 1
+        self._flight.add(request.priority, partial(self._sample, name, request))
 
     def advance(self) -> Round:
-        finished = []
-        while not finished or not self._answers.empty():
-            if isinstance(answer := self._answers.get(), BaseException):
-                raise answer
-            finished.append(answer)
-        self._open -= len(finished)
-        return Round(finished)
+        return Round(self._flight.finished(WAIT_SECONDS))
 
     def make_room(self, tokens: int) -> None:
         """The server has its own cache."""
@@ -85,12 +67,8 @@ class VllmSampler:
         self.adapters.remove(adapter)
 
     def clear(self) -> None:
-        if self._threads:
-            self._threads.terminate()
-        self._threads, self._answers, self._open = None, SimpleQueue(), 0
+        self._flight.drop()
         self.adapters.clear()
-
-    close = clear
 
     def require_temperature(self, temperature: float) -> None:
         """The log-probs are the importance ratio's denominator, so they must be those of the sampled distribution."""
@@ -124,6 +102,12 @@ class VllmSampler:
             f"serves {served!r}, not {model}; if the two are one model, "
             f"start it with --served-model-name {PurePosixPath(model).name}"
         )
+
+    def _sample(self, name: str, request: Request) -> Request:
+        params, seed = request.params, int(np.random.default_rng(request.seed).integers(1 << 63))
+        choice = self._complete(name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0)
+        request.ids, request.logp, request.stopped = self._completion(choice, params.max_tokens)
+        return request
 
     def _complete(self, name: str, ids: Sequence[int], max_tokens: int, temperature: float, **more: Any) -> Choice:
         request = {"model": name, "prompt": list(ids), "max_tokens": max_tokens, "temperature": temperature}
