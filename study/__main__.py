@@ -10,11 +10,10 @@ from typing import Any
 import study
 from binac_fast.cli import exit_status
 from binac_fast.cli.flags import add_settings
-from binac_fast.config import flag
+from binac_fast.config import flag, read_settings
 from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_bytes, write_json, writing
 from binac_fast.runs.folder import RunFolder, require_unused
-from binac_fast.runs.settings import read_settings
 from study.chart import draw
 from study.design import SIZES, TASKS, Design, Trial
 from study.page import fill_page, read_page

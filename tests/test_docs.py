@@ -11,7 +11,8 @@ from markdown_it import MarkdownIt
 from torch.distributed import run as torchrun
 
 from binac_fast import api, cli
-from binac_fast.runs.settings import make_config, read_settings
+from binac_fast.config import read_settings
+from binac_fast.runs.settings import make_config
 from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -7,9 +7,10 @@ import pytest
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
+from binac_fast.config import read_settings
 from binac_fast.methods._configs.binac import REVISION
 from binac_fast.runs.folder import read_log
-from binac_fast.runs.settings import make_config, read_settings
+from binac_fast.runs.settings import make_config
 from binac_fast.runs.stored import open_trained, storable
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.evaluation import interval, pass_at

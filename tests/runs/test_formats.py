@@ -46,7 +46,9 @@ def test_it_resumes_with_its_weights_moments_and_state(run):
 
 def test_it_evaluates_to_its_stored_replies(run):
     def turns(lines):
-        return [(line["messages"], line["reply"], line["reward"]) for line in lines if line["split"] == "eval"]
+        """Role by role: the log's order is no part of the format."""
+        lines = sorted((line for line in lines if line["split"] == "eval"), key=lambda line: line["role"])
+        return [(line["messages"], line["reply"], line["reward"]) for line in lines]
 
     logged = turns(line for line in read_log(run, "samples") if line["step"] == 2)
     for path in (run, run / "checkpoints/step-000002"):

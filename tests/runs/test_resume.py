@@ -8,7 +8,7 @@ import resource
 import shutil
 import signal
 import sys
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
@@ -24,20 +24,26 @@ from binac_fast.trainer import loop
 from tests.commands import as_flags, small
 
 STEPS = 40
+WORK = ("decode_passes", "live_rows", "tokens/context_computed", "tokens/update_computed")
 # Children are forked from a process that has done the imports, which take far longer than these runs.
 FORKS = multiprocessing.get_context("forkserver")
 
 
-def untimed(lines):
-    return [{name: value for name, value in line.items() if "time" not in name} for line in lines]
+def untimed(lines, without=()):
+    return [
+        {k: value for k, value in line.items() if "time" not in k and k not in ("peak_memory", *without)}
+        for line in lines
+    ]
 
 
 def outcome(run):
+    """Under staleness a step also works on later ones, so what a step counts of that work depends on the last start."""
+    stale = any(line["staleness"] for line in read_log(run, "metrics"))
     last = list(checkpoints(run).values())[-1]
     files = [*run.glob("adapters/*/*.safetensors"), *last.glob("**/*.safetensors")]
     return {
         "tensors": {path.relative_to(run): path.read_bytes() for path in files},
-        "metrics": untimed(read_log(run, "metrics")),
+        "metrics": untimed(read_log(run, "metrics"), WORK if stale else ()),
         "samples": [line for line in read_log(run, "samples") if line["split"] == "train"],
         "last evaluation": untimed(read_log(run, "eval"))[-1],
     }
@@ -98,14 +104,19 @@ def limit_files(size):
 
 @pytest.fixture(scope="module")
 def long_run(tiny_model, tmp_path_factory):
-    """Settings for a folder, and the outcome of those settings undisturbed."""
+    """By staleness: settings for a folder, and the outcome of those settings undisturbed."""
 
-    def settings(out):
-        return small(tiny_model(), out, steps=STEPS, problems=1, save_every=1, keep_checkpoints=2, lr_schedule="cosine")
+    @cache
+    def make(staleness=0):
+        def settings(out):
+            saving = {"save_every": 1, "keep_checkpoints": 2, "max_staleness": staleness}
+            return small(tiny_model(), out, steps=STEPS, problems=1, lr_schedule="cosine", **saving)
 
-    out = tmp_path_factory.mktemp("undisturbed")
-    assert exit_code(settings(out)) == 0
-    return settings, outcome(out)
+        out = tmp_path_factory.mktemp("undisturbed")
+        assert exit_code(settings(out)) == 0
+        return settings, outcome(out)
+
+    return make
 
 
 @pytest.mark.parametrize("method", ["binac", "grpo"])
@@ -118,8 +129,9 @@ def test_four_steps_equal_two_and_two(tiny_model, tmp_path, method):
     assert binac_fast.train(out=run.path, resume=True, device="cpu") == run  # with nothing left, nothing is added
 
 
-def test_twenty_kills_at_random_moments(long_run, tmp_path):
-    settings, expected = long_run
+@pytest.mark.parametrize("staleness", [0, 1, 2])
+def test_twenty_kills_at_random_moments(long_run, tmp_path, staleness):
+    settings, expected = long_run(staleness)
     saving, during_a_save = tmp_path / "checkpoints/.partial", 0
     for kill, operations in enumerate([20, *random.Random(0).sample(range(1, 500), 19)]):
         assert exit_code(settings(tmp_path) | {"resume": True}, partial(kill_after, operations)) == -signal.SIGKILL
@@ -136,7 +148,7 @@ def test_twenty_kills_at_random_moments(long_run, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits(long_run, tmp_path, number):
-    settings, expected = long_run
+    settings, expected = long_run()
     trouble = partial(signal_in_the_third_step, number)
     assert exit_code(settings(tmp_path) | {"save_every": 1000}, trouble) == 128 + number
     assert max(checkpoints(tmp_path)) == len(read_log(tmp_path, "metrics")) == 3
@@ -145,7 +157,7 @@ def test_a_signal_saves_and_exits(long_run, tmp_path, number):
 
 
 def test_writes_that_fail_for_lack_of_space_lose_nothing(long_run, tmp_path):
-    settings, expected = long_run
+    settings, expected = long_run()
     for limit in (30_000, 160_000):  # too small for the optimiser's state; then for samples.jsonl, in mid-line
         assert exit_code(settings(tmp_path) | {"resume": True}, partial(limit_files, limit)) == 1
     assert (tmp_path / "samples.jsonl").stat().st_size == 160_000

@@ -1,7 +1,8 @@
 import pytest
 
 from binac_fast import UserError
-from binac_fast.runs.settings import make_config, read_settings
+from binac_fast.config import read_settings
+from binac_fast.runs.settings import make_config
 
 
 def config(tmp_path, text):

@@ -14,6 +14,7 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.engine.scheduler import Scheduler
 from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
 from binac_fast.trainer import signals, step
@@ -84,6 +85,30 @@ def test_a_hung_reward_does_not_delay_a_stop(job, tmp_path, how, numbers):
     assert exit_code(settings(tmp_path), partial(hang, how, numbers)) == 128 + numbers[0]
     assert max(checkpoints(tmp_path)) == len(read_log(tmp_path, "metrics")) == 2
     assert outcome(binac_fast.train(**settings(tmp_path), resume=True).path) == expected
+
+
+def hang_while_rows_decode(numbers):
+    """The signals come once a second thread has decoded beside the reward."""
+    advance, decoded = Scheduler.advance, threading.Event()
+
+    def noting(self):
+        if threading.current_thread() is not threading.main_thread():
+            decoded.set()
+        return advance(self)
+
+    hang(sleep, numbers)
+    signalled = HOOKS.pop()
+    Scheduler.advance = noting
+    HOOKS.append(lambda: (decoded.clear(), decoded.wait(), signalled()))
+
+
+@pytest.mark.parametrize("numbers", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
+def test_nor_does_it_while_the_next_step_is_sampled(job, tmp_path, numbers):
+    settings = partial(job[0], max_staleness=1)
+    assert exit_code(settings(tmp_path / "run"), partial(hang_while_rows_decode, numbers)) == 128 + numbers[0]
+    assert max(checkpoints(tmp_path / "run")) == len(read_log(tmp_path / "run", "metrics")) >= 1
+    resumed = binac_fast.train(**settings(tmp_path / "run"), resume=True)
+    assert outcome(resumed.path) == outcome(binac_fast.train(**settings(tmp_path / "whole")).path)
 
 
 def kill_between_two_updates(out, number):

@@ -8,10 +8,12 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from binac_fast.runs.folder import read_log
 from tests.commands import ROOT, TRAIN, as_flags, small
 from tests.runs.test_resume import outcome
+from tests.runs.two_ranks import METHODS, compared
 from tests.tiny import relative_error
 
 
@@ -42,6 +44,21 @@ def test_two_ranks_get_the_gradient_of_one(job, case):
     first, second = (torch.load(job[0] / f"moments-{rank}.pt") for rank in (0, 1))
     assert torch.equal(first["shared"][case], second["shared"][case])
     assert relative_error(first["shared"][case], first["alone"][case]) < 1e-5
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("method", METHODS)
+def test_two_ranks_sample_and_learn_what_one_does(job, tiny_model, tmp_path, method, staleness):
+    def turns(run):
+        lines = read_log(run, "samples")
+        return sorted(repr([value for key, value in line.items() if key not in ("id", "parent")]) for line in lines)
+
+    alone = compared(tiny_model(), tmp_path, method, staleness).path
+    shared = job[0] / alone.name
+    assert turns(shared) == turns(alone)
+    ours, theirs = (load_file(run / "checkpoints/step-000003/optimizer.safetensors") for run in (shared, alone))
+    for name in (name for name in theirs if name.endswith("exp_avg")):  # a weighted sum of the steps' gradients
+        assert relative_error(ours[name], theirs[name]) < 1e-4
 
 
 def test_there_is_one_set_of_logs_with_both_ranks_samples(job):

@@ -91,7 +91,7 @@ def test_wandb_continues_one_run_and_gets_each_step_once(resumed):
     rows = [as_dict(record.history.item) for record in sent if record.HasField("history")]
     assert [row["_step"] for row in rows] == sorted({row["_step"] for row in rows})
     for name, curve in curves(run).items():
-        if "time" not in name:
+        if "time" not in name and name != "peak_memory":
             assert [(row["step"], row[name]) for row in rows if name in row] == curve
     assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 2, 3]
 

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
+from binac_fast.engine.decode import DecodeBatch
+from binac_fast.engine.scheduler import Scheduler
 from binac_fast.runs.folder import read_log
 from tests.commands import TRAIN, as_flags, small
 from tests.tiny import load_base, relative_error
@@ -37,8 +39,9 @@ def test_the_command_trains_and_leaves_the_documented_files(tiny_model, tmp_path
     assert [line["step"] for line in evaluations] == [0, 2]
     assert {"accuracy", "attempt_accuracy"} <= evaluations[0].keys()
     first = [line for line in samples if (line["step"], line["split"]) == (1, "train")]
-    roles = [("attempt", "actor")] * 4 + [("feedback", "critic")] * 8 + [("revision", "actor")] * 16
-    assert [(line["role"], line["adapter"]) for line in first] == roles
+    tree = [("attempt", "actor")] * 2 + [("feedback", "critic")] * 4 + [("revision", "actor")] * 8
+    assert [(line["role"], line["adapter"]) for line in first] == tree * 2
+    first.sort(key=lambda line: line["role"])
     assert metrics[0]["reward"] == sum(line["reward"] for line in first[12:]) / 16
     assert first[4]["reply"] in first[12]["messages"][-1]["content"]
     for name in ("actor", "critic"):
@@ -111,17 +114,31 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model, tmp
     assert not moved(tmp_path)
 
 
-def test_a_sampler_on_stale_weights_stops_the_run(tiny_model, tmp_path, monkeypatch):
-    from binac_fast.engine.decode import DecodeBatch
-
+def ignore_the_adapters(monkeypatch):
     load = DecodeBatch.load
+    monkeypatch.setattr(DecodeBatch, "load", lambda self, seats: load(self, [s._replace(adapter=-1) for s in seats]))
 
-    def on_stale_weights(self, seats):
-        load(self, [seat._replace(adapter=-1) for seat in seats])
 
-    monkeypatch.setattr(DecodeBatch, "load", on_stale_weights)
+def sample_one_version_behind(monkeypatch):
+    submit, versions = Scheduler.submit, {}
+
+    def behind(self, request):
+        if request.adapter.label not in versions:
+            versions[request.adapter.label] = request.adapter.snapshot()
+        request.adapter = versions[max((n for n in versions if n < request.adapter.label), default=min(versions))]
+        submit(self, request)
+
+    monkeypatch.setattr(Scheduler, "submit", behind)
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize(("fault", "method"), [(ignore_the_adapters, "binac"), (sample_one_version_behind, "grpo")])
+def test_a_sampler_on_stale_weights_stops_the_run(tiny_model, tmp_path, monkeypatch, fault, method, staleness):
+    fault(monkeypatch)
+    settings = small(tiny_model(), tmp_path, method=method, lr=0.01, steps=4, eval_size=0, max_staleness=staleness)
     with pytest.raises(UserError, match=r"log-probs differ.*--kernels torch"):
-        binac_fast.train(**small(tiny_model(), tmp_path, lr=0.01))
+        binac_fast.train(**settings)
+    assert len(read_log(tmp_path, "metrics")) == 1 + staleness  # the steps sampled by the starting weights
 
 
 def test_long_problems_are_skipped_and_long_feedback_is_shortened(tiny_model, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -15,10 +16,17 @@ from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.step import apply_update
 from binac_fast.types import Example, Update
 from tests.commands import small
-from tests.tiny import perturb, user
+from tests.tiny import perturb, sample, user
 
 LENGTHS = (1, 3, 8, 20)
 ADVANTAGES = {"spread": (1, -2, 0.5, 1), "one rank idle": (0, 0, 0.5, -1)}
+METHODS = {"binac": {}, "grpo": {}, "golf": {}, "fcp": {"offline_steps": 1}, "nlac": {"replay_batch": 3}}
+
+
+def compared(model, out, method, staleness):
+    """A run that one rank repeats. Of its three problems a step, one rank has two."""
+    sizes = {"steps": 3, "problems": 3, "eval_size": 3, "max_staleness": staleness, "quiet": True}
+    return binac_fast.train(**small(model, out / f"{method} {staleness}", method=method, **sizes | METHODS[method]))
 
 
 def first_moments(model, world):
@@ -27,13 +35,12 @@ def first_moments(model, world):
     assembly = assemble(config, read_task(config, training=False), world, {})
     engine, moments = assembly.engine, {}
     for case, advantages in ADVANTAGES.items():
-        engine.begin(0)
         perturb(engine.adapters["actor"])
-        replies = [replace(engine.sample([user("What?")], None, size, 1.0)[0], logp=None) for size in LENGTHS]
+        replies = [replace(sample(engine, [user("What?")], None, size, 1.0, size)[0], logp=None) for size in LENGTHS]
         examples = world.share([Example(*pair) for pair in zip(replies, advantages, strict=True)])
         optimizer = Optimizer(engine.adapters["actor"], 1e-12, config, world)
-        update = Update("actor", examples, sum(len(example.reply.ids) for example in examples))
-        apply_update(update, assembly, optimizer, Progress())
+        update = Update("actor", examples, sum(len(example.completion.ids) for example in examples))
+        apply_update(update, assembly, optimizer, optimizer.adapter, Progress())
         moments[case] = optimizer.state["exp_avg"]
     return moments
 
@@ -48,8 +55,10 @@ if __name__ == "__main__":
     binac_fast.train(out=out / "halves", resume=True, steps=4, device="cpu")
     binac_fast.train(**small(model, out / "one problem", problems=1, eval_size=1))
     binac_fast.train(**small(model, out / "grpo", method="grpo", problems=1, scale_rewards="batch"))
-    others = {"golf": {}, "fcp": {"offline_steps": 1}, "nlac": {"replay_batch": 3}}
-    for method, settings in others.items():
+    for method, staleness in product(METHODS, (0, 1)):
+        compared(model, out, method, staleness)
+    for method in ("golf", "fcp", "nlac"):
+        settings = METHODS[method]
         binac_fast.train(**small(model, out / f"{method} whole", method=method, problems=1, **settings))
         binac_fast.train(**small(model, out / f"{method} halves", method=method, problems=1, steps=1, **settings))
         binac_fast.train(out=out / f"{method} halves", resume=True, steps=2, device="cpu")
