@@ -31,10 +31,10 @@ LONGEST_TOKEN = 64  # in characters: a text of more than this many for each allo
 
 @dataclass(frozen=True)
 class Sampling:
-    """What one caller wants otherwise than the run's settings say."""
+    """The settings that one caller gives, in place of the run's."""
 
-    max_tokens: int | None = None  # of the actor's replies
-    temperature: float | None = None
+    max_new_tokens: int | None = None
+    eval_temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
 
@@ -52,6 +52,8 @@ class Solver:
         self._close = weakref.finalize(self, self._assembly.stream.close)
         self._lock, self._numbers = Lock(), count(1)
         self._lane = Lane(0, 1)
+        # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
+        self._most_flying = 2 * self._assembly.budgets.decode_rows
 
     def solve(self, prompts: Iterable[Prompt]) -> list[list[Line]]:
         """For each string or list of messages, its turns: for Bi-NAC the attempt, the feedback and the revision."""
@@ -116,8 +118,7 @@ class Solver:
                 done(index, result)
 
         async def together() -> None:
-            # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
-            await asyncio.gather(*(work() for _ in range(min(len(problems), 2 * self._assembly.budgets.decode_rows))))
+            await asyncio.gather(*(work() for _ in range(min(len(problems), self._most_flying))))
 
         self.run(together)
 
@@ -140,24 +141,21 @@ class Solver:
                 stream.clear()
             return result
 
-    @property
-    def draining(self) -> bool:
-        """Whether a rollout waits for log-probs, which are computed only when no other samples."""
-        return bool(self._lane.scoring)
+    def has_room(self, flying: int) -> bool:
+        """Not while a rollout waits for log-probs, which are computed only when no other samples."""
+        return not flying or (flying < self._most_flying and not self._lane.scoring)
 
     async def _rollout(self, problem: Problem, sampling: Sampling) -> Turns:
-        method = copy(self._assembly.method)
+        parts, method = self._assembly, copy(self._assembly.method)
         method.config = self._config(sampling)
-        ctx = SolveContext(self._assembly, self._lane, _given(top_p=sampling.top_p, top_k=sampling.top_k))
+        ctx = SolveContext(parts.stream, self._lane, parts.grading, parts.world, parts.engine.adapters, "solve", 0)
         tree = await method.rollout(problem, ctx)
         if not (isinstance(tree, Tree) and tree.turns):
             raise UserError(f"{type(method).__name__}.rollout must return a Tree with its turns")
         return tree.turns
 
     def _config(self, sampling: Sampling) -> Config:
-        return self.config.model_copy(
-            update=_given(max_new_tokens=sampling.max_tokens, eval_temperature=sampling.temperature)
-        )
+        return self.config.model_copy(update={name: v for name, v in vars(sampling).items() if v is not None})
 
     def _require_open(self) -> None:
         if not self._close.alive:
@@ -172,7 +170,3 @@ def turn_summary(turn: Completion) -> Line:
     """As files and the endpoint show it. The content has the start that the prompt wrote, as graders read it."""
     line = {"role": turn.role, "content": turn.full_text, "tokens": len(turn.ids), "cut_off": turn.cut_off}
     return line | ({"observation": turn.observation} if turn.observation else {})
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

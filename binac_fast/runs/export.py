@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ PLAIN_SETTINGS = {
     *("init_lora_weights", "eva_config", "velora_config", "runtime_config", "megatron_core", "qalora_group_size"),
 }
 PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # of init_lora_weights
+_EMBEDDING = re.compile(r"\.(embed_tokens|lm_head)(\.base_layer)?\.weight$")
 
 
 def export_adapter(
@@ -154,8 +156,11 @@ def load_peft(base_model: Any, folder: str | os.PathLike[str], **options: Any) -
         config.__class__ = ActivatedConfig
     model = PeftModel.from_pretrained(base_model, os.fspath(folder), config=config, **options)
     # PEFT only warns when the folder and the model hold different tensors.
-    expected = get_peft_model_state_dict(model, adapter_name=options.get("adapter_name", "default"))
+    # Left to decide on the embeddings, which it may have saved beside the adapter, it would ask the Hub.
+    expected = get_peft_model_state_dict(
+        model, adapter_name=options.get("adapter_name", "default"), save_embedding_layers=False
+    )
     with safe_open(stored.folder / WEIGHTS, "pt") as file:
-        if unmatched := expected.keys() ^ set(file.keys()):
+        if unmatched := [name for name in expected.keys() ^ set(file.keys()) if not _EMBEDDING.search(name)]:
             raise UserError(f"the adapter {folder} does not fit this model: see {min(unmatched)}")
     return model

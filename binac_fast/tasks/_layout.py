@@ -75,10 +75,9 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
     entries, faults = [], []
     for row, fields in zip(table.rows, records, strict=True):
         try:
-            if fields["prompt"] in _TOTALS:
-                raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
+            require_no_totals(fields)
             entry = parse(fields)
-            _require_unanswered(entry.problem, columns["prompt"])
+            require_unanswered(entry.problem, columns["prompt"])
             if "tools" in fields and (tools := as_tools(fields["tools"])):
                 entry = replace(entry, problem=replace(entry.problem, tools=tools))
         except RowError as error:
@@ -99,7 +98,12 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
     return entries
 
 
-def _require_unanswered(problem: Problem, column: str) -> None:
+def require_no_totals(fields: Fields) -> None:
+    if fields["prompt"] in _TOTALS:
+        raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
+
+
+def require_unanswered(problem: Problem, column: str) -> None:
     """A final assistant turn is the start of the reply. In data for supervised training it is the whole reply."""
     if isinstance(problem.prompt, str) or problem.prompt[-1]["role"] != "assistant":
         return

@@ -35,7 +35,10 @@ def pose(question: str) -> Problem:
 
 
 def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return code_diagnostics(list(replies), [p.columns.get("visible_tests", []) for p in problems], unsafe=unsafe)
+    """A row of a file brings its tests as in training."""
+    tests = [p.columns.get("visible_tests") or _visible(p.columns.get("test_list", [])) for p in problems]
+    setups = [p.columns.get("test_setup_code", "") for p in problems]
+    return code_diagnostics(completions=list(replies), visible_tests=tests, test_setup_code=setups, unsafe=unsafe)
 
 
 def _request(question: str) -> str:

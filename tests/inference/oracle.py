@@ -1,4 +1,4 @@
-"""Greedy replies by transformers and PEFT."""
+"""Greedy replies by transformers and PEFT, and what several tests train on."""
 
 import json
 
@@ -9,6 +9,23 @@ import binac_fast
 from tests.tiny import load_base
 
 SYSTEM = {"role": "system", "content": "Be terse."}
+ENVIRONMENT = """
+from binac_fast.environments import Environment, Outcome
+
+class Echo(Environment):
+    @classmethod
+    def instructions(cls):
+        return "Play."
+
+    def reset(self, problem):
+        self.left = int(problem.columns.get("turns", 1))
+        if "bad" in problem.messages[-1]["content"]:
+            raise ValueError("a bad game")
+
+    def step(self, action):
+        self.left -= 1
+        return Outcome("Again.", 0.0, not self.left)
+"""
 
 
 def noise(tensor, seed):

@@ -6,26 +6,8 @@ import binac_fast
 from binac_fast import UserError
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks.numbers import EXAMPLES
-from tests.inference.oracle import SYSTEM, greedy, peft_model
+from tests.inference.oracle import ENVIRONMENT, SYSTEM, greedy, peft_model
 from tests.tiny import user
-
-ENVIRONMENT = """
-from binac_fast.environments import Environment, Outcome
-
-class Echo(Environment):
-    @classmethod
-    def instructions(cls):
-        return "Play."
-
-    def reset(self, problem):
-        self.left = int(problem.columns.get("turns", 1))
-        if "bad" in problem.messages[-1]["content"]:
-            raise ValueError("a bad game")
-
-    def step(self, action):
-        self.left -= 1
-        return Outcome("Again.", 0.0, not self.left)
-"""
 
 
 def assistant(text):

@@ -1,0 +1,158 @@
+"""`binac solve --input FILE --output FILE`: a line of answers for each row."""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from binac_fast.errors import Interrupted, UserError
+from binac_fast.inference.journal import Journal, json_line
+from binac_fast.inference.posing import Poser
+from binac_fast.inference.rows import naming, pose_rows
+from binac_fast.inference.solver import Solver, Turns, turn_summary
+from binac_fast.problem import Problem
+from binac_fast.runs.adapter_files import WEIGHTS
+from binac_fast.runs.origin import file_digest
+from binac_fast.runs.start import Start
+from binac_fast.runs.stored import FREE_ON_RESUME, read_trained
+from binac_fast.tasks.readers import Table, read_table
+from binac_fast.tasks.readers.columns import cell
+from binac_fast.tasks.readers.table import Row
+
+LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
+
+
+def solve_file(start: Start, source: str, output: Path, say: Callable[[str], None]) -> None:
+    if output.suffix.lower() != ".jsonl":
+        raise UserError(f"--output {output} is written as JSON Lines, so its name must end in .jsonl")
+    if os.path.lexists(output):
+        raise UserError(f"--output {output} exists already; name a new file")
+    table = read_table(source, "test")
+    if table.repeats:
+        raise UserError(f"{source} is over the limit on size; split it")
+    problems = pose_rows(table, Poser(start), _columns(start, table))
+    keys = list(_keys(problems))
+    with _journal(output, _identity(start), len(keys)) as journal:
+        left = [index for index, key in enumerate(keys) if key not in journal.answers]
+        if len(left) < len(keys):
+            say(f"{len(keys) - len(left):,} of {len(keys):,} rows are answered in {journal.path}")
+        failures: dict[int, UserError] = {}
+        with Solver(start) as solver:
+            for index in left:
+                with naming(table.rows[index].origin):
+                    solver.require_fit(problems[index])
+            with _progress(len(keys) - len(left), len(keys), say) as advance:
+
+                def done(place: int, result: Turns | UserError) -> None:
+                    if isinstance(result, UserError):
+                        failures[left[place]] = result
+                    else:
+                        journal.add(keys[left[place]], list(map(turn_summary, result)))
+                    advance()
+
+                solver.solve_each({index + 1: problems[index] for index in left}, done)
+        if failures:
+            others = f" ({len(failures):,} rows failed)" if len(failures) > 1 else ""
+            raise UserError(f"{table.rows[min(failures)].origin}: {failures[min(failures)]}{others}")
+        answers = [journal.answers[key] for key in keys]
+        _write_new(output, map(_line, table.rows, answers))
+    cut_off = sum(turns[-1]["cut_off"] for turns in answers)
+    say(f"Wrote {len(keys):,} answers to {output}" + (f"; --max-new-tokens cut off {cut_off:,}" if cut_off else ""))
+
+
+def _columns(start: Start, table: Table) -> dict[str, str]:
+    """--column may come from the run, and so name a column of its training data that this file lacks."""
+    pairs = dict(pair.split("=", 1) for pair in start.config.column)
+    stored = start.path and read_trained(start.path)[0].get("column") == start.config.column
+
+    def present(names: str) -> bool:
+        return any(cell(table.rows[0], name) is not None for name in (names, *names.split(",")))
+
+    return {role: name for role, name in pairs.items() if not stored or present(name)}
+
+
+def _identity(start: Start) -> str:
+    """Of all that the answers depend on, but for the rows."""
+    free = (FREE_ON_RESUME - {"judge_max_tokens"}) | {"max_prompt_tokens", "column"}
+    adapters = [folder and file_digest(Path(folder, WEIGHTS)) for folder in start.adapters.values()]
+    return _digest([start.config.model_dump(mode="json", exclude=free), adapters])
+
+
+def _keys(problems: Sequence[Problem]) -> Iterator[str]:
+    """By content, so that a row's answer still counts after other rows were mended or removed."""
+    seen: Counter[str] = Counter()
+    for problem in problems:
+        seen[digest := _digest([problem.messages, dict(problem.columns)])] += 1
+        yield f"{digest}.{seen[digest]}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _journal(output: Path, identity: str, rows: int) -> Iterator[Journal]:
+    try:
+        journal = Journal(output.with_name(f"{output.name}.partial"), identity)
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename or output}: {error.strerror}") from None
+    needed = True
+    try:
+        yield journal
+        needed = False
+    except (KeyboardInterrupt, UserError, OSError) as error:
+        kept = (
+            f"; {len(journal.answers):,} of {rows:,} answers are kept in {journal.path}, and the same command goes on"
+        )
+        kept = kept if journal.answers else ""
+        if isinstance(error, KeyboardInterrupt):
+            raise Interrupted(signal.SIGINT, f"interrupted{kept}") from None
+        cause = f"cannot write {output}: {error.strerror}" if isinstance(error, OSError) else error
+        raise UserError(f"{cause}{kept}") from None
+    finally:
+        journal.close(needed=needed)
+
+
+@contextmanager
+def _progress(done: int, total: int, say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+    console, logged = Console(), time.monotonic()
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("", completed=done, total=total)
+
+    def advance() -> None:
+        nonlocal logged, done
+        bar.advance(task)
+        done += 1
+        if bar.disable and (done == total or time.monotonic() > logged + LOG_SECONDS):
+            logged = time.monotonic()
+            say(f"{done:,}/{total:,} rows")
+
+    with bar:
+        yield advance
+
+
+def _line(row: Row, turns: Sequence[Mapping[str, Any]]) -> bytes:
+    values = json.loads(json.dumps(row.values, default=str), parse_constant=lambda _: None)  # dates, and NaN
+    return json_line({"input": values, "content": turns[-1]["content"], "turns": turns})
+
+
+def _write_new(path: Path, lines: Iterable[bytes]) -> None:
+    file = path.open("xb")
+    try:
+        with file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        path.unlink()
+        raise

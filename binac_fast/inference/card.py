@@ -1,0 +1,163 @@
+"""The README.md of an export."""
+
+from contextlib import suppress
+from importlib.metadata import version
+
+from huggingface_hub import ModelCardData
+
+from binac_fast.config import short_name
+from binac_fast.errors import UserError
+from binac_fast.inference.posing import Poser
+from binac_fast.methods._configs.fcp import FcpConfig
+from binac_fast.methods.fcp import Fcp, conditioned
+from binac_fast.model.chat import ChatFormat
+from binac_fast.model.families import drops_softcap
+from binac_fast.model.loading import Pretrained
+from binac_fast.problem import Messages, Problem
+from binac_fast.runs.checkpoint import checkpoints
+from binac_fast.runs.folder import read_log
+from binac_fast.runs.start import Start
+from binac_fast.runs.stored import run_of
+from binac_fast.tasks import Task
+
+QUESTION = "YOUR QUESTION"
+SCORES = {"attempt_accuracy": "Accuracy of the attempt", "accuracy": "Accuracy", "reward": "Mean reward"}
+
+CARD = """\
+---
+{metadata}
+---
+
+# {name}
+
+`{base}`, trained by binac-fast {version} with the method `{method}` on {task}.
+{form} The base model's licence applies.
+{scores}
+## With binac-fast
+
+`run/` holds the adapters ({adapters}), the settings and the form of the training prompts.{notes}
+
+```python
+import binac_fast
+
+for turn in binac_fast.load(FOLDER{options}).solve([{question!r}])[0]:
+    print(turn["role"], turn["reply"])
+```
+
+`FOLDER` is a download of this repository. `binac serve FOLDER` answers on an OpenAI-compatible endpoint.
+
+## With transformers
+
+This runs the actor alone, for one reply{revision}. The prompt is in the form that it was trained on.
+
+```python
+{imports}from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+{loading}
+{inputs}
+ids = model.generate(**inputs, {generation})
+print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+"""
+FORMS = {
+    "merged": "The weights here have the actor's LoRA merged in.",
+    "all": "The actor is a LoRA of rank {rank}, in PEFT's format.",
+    "reply": "The actor is an Activated LoRA of rank {rank}: it acts from the last assistant header on, so it cannot "
+    "be merged, and only `binac_fast.load_peft` opens it.",
+}
+
+
+def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool) -> str:
+    config, on_hub = start.config, "/" in base
+    method, task, form = (
+        short_name(config.method),
+        short_name(config.task),
+        "merged" if merged else config.adapter_scope,
+    )
+    relation = {"base_model": base, "base_model_relation": "finetune" if merged else "adapter"} if on_hub else {}
+    library = {"merged": "transformers", "all": "peft", "reply": "binac-fast"}[form]
+    metadata = ModelCardData(
+        library_name=library, pipeline_tag="text-generation", tags=["binac-fast", method], **relation
+    )
+    generation = f"max_new_tokens={config.max_new_tokens}, do_sample=False, eos_token_id={list(chat.stop_ids)}"
+    return CARD.format(
+        metadata=metadata.to_yaml(),
+        name=name,
+        base=base,
+        version=version("binac-fast"),
+        method=method,
+        task="its author's own problems" if task in ("custom", "interactive") else f"the task `{task}`",
+        form=FORMS[form].format(rank=config.lora_rank),
+        scores=_scores(start),
+        adapters=", ".join(start.adapters),
+        notes="".join(f"\n{note}" for note in _notes(start, base)),
+        options="" if on_hub else ", model=BASE",
+        question=QUESTION,
+        revision=": the attempt, with no feedback or revision" if config.method == "binac" else "",
+        imports="import binac_fast\n" if form == "reply" else "from peft import PeftModel\n" if form == "all" else "",
+        loading=_loading(form, repr(base) if on_hub else "BASE", drops_softcap(model.config)),
+        inputs=_inputs(_first_prompt(start, chat), chat),
+        generation=generation
+        + (f", stop_strings={list(chat.stop_strings)}, tokenizer=tokenizer" * bool(chat.stop_strings)),
+    )
+
+
+def _scores(start: Start) -> str:
+    """The first evaluation, and the last one up to the step that is exported."""
+    assert start.path is not None
+    run = run_of(start.path)
+    saved = checkpoints(run)
+    step = next((step for step, path in saved.items() if path.samefile(start.path)), max(saved, default=-1))
+    lines = [line for line in read_log(run, "eval") if line["step"] <= step]
+    names = [name for name in SCORES if lines and lines[-1].get(name) is not None]
+    if not names:
+        return ""
+    rows = [["Step", *map(SCORES.get, names)], ["---"] * (len(names) + 1)]
+    for line in {line["step"]: line for line in (lines[0], lines[-1])}.values():
+        rows.append([str(line["step"]), *("" if line.get(name) is None else f"{line[name]:.3f}" for name in names)])
+    table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    where = f"{lines[-1]['problems']:,} held-out problems of the {start.config.eval_split} split"
+    return f"\nThese are the weights of step {step}. On {where}:\n\n{table}\n"
+
+
+def _notes(start: Start, base: str) -> list[str]:
+    config, notes = start.config, []
+    if "/" not in base:
+        notes.append(f"`BASE` is the folder of the base model, `{base}`.")
+    for setting in ("method", "task", "env"):
+        if not (value := getattr(config, setting) or "none").isidentifier():
+            notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
+    if config.judge_url and (config.judge_critiques or config.env):
+        notes.append(
+            "It was trained with a judge. The base model takes its place, unless you give `judge_url=`."
+        )
+    return notes
+
+
+def _loading(form: str, base: str, eager: bool) -> str:
+    options = ', attn_implementation="eager"' * eager  # the default one drops this family's softcap
+    if form == "merged":
+        return f"model = AutoModelForCausalLM.from_pretrained(FOLDER{options})"
+    opener = "binac_fast.load_peft" if form == "reply" else "PeftModel.from_pretrained"
+    return f"model = {opener}(AutoModelForCausalLM.from_pretrained({base}{options}), FOLDER)"
+
+
+def _first_prompt(start: Start, chat: ChatFormat) -> Messages:
+    problem = Problem(QUESTION)
+    with suppress(UserError):  # a game takes only questions of its own kind
+        problem = Poser(start).pose(QUESTION)
+    if isinstance(start.config, FcpConfig):
+        return conditioned(problem, Fcp(start.config, Task([], []), chat)._condition)
+    return problem.messages
+
+
+def _inputs(messages: Messages, chat: ChatFormat) -> str:
+    """As messages, unless the template alone would render them otherwise than training did."""
+    ids = list(chat.encode(messages).ids)
+    with suppress(Exception):  # such as a template's refusal of a system turn
+        if chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"] == ids:
+            turns = "".join(f"    {message!r},\n" for message in messages)
+            call = 'tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+            return f"messages = [\n{turns}]\ninputs = {call}"
+    return f'inputs = tokenizer({chat.tokenizer.decode(ids)!r}, add_special_tokens=False, return_tensors="pt")'

@@ -1,0 +1,65 @@
+"""The rows of `binac solve --input`, as problems."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from binac_fast.errors import UserError
+from binac_fast.inference.posing import Poser
+from binac_fast.problem import Problem
+from binac_fast.tasks import choice, gpqa, mbpp
+from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, require_no_totals, require_unanswered
+from binac_fast.tasks.readers import RowError, Table
+from binac_fast.tasks.readers.columns import candidates, cell, find_column
+from binac_fast.tasks.readers.prompts import as_prompt, as_tools
+from binac_fast.tasks.readers.table import Row
+
+# These tasks make a prompt of several columns. A file that has one of the roles is read as their data is.
+LAYOUTS = {
+    "choice": [(choice.LAYOUT, ("choices", "a"))],
+    "gpqa": [(gpqa.LAYOUT, ("incorrect1",)), (choice.LAYOUT, ("choices", "a"))],
+    "mbpp": [(mbpp.LAYOUT, ("tests", "entry_point"))],
+}
+
+
+def pose_rows(table: Table, poser: Poser, chosen: Mapping[str, str]) -> list[Problem]:
+    """`chosen` names the column for a role. No answer is read."""
+    layout = _layout(table, poser.task, chosen)
+    roles = {role: usual for role, usual in layout.roles.items() if role != "answer"} if layout else {"prompt": PROMPT}
+    found = {
+        role: find_column(table, role, usual, chosen.get(role)) for role, usual in (roles | {"tools": TOOLS}).items()
+    }
+    columns = {role: column for role, column in found.items() if column is not None}
+    records = [{role: cell(row, column) for role, column in columns.items()} for row in table.rows]
+    with naming(table.name):
+        parse = layout.parser(records) if layout else None
+
+    def pose(row: Row, fields: Fields) -> Problem:
+        require_no_totals(fields)
+        if parse:
+            return poser.surround(parse(fields).problem)
+        prompt = as_prompt(fields["prompt"])
+        require_unanswered(Problem(prompt), columns["prompt"])
+        problem = poser.pose(prompt, {name: value for name, value in row.values.items() if name != columns["prompt"]})
+        return replace(problem, tools=tools) if (tools := as_tools(fields.get("tools"))) else problem
+
+    problems = []
+    for row, fields in zip(table.rows, records, strict=True):
+        with naming(row.origin):
+            problems.append(pose(row, fields))
+    return problems
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (RowError, UserError) as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+def _layout(table: Table, task: str, chosen: Mapping[str, str]) -> Layout | None:
+    for layout, marks in LAYOUTS.get(task, ()):
+        if any(role in chosen or candidates(table, layout.roles[role]) for role in marks):
+            return layout
+    return None
