@@ -1,6 +1,7 @@
 """Methods and tasks from outside the package."""
 
 import json
+import re
 import subprocess
 import sys
 from statistics import fmean
@@ -125,6 +126,18 @@ def test_a_strangers_method_or_task_is_not_imported(tiny_model, tmp_path, monkey
         binac_fast.evaluate(out, task="numbers", eval_size=1, **reward)
     assert not mark.exists()
     assert binac_fast.solve("?", out, trust_run=True, **reward) and mark.exists()
+
+
+def test_the_manuals_method_and_task_train_together(tiny_model, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (file := tmp_path / "own.py").write_text("\n".join([(ROOT / "examples/rloo.py").read_text(), *blocks]))
+    own = {"method": f"{file}:Retry", "task": f"{file}:Spelling", "letters": 3, "length_penalty": 0.1}
+    given = small(tiny_model(), tmp_path / "run", steps=1, group_size=2, **own)
+    run = binac_fast.train(**given, quiet=True)
+    assert run.metrics[0]["grad_norm"] > 0
+    assert [line["role"] for line in binac_fast.solve("abc", run.path, quiet=True)] == ["attempt", "revision"]
+    result = binac_fast.evaluate(run.path, reward=[], quiet=True)
+    assert result.metrics["accuracy"] == 0 and re.match(r"Write \w{3} ", result.samples[0]["messages"][0]["content"])
 
 
 def mistaken(**functions):
