@@ -11,6 +11,7 @@ from binac_fast.runs.records import Line, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
 from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
+from binac_fast.runs.verdict import verdict
 from binac_fast.tasks import fingerprint
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.callbacks import Callbacks
@@ -20,8 +21,6 @@ from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.signals import StopRequests
 from binac_fast.trainer.step import Step, run_step
-
-SHORTEST_REAL_RUN = 5  # a shorter one is a smoke test: it may learn nothing, and only says so
 
 
 class Trainer:
@@ -125,26 +124,11 @@ class Trainer:
 
     def verdict(self) -> list[str]:
         """What the user must know about how the run ended. Raises if it must not pass for a success."""
-        progress, counts = self.progress, total([self.progress.idle_counts])
-        stalled = progress.idle_steps >= self.config.patience
-        if not stalled and (any(progress.updates.values()) or not progress.step):
-            return [
-                f"The {name} never got a gradient: none of its replies had an advantage, so it is as it started."
-                for name in self.optimizers
-                if progress.step and not progress.updates.get(name)
-            ]
-        replies = max(counts["replies"], 1)
-        if counts["correct"] == replies and any(progress.updates.values()):
-            return [f"Stopped at step {progress.step}: every reply of the last {progress.idle_steps} steps was right."]
-        right = f" and {counts['correct'] / replies:.0%} right" if self.assembly.grading.has_accuracy else ""
-        message = (
-            f"no reply had an advantage in the last {progress.idle_steps} steps, so they taught nothing: "
-            f"{counts['cut_off'] / replies:.0%} of the replies were cut off, {counts['unparsed'] / replies:.0%} "
-            f"unparsed, {counts['ungraded'] / replies:.0%} without a reward{right}"
-        )
-        if stalled or progress.step >= SHORTEST_REAL_RUN:
-            raise UserError(message)
-        return [f"Nothing was learned: {message}."]
+        has_accuracy = self.assembly.grading.has_accuracy
+        notes, failure = verdict(self.progress, self.config.patience, self.optimizers, has_accuracy)
+        if failure:
+            raise UserError(failure)
+        return notes
 
     def _log(self, step: Step) -> None:
         progress, counts = self.progress, reply_counts(step.samples)

@@ -87,13 +87,40 @@ def test_the_manual_names_every_field_of_a_run(trained):
 
 
 def test_a_stall_and_a_signal_leave_a_report(tiny_model, tmp_path):
-    with pytest.raises(UserError, match="taught nothing"):
+    with pytest.raises(UserError, match="taught nothing") as stall:
         binac_fast.train(**small(tiny_model(), tmp_path / "stalled", "constant", patience=1, eval_size=0))
     settings = small(tiny_model(), tmp_path / "stopped", steps=9, eval_size=0) | {"reward": [f"{__file__}:stops"]}
     with pytest.raises(Interrupted):
         binac_fast.train(**settings)
     for name, steps in {"stalled": [1], "stopped": [1, 2]}.items():
         assert content(tmp_path / name / "report.html")["runs"][0]["train"]["axes"]["step"] == steps
+    assert content(tmp_path / "stalled/report.html")["runs"][0]["warnings"][0] == f"Nothing was learned: {stall.value}."
+
+
+def test_the_header_repeats_a_warning_of_training_until_it_is_outdated(tiny_model, tmp_path, capsys):
+    def warnings():
+        return [text for text in content(binac_fast.report(tmp_path))["runs"][0]["warnings"] if "gradient" in text]
+
+    settings = small(tiny_model(), tmp_path, steps=1, eval_size=0, critic_every=2)
+    binac_fast.train(**settings)
+    (warning,) = warnings()
+    assert warning.startswith("The critic never got a gradient") and warning in capsys.readouterr().out
+    binac_fast.train(**settings | {"steps": 2, "resume": True})
+    assert warnings() == []
+
+
+def test_the_header_warns_of_what_the_logs_show(tmp_path):
+    troubles = {"grader_errors": 2, "critic/grad_norm": None, "edited": ["a.py"], "completions/clipped_ratio": 0.75}
+    run = make_run(tmp_path / "a", [step(1, grader_errors=0), step(2, grader_errors=1), step(3, **troubles)])
+    clean = make_run(tmp_path / "b", [step(1, grader_errors=0, grad_norm=1.0, **{"completions/clipped_ratio": 0.1})])
+    troubled, untroubled = content(binac_fast.report(run, clean, out=tmp_path / "page.html"))["runs"]
+    assert untroubled["warnings"] == []
+    assert troubled["warnings"] == [
+        "3 grader errors in training, at 2 steps from step 2 on.",
+        "A gradient was not finite and was not applied, at step 3.",
+        "a.py was changed before step 3.",
+        "From step 3 on, 75% of the replies were cut off by --max-new-tokens.",
+    ]
 
 
 def test_a_report_that_fails_does_not_fail_the_run(tiny_model, tmp_path, monkeypatch, capsys):
@@ -222,12 +249,13 @@ def test_bad_input_gives_one_line_and_changes_nothing(tmp_path, monkeypatch, cap
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     samples = [
-        turn(1, "0", reply=MARKUP, correct=False, reward=0, observation="<img> seen"),
+        turn(1, "0", reply=MARKUP, correct=False, reward=0, observation="<img> seen", diagnostics="<b>off"),
         turn(1, "1", "0", "\ud800 odd", role="hint"),
     ]
-    long = [step(1, reward=0.0), step(2, reward=1.0), step(3, **{MARKUP: 1, "constructor": 1})]
+    long = [step(1, reward=0.0), step(2, reward=1.0), step(3, edited=[MARKUP], **{MARKUP: 1, "constructor": 1})]
+    scores = [step(number, accuracy=0.75, attempt_accuracy=0.25) for number in (0, 3)]
     runs = [
-        make_run(tmp_path / "<i>", long, samples=samples, task=MARKUP),
+        make_run(tmp_path / "<i>", long, scores, samples=samples, task=MARKUP),
         make_run(tmp_path / "short", [step(1, reward=1.0), step(2, reward=0.0)], task=MARKUP, seed=1),
         make_run(tmp_path / "empty", lr=0.2),
     ]
@@ -242,7 +270,14 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     assert (len(shown.xpath("//script")), shown.xpath("//img")) == (2, [])
     assert shown.xpath("//*[@class='turn answer']/*[@class='text']/text()") == [MARKUP]
     assert shown.xpath("//*[@class='turn answer']/*[@class='turn']//b/text()") == ["hint"]
-    assert shown.xpath("//*[@class='message']/*[@class='text']/text()") == ["<img> seen"]
+    assert shown.xpath("//*[@class='message']/*[@class='text']/text()") == ["<img> seen", "<b>off"]
+    assert [item.text_content() for item in shown.xpath("//header//li")] == [
+        f"<i>: {MARKUP} was changed before step 3."
+    ]
+    attempt, final = (
+        shown.xpath(f"//svg[@aria-label='accuracy']/g[@class='{kind}']/circle/@cy") for kind in ("attempt", "final")
+    )
+    assert float(final[0]) < float(attempt[0]) and "attempt_accuracy" not in shown.xpath("string(//*[@id='charts'])")
     assert shown.xpath("//*[@id='runs']//td[1]/span/text()") == ["<i>", "short", "empty"]
     assert shown.xpath("//*[@id='config']//td")  # the last thing that the script does
 

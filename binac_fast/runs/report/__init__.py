@@ -15,6 +15,7 @@ from binac_fast.errors import UserError, first_line
 from binac_fast.runs.files import write_bytes
 from binac_fast.runs.folder import latest_run
 from binac_fast.runs.report.figures import Logs, curves, families, totals
+from binac_fast.runs.report.notices import warnings_of
 from binac_fast.runs.report.transcripts import excerpt
 
 NAME = "report.html"
@@ -65,6 +66,7 @@ def _content(runs: Sequence[Logs]) -> dict[str, Any]:
             {
                 "name": name,
                 "settings": run.settings,
+                "warnings": warnings_of(run),
                 "train": curves(run.metrics, width),
                 "eval": curves(run.evaluations, 1),
                 "totals": totals(run),

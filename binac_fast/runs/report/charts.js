@@ -32,13 +32,18 @@ function smoothed(points, keep) {
   });
 }
 
-function seriesOf(split, name) {
+// A metric is drawn with its `attempt_` twin, which is dashed and gets no chart of its own.
+const hasValues = (split, name) => REPORT.runs.some((run) => Object.hasOwn(run[split].values, name));
+const hasTwin = (split, name) => hasValues(split, name) && hasValues(split, `attempt_${name}`);
+const isTwin = (split, name) => name.startsWith("attempt_") && hasTwin(split, name.slice("attempt_".length));
+
+function seriesOf(split, name, attempt = false) {
   const keep = split === "train" ? view.smoothing : 0;
   return REPORT.families.flatMap((family, index) => {
     const lines = family.runs.map((run) => pointsOf(REPORT.runs[run][split], name)).filter((line) => line.length);
     if (!lines.length || view.hidden.has(index)) return [];
     const main = smoothed(lines.length > 1 ? meanOf(lines) : lines[0], keep);
-    return [{ index, label: family.label, main, faint: lines.length > 1 || keep ? lines : [] }];
+    return [{ index, attempt, label: family.label, main, faint: lines.length > 1 || keep ? lines : [] }];
   });
 }
 
@@ -75,7 +80,7 @@ function axesOf(points, width) {
   return { x, y, marks };
 }
 
-function drawn({ index, main, faint }, x, y) {
+function drawn({ index, attempt, main, faint }, x, y) {
   const line = (points, kind) => [
     svg("polyline", { class: kind, points: points.map((p) => `${x(p.x).toFixed(1)},${y(p.y).toFixed(1)}`).join(" ") }),
     points.length <= MOST_DOTS && points.map((p) => svg("circle", { class: kind, cx: x(p.x), cy: y(p.y), r: 2.5 })),
@@ -83,22 +88,24 @@ function drawn({ index, main, faint }, x, y) {
   const whiskers = main
     .filter((p) => p.interval)
     .map((p) => svg("line", { class: "interval", x1: x(p.x), x2: x(p.x), y1: y(p.interval[0]), y2: y(p.interval[1]) }));
-  return svg("g", { style: `color:${colour(index)}` }, whiskers, faint.map((l) => line(l, "faint")), line(main, "main"));
+  const attributes = { class: attempt ? "attempt" : "final", style: `color:${colour(index)}` };
+  return svg("g", attributes, whiskers, faint.map((l) => line(l, "faint")), line(main, "main"));
 }
 
 function readout(series, x, at) {
   return series
     .filter(({ main }) => main.length)
-    .map(({ index, label, main }) => {
+    .map(({ index, attempt, label, main }) => {
       const point = main.reduce((best, p) => (Math.abs(x(p.x) - at) < Math.abs(x(best.x) - at) ? p : best));
       const bounds = point.interval ? ` (${point.interval.map((bound) => number(bound, 2)).join(" to ")})` : "";
-      const where = `${REPORT.families.length > 1 ? `${label}, ` : ""}step ${count(point.step)}`;
+      const where = `${REPORT.families.length > 1 ? `${label}, ` : ""}${attempt ? "attempt, " : ""}step ${count(point.step)}`;
       return html("div", {}, swatch(index), html("b", {}, number(point.y, 4)), bounds, " ", html("small", {}, where));
     });
 }
 
 function drawChart(plot, split, name) {
-  const [series, width] = [seriesOf(split, name), plot.clientWidth];
+  const attempts = hasTwin(split, name) ? seriesOf(split, `attempt_${name}`, true) : [];
+  const [series, width] = [[...seriesOf(split, name), ...attempts], plot.clientWidth];
   const points = series.flatMap(({ main, faint }) => [main, ...faint]).flat();
   if (!points.length) return plot.replaceChildren(note("No values in the runs shown."));
   const { x, y, marks } = axesOf(points, width);
@@ -122,7 +129,8 @@ function chart(split, name) {
   const plot = html("div", { class: "plot", style: `height:${HEIGHT}px` });
   charts.set(plot, () => drawChart(plot, split, name));
   resized.observe(plot);
-  return html("figure", { class: "card" }, html("figcaption", {}, html("small", {}, split), " ", name), plot);
+  const key = hasTwin(split, name) && html("small", { class: "key" }, "solid: revision, dashed: attempt");
+  return html("figure", { class: "card" }, html("figcaption", {}, html("small", {}, split), " ", name, key), plot);
 }
 
 // The first group that matches takes a metric, so one that is unknown here still gets its chart.
@@ -130,17 +138,17 @@ const GROUPS = [
   ["Accuracy and reward", (split, name) => (split === "eval" ? /^(attempt_)?accuracy$/ : /^(attempt_)?reward$/).test(name)],
   ["Other evaluation metrics", (split) => split === "eval"],
   ["Replies", (_, name) => /^(completions\/|feedback\/|grader_errors$|shortened$)/.test(name)],
-  ["Time and tokens a step", (_, name) => /^(step_time$|time\/|tokens\/)/.test(name)],
+  ["Time, tokens and memory a step", (_, name) => /^(step_time$|peak_memory$|decode_passes$|live_rows$|time\/|tokens\/)/.test(name)],
   ["Other training metrics", () => true],
 ];
 
-const inOrder = (a, b) => a.startsWith("attempt_") - b.startsWith("attempt_") || a.localeCompare(b, "en");
+const inOrder = (a, b) => a.localeCompare(b, "en");
 
 function showCharts() {
   const groups = GROUPS.map(() => []);
   for (const split of ["eval", "train"]) {
     for (const name of unique(REPORT.runs.flatMap((run) => Object.keys(run[split].values))).sort(inOrder)) {
-      groups[GROUPS.findIndex(([, takes]) => takes(split, name))].push(chart(split, name));
+      if (!isTwin(split, name)) groups[GROUPS.findIndex(([, takes]) => takes(split, name))].push(chart(split, name));
     }
   }
   const sections = groups.map((members, index) => {

@@ -37,7 +37,7 @@ class Logs:
 def curves(lines: Sequence[Line], width: int) -> dict[str, Any]:
     """A point is the mean over `width` steps, placed at the last of them. A value that is missing is null."""
     points = [list(group) for _, group in groupby(lines, lambda line: -(-line["step"] // width))]
-    names = dict.fromkeys(name for line in lines for name, value in line.items() if _finite(value) and name not in AXES)
+    names = dict.fromkeys(name for line in lines for name, value in line.items() if finite(value) and name not in AXES)
     return {
         "axes": {axis: [_mean([point[-1].get(axis)]) for point in points] for axis in AXES},
         "values": {name: [_mean(line.get(name) for line in point) for point in points] for name in names},
@@ -52,7 +52,7 @@ def curves(lines: Sequence[Line], width: int) -> dict[str, Any]:
 def totals(run: Logs) -> dict[str, Any]:
     def sums(*names: str) -> list[float]:
         """Over the steps that have them all: what a rollout server computed, for one, is not known."""
-        lines = [line for line in run.metrics if all(_finite(line.get(name)) for name in names)]
+        lines = [line for line in run.metrics if all(finite(line.get(name)) for name in names)]
         return [sum(line[name] for line in lines) for name in names]
 
     phases = dict.fromkeys(name for line in run.metrics for name in line if name.startswith("time/"))
@@ -93,10 +93,10 @@ def _lines(folder: Path, log: str) -> list[Line]:
     return lines
 
 
-def _finite(value: Any) -> bool:
+def finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _mean(values: Iterable[Any]) -> float | None:
-    known = list(filter(_finite, values))
+    known = list(filter(finite, values))
     return float(f"{sum(value / len(known) for value in known):.9g}") if known else None

@@ -18,6 +18,8 @@ function showSummary() {
   document.title = `${title} – binac report`;
   show("title", title);
   show("subtitle", ["method", "model", "task"].map((name) => unique(ROWS.map((run) => run.settings[name])).join(", ")).join(" · "));
+  const warning = (run, text) => html("li", {}, ROWS.length > 1 && [runName(run), ": "], text);
+  show("warnings", ROWS.map((run) => run.warnings.map((text) => warning(run, text))));
   const last = (run, axis) => run.train.axes[axis].at(-1) ?? 0;
   const rows = ROWS.map((run) => [
     runName(run),

@@ -1,6 +1,7 @@
 // One step's replies, as trees under their problem.
 
 const TREES_A_PAGE = 6;
+const AFTER_A_REPLY = ["observation", "diagnostics"];
 const graded = (turn) => "correct" in turn;
 // An action in a game is neither right nor wrong, unless it wins.
 const judged = (turn) => turn.correct != null && (turn.role !== "action" || turn.correct);
@@ -45,9 +46,10 @@ function turnElement(turn, texts) {
     toggle.setAttribute("aria-expanded", !context.hidden);
   };
   const head = html("div", { class: "head" }, html("b", {}, turn.role.replaceAll("_", " ")), badges(turn), author, toggle);
-  const observation = "observation" in turn && conversation([["observation", turn.observation]], texts);
+  const answers = AFTER_A_REPLY.filter((name) => name in turn).map((name) => [name, turn[name]]);
+  const after = answers.length > 0 && html("div", { class: "context" }, conversation(answers, texts));
   const kind = graded(turn) ? "turn answer" : "turn";
-  return html("div", { class: kind }, head, context, passage(texts[turn.reply]), observation);
+  return html("div", { class: kind }, head, context, passage(texts[turn.reply]), after);
 }
 
 function treeElement(tree, texts) {

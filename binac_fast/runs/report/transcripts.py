@@ -135,6 +135,5 @@ def _turn(line: Line, depth: int, texts: Texts) -> Line:
         messages = [{"role": "note", "content": f"[{extra:,} messages left out of this page]"}, *messages[extra:]]
     turn = {name: line[name] for name in NOTES if name in line}
     turn["messages"] = [[message["role"], texts.add(str(message["content"]))] for message in messages]
-    if "observation" in line:
-        turn["observation"] = texts.add(line["observation"])
-    return turn | {"depth": depth, "reply": texts.add(line["reply"])}
+    turn |= {name: texts.add(line[name]) for name in ("observation", "diagnostics") if name in line}
+    return turn | {"depth": depth, "reply": texts.add(line.get("prefill", "") + line["reply"])}
