@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from binac_fast.config import expanded
 from binac_fast.engine.ranks import World, join_world
@@ -23,6 +23,7 @@ from binac_fast.trainer import evaluation
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.callbacks import Callbacks, checked_callbacks
 from binac_fast.trainer.display import Display
+from binac_fast.trainer.dry_run import show_dry_run
 from binac_fast.trainer.loop import Trainer
 
 Location = str | os.PathLike[str]
@@ -35,11 +36,28 @@ class Run:
     evaluations: list[Line]  # and of eval.jsonl
 
 
-def train(config: Location | None = None, *, quiet: bool = False, callbacks: Any = None, **settings: Any) -> Run:
+@overload
+def train(config: Location | None = None, *, dry_run: Literal[False] = False, **settings: Any) -> Run: ...
+@overload
+def train(config: Location | None = None, *, dry_run: Literal[True], **settings: Any) -> None: ...
+def train(
+    config: Location | None = None,
+    *,
+    quiet: bool = False,
+    callbacks: Any = None,
+    dry_run: bool = False,
+    gpu_memory: float | None = None,
+    **settings: Any,
+) -> Run | None:
     """Train with the settings of a TOML file, if any, and the keywords, which outrank it."""
     given, listeners = given_settings(config, settings), checked_callbacks(callbacks)
     resume = given.get("resume", False)
     out = Path(str(given["out"])) if given.get("out") else latest_run() if resume else None
+    if dry_run:
+        show_dry_run(given, out, gpu_memory, Display(quiet))
+        return None
+    if gpu_memory is not None:
+        raise UserError("--gpu-memory goes with --dry-run; training plans from the memory that is free")
     with ExitStack() as stack:
         world = join_world(given.get("device"))
         folder: RunFolder | None = None  # on rank 0 alone
@@ -109,8 +127,8 @@ def evaluate(
     assembly, display = assemble(start.config, task, world, start.adapters), Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)
-    with closing(assembly):
-        result = evaluation.evaluate(assembly, step=0)
+    with closing(assembly), display.watching(assembly):
+        result = evaluation.evaluate(assembly, step=0, on_chunk=display.evaluating)
     if result.unscored:
         raise UserError(f"the evaluation gave no score: {result.unscored}")
     del result.metrics["step"]

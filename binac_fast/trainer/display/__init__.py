@@ -1,18 +1,21 @@
 """What a run shows in the terminal. A model's text is printed as text: no markup, no escape codes."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
-from rich.progress import Progress as Bar
 
 from binac_fast.config import Config
+from binac_fast.config.code import short_name
 from binac_fast.errors import printable
 from binac_fast.runs.checkpoint import Progress, checkpoints
 from binac_fast.runs.records import Line
 from binac_fast.runs.start import Start, kl_references
 from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.display.bar import Bar
+from binac_fast.trainer.display.transcript import example, passages
 from binac_fast.trainer.evaluation import Evaluation
 
 SCOPES = {
@@ -26,27 +29,26 @@ STEP_FIELDS = {"reward": "reward", "attempt_reward": "attempt", "completions/cli
 class Display:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Bar(
-            *(BarColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)),
-            console=self._console,
-            transient=True,
-            disable=quiet or not self._console.is_terminal,
-        )
-        self._task = self._bar.add_task("", total=1)
+        self._bar = Bar(self._console, Counter())
+        self._run: tuple[Config, Progress] | None = None  # while it trains
         self._errors: set[str] = set()
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
 
+    def section(self, heading: str, text: str, gap: str = "\n") -> None:
+        self.say(gap + heading, "bold")
+        self.say("\n".join(f"  {line}" for line in (text if text.strip() else "(empty)").split("\n")))
+
     def setup(self, assembly: Assembly) -> None:
-        config, task, runtime = assembly.config, assembly.task, assembly.engine.decoder.runtime
-        where = f"{runtime.device.type}, {str(runtime.dtype).removeprefix('torch.')}"
+        config, task = assembly.config, assembly.task
+        where = f"{config.device}, {config.dtype}"
         where += f", {assembly.world.size} processes" if assembly.world.size > 1 else ""
-        self.say(f"{config.method} on {assembly.model.name} ({where})", "bold")
+        self.say(f"{short_name(config.method)} on {assembly.model.name} ({where})", "bold")
         use = "set aside for validation" if config.eval_split == "validation" else "to evaluate"
         train, test = f"{len(task.train):,}", f"{len(task.test):,}"
         sizes = f"{train} problems to train on, {test}" if task.train else f"{test} problems"
-        self.say(f"Task {config.task}: {sizes} {use}")
+        self.say(f"Task {short_name(config.task)}: {sizes} {use}")
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
         if note := assembly.grading.accuracy_note:
@@ -74,16 +76,27 @@ class Display:
         self.say(SCOPES[assembly.config.adapter_scope])
         self.say(f"KV cache {budgets.cache_tokens:,} tokens; micro-batches of {budgets.micro_batch_tokens:,}")
         self.say(f"Resuming {run} after step {step}" if step else f"Writing to {run}")
-        self._bar.update(self._task, completed=_position(assembly.config, progress)[0])
-        if not self._bar.disable:
-            self._bar.start()
+        self._run, self._bar = (assembly.config, progress), Bar(self._console, assembly.stream.spent)
+        self._next_step()
+        self._bar.start()
 
     def stop(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._bar.stop()
+
+    @contextmanager
+    def watching(self, assembly: Assembly) -> Iterator[None]:
+        """The bar, for an evaluation without training."""
+        self._bar = Bar(self._console, assembly.stream.spent)
+        self.evaluating(0)
+        self._bar.start()
+        try:
+            yield
+        finally:
+            self.stop()
 
     def evaluating(self, done: float) -> None:
-        self._bar.update(self._task, description=f"evaluating {done:.0%}")
+        """`done` moves by whole parts of the problems, and a small evaluation is one part."""
+        self._bar.show(f"evaluating, {done:.0%} done" if done else "evaluating", done or None)
 
     def step(self, config: Config, progress: Progress, metrics: Line, errors: Mapping[str, int]) -> None:
         fields = [
@@ -91,15 +104,14 @@ class Display:
         ]
         if any(name.endswith("grad_norm") and value is None for name, value in metrics.items()):
             fields.append("gradient not finite, skipped")
-        done, where = _position(config, progress)
-        text = "  ".join([where, *fields, f"{metrics['step_time']:.1f} s"])
-        self._bar.update(self._task, completed=done, description=text)
-        if self._bar.disable or progress.step % 10 == 0:
-            self.say(text)
+        cost = f"{metrics['step_time']:.1f} s", f"{metrics['peak_memory']:.1f} GiB"
+        self.say("  ".join([_position(config, progress)[1], *fields, *cost]))
+        self._next_step()
         self._grader_errors(errors)
 
     def evaluation(self, result: Evaluation) -> None:
-        self.say(f"eval at step {result.metrics['step']}: {_headline(result.metrics)}")
+        self.say(f"eval at step {result.metrics['step']}: {_headline(result.metrics)}", "bold")
+        self._next_step()
         self._grader_errors(result.errors)
 
     def table(self, result: Evaluation) -> None:
@@ -112,7 +124,7 @@ class Display:
 
     def summary(self, evaluations: Sequence[Line], samples: Sequence[Line]) -> None:
         if samples:
-            caption, chain = _example(samples)
+            caption, chain = example(samples)
             self.say(f"\n{caption}")
             self.transcript(chain)
         if evaluations:
@@ -120,16 +132,16 @@ class Display:
             self.say(f"After:  {_headline(evaluations[-1])}", "bold")
 
     def transcript(self, turns: Sequence[Line]) -> None:
-        self.say("Problem", "bold")
-        self.say(_indented(turns[0]["messages"][-1]["content"]))
-        for turn in turns:
-            notes = [f"reward {turn['reward']:g}"] if turn["reward"] is not None else []
-            notes += ["cut off"] if turn["cut_off"] else []
-            self.say(turn["role"].capitalize() + (f" ({', '.join(notes)})" if notes else ""), "bold")
-            self.say(_indented(turn["reply"] if turn["reply"].strip() else "(empty)"))
-            if "observation" in turn:
-                self.say("Observation", "bold")
-                self.say(_indented(turn["observation"]))
+        for heading, text in passages(turns):
+            self.section(heading, text, gap="")
+
+    def _next_step(self) -> None:
+        if not self._run:
+            return
+        config, progress = self._run
+        done = min(_position(config, progress)[0], 1)
+        left = progress.seconds * (1 - done) / done if 0 < done < 1 else None
+        self._bar.show(f"step {progress.step + 1}" if done < 1 else "saving", done, left)
 
     def _grader_errors(self, errors: Mapping[str, int]) -> None:
         for reason, count in errors.items():
@@ -153,22 +165,3 @@ def _headline(line: Line) -> str:
     text += " (95%: {:.2f} to {:.2f})".format(*line["accuracy_interval"]) if "accuracy_interval" in line else ""
     text += f", attempt {line[f'attempt_{name}']:.3f}" if line.get(f"attempt_{name}") is not None else ""
     return f"{text}, cut off {line['cut_off']:.0%}" + (f", ungraded {line['ungraded']:.0%}" if line["ungraded"] else "")
-
-
-def _indented(text: str) -> str:
-    return "\n".join(f"  {line}" for line in text.split("\n"))
-
-
-def _example(samples: Sequence[Line]) -> tuple[str, list[Line]]:
-    """One of the longest chains of turns, and how it was picked."""
-    chains: dict[str, list[Line]] = {}
-    for sample in samples:
-        chains[sample["id"]] = [*chains.get(sample["parent"], []), sample]
-    length = max(map(len, chains.values()))
-    longest = [chain for chain in chains.values() if len(chain) == length]
-    right = [chain for chain in longest if chain[-1].get("correct")]
-    fixed = [chain for chain in right if chain[0]["role"] == "attempt" and chain[0].get("correct") is False]
-    for picked, how in ((fixed, " that went from wrong to right"), (right, " that ended right")):
-        if picked:
-            return f"The first of {len(picked)} in {len(longest)}{how}:", picked[0]
-    return f"The first of {len(longest)}:", longest[0]

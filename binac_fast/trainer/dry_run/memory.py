@@ -1,0 +1,44 @@
+"""How training would divide the device's memory, from the model's shape alone."""
+
+from collections.abc import Iterator
+
+from binac_fast.engine.budgets import GIB, activation_bytes, free_memory, kv_bytes, plan_budgets, weight_bytes
+from binac_fast.errors import UserError
+from binac_fast.model.runtime import Runtime
+from binac_fast.trainer.assembly import Prepared, adapter_bytes, held_back
+
+DRIVER = GIB  # of a GPU's nominal size, for the driver and the CUDA context
+
+
+def memory_lines(prepared: Prepared, gpu_memory: float | None) -> Iterator[str]:
+    config, spec, longest = prepared.config, prepared.model.spec, prepared.longest
+    runtime = Runtime.on(config.device, config.kernels, config.dtype)
+    free = free_memory(runtime.device) if gpu_memory is None else max(int(gpu_memory * GIB) - DRIVER, 0)
+    where = f"free on {runtime.device.type}" if gpu_memory is None else f"usable on a GPU of {gpu_memory:g} GiB"
+    adapters = len(config.learning_rates()) + len(prepared.frozen)
+    parts = {
+        "model weights": weight_bytes(spec, runtime),
+        "adapters, gradients and optimiser": 2 * adapters * adapter_bytes(config, spec) + held_back(config, spec),
+    }
+    if (fixed := sum(parts.values())) >= free:
+        raise UserError(f"the model and its adapters need {fixed / GIB:.1f} GiB, and {free / GIB:.1f} are {where}")
+    budgets = plan_budgets(
+        spec,
+        runtime,
+        free - fixed,
+        longest,
+        cache_tokens=config.cache_tokens,
+        micro_batch_tokens=config.micro_batch_tokens,
+        decode_rows=config.decode_rows,
+    )
+    saved, recomputed = activation_bytes(spec, runtime)
+    activations = max(budgets.micro_batch_tokens * saved, longest * recomputed)
+    parts[f"KV cache, {budgets.cache_tokens:,} tokens"] = budgets.cache_tokens * kv_bytes(spec, runtime)
+    parts[f"a micro-batch, {budgets.micro_batch_tokens:,} tokens"] = activations
+    if (total := sum(parts.values())) > free:
+        raise UserError(
+            f"the plan takes {total / GIB:.1f} GiB, and {free / GIB:.1f} are {where}; lower --micro-batch-tokens"
+        )
+    yield from (f"{size / GIB:7.2f} GiB  {name}" for name, size in parts.items())
+    yield f"{total / GIB:7.2f} GiB  in all, of {free / GIB:.1f} {where}; workspace comes out of the rest"
+    yield f"The longest conversation may reach {longest:,} tokens."

@@ -1,0 +1,58 @@
+"""What the run's reward functions give to the gold answer and to an empty reply."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from textwrap import shorten
+
+from binac_fast.problem import Grade, Problem
+from binac_fast.rollout import RolloutContext
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.rollouts import Rollouts
+from binac_fast.types import Tree
+
+ANSWER_FORMS = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>")
+CODE_COLUMNS = ("code", "canonical_solution")
+
+
+def reward_lines(assembly: Assembly, problem: Problem) -> Iterator[str]:
+    if problem.environment:
+        yield "They come from the environment, turn by turn."
+        return
+    if assembly.grading.asks_judge and not assembly.grading.has_endpoint:
+        yield "The judge is the base model, so it gives no verdict without weights."
+    golds = _gold_replies(problem)
+    empty, *grades = _grades(assembly, problem, ["", *golds])
+    if not golds:
+        yield "gold answer: the problem has none"
+        yield f"empty reply: {_described(empty)}"
+        return
+    text, gold = max(zip(golds, grades, strict=True), key=lambda pair: (pair[1].reward is not None, pair[1].reward))
+    yield f"gold answer: {_described(gold)}, for the reply {shorten(text, 200)}"
+    yield f"empty reply: {_described(empty)}"
+    if gold.reward is not None and empty.reward is not None and gold.reward <= empty.reward:
+        yield "The gold answer earns no more than an empty reply: check the reward, and the form that it expects."
+
+
+def _gold_replies(problem: Problem) -> list[str]:
+    """In each of the forms that rewards commonly ask for."""
+    columns = problem.columns
+    answer = columns.get("answer")
+    if answer is None and isinstance(verl := columns.get("reward_model"), Mapping):
+        answer = verl.get("ground_truth")
+    if answer is not None:
+        return [form.format(answer) for form in ANSWER_FORMS]
+    return [f"```python\n{columns[name]}\n```" for name in CODE_COLUMNS if columns.get(name)]
+
+
+def _grades(assembly: Assembly, problem: Problem, texts: Sequence[str]) -> list[Grade]:
+    async def grade(_: Sequence[Tree], ctx: RolloutContext) -> list[Grade]:
+        replies = [ctx.write(problem.messages, text, "actor") for text in texts]
+        await ctx.grade(problem, replies)
+        return [reply.grade or Grade(None) for reply in replies]
+
+    return Rollouts(assembly, [], "train", 1).conclude(grade)
+
+
+def _described(grade: Grade) -> str:
+    notes = [f"{name} {score:g}" for name, score in grade.scores.items()] if len(grade.scores) > 1 else []
+    notes += [grade.error] if grade.error else []
+    return ("no reward" if grade.reward is None else f"{grade.reward:g}") + (f" ({'; '.join(notes)})" if notes else "")
