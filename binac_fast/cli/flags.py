@@ -1,4 +1,4 @@
-"""Command-line flags and their help, derived from the config classes."""
+"""Command-line flags, derived from the config classes."""
 
 import argparse
 import json
@@ -9,30 +9,22 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from binac_fast.config import Config, flag
-from binac_fast.methods import METHODS, method_class
-from binac_fast.tasks import TASKS
+from binac_fast.config import flag
+from binac_fast.methods import METHODS, config_class
 
-CHOICES = {"method": METHODS, "task": TASKS}
+METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def accept_settings(parser: argparse.ArgumentParser) -> None:
     """A flag that is not given stays out of the namespace, so a config file or a stored run can supply it."""
-    parser.add_argument("--config", metavar="FILE.toml", help="settings under the flags' names; flags outrank them")
-    kinds = {name: method_class(name).Config for name in METHODS}
-    groups = {"": parser.add_argument_group("settings (the generated tasks bring defaults of their own)")}
-    for name in dict.fromkeys(name for kind in kinds.values() for name in kind.model_fields):
-        owners = {method: kind for method, kind in kinds.items() if name in kind.model_fields}
-        title = "" if name in Config.model_fields else f"--method {', '.join(owners)}"
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        field = (Config if name in Config.model_fields else next(iter(owners.values()))).model_fields[name]
-        options: dict[str, Any] = {"choices": CHOICES[name]} if name in CHOICES else _options(field)
-        text = _help(name, owners).replace("%", "%%")
-        groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
+    parser.add_argument("--config")
+    fields = {name: field for method in METHODS for name, field in config_class(method).model_fields.items()}
+    for name, field in fields.items():
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, **options_of(field))
 
 
-def _options(field: FieldInfo) -> dict[str, Any]:
+def options_of(field: FieldInfo) -> dict[str, Any]:
+    """For `add_argument`. A value of another type than these is passed on as text, for the config to convert."""
     kind = next(_alternatives(field.annotation))
     options: dict[str, Any] = {}
     if kind is bool:
@@ -40,10 +32,19 @@ def _options(field: FieldInfo) -> dict[str, Any]:
     if typing.get_origin(kind) is dict:
         return {"type": _json, "metavar": "JSON"}
     if typing.get_origin(kind) is list:
-        kind, options = typing.get_args(kind)[0], {"action": "extend", "nargs": "+"}
+        kind, options = next(_alternatives(typing.get_args(kind)[0])), {"action": "extend", "nargs": "+"}
     if typing.get_origin(kind) is typing.Literal:
         return options | {"choices": typing.get_args(kind)}
-    return options | {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+    kind = kind if kind in METAVARS else str
+    return options | {"type": kind, "metavar": METAVARS[kind]}
+
+
+def other_setting(option: str, words: list[str]) -> tuple[str, Any]:
+    """The keyword for a flag that no built-in method has: one of a user's own method, or a mistake."""
+    name = option.removeprefix("--").replace("-", "_")
+    if not words:
+        return name.removeprefix("no_"), not name.startswith("no_")
+    return name, words if len(words) > 1 else words[0]
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
@@ -62,21 +63,3 @@ def _json(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
-
-
-def _help(name: str, owners: dict[str, type[Config]]) -> str:
-    """What the setting is and its defaults, with each method's own where they differ."""
-
-    def described(kind: type[Config]) -> tuple[str | None, str]:
-        field = kind.model_fields[name]
-        if field.default is None or field.default is False or field.default in ([], {}) or name == "device":
-            return field.description, ""
-        shown = repr(field.default) if name.endswith("template") else str(field.default)
-        return field.description, shown + (f", on a CPU {kind.CPU[name]}" if name in kind.CPU else "")
-
-    each = {method: described(kind) for method, kind in owners.items()}
-    if len({description for description, _ in each.values()}) > 1:
-        return "; ".join(f"{method}: {text}" + f" [{shown}]" * bool(shown) for method, (text, shown) in each.items())
-    description, usual = described(Config if name in Config.model_fields else next(iter(owners.values())))
-    defaults = [usual] + [f"{method} {shown}" for method, (_, shown) in each.items() if shown != usual]
-    return f"{description} [{'; '.join(defaults)}]" if usual else str(description)

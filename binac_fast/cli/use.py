@@ -5,28 +5,18 @@ from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from binac_fast.cli.command import RUN_HELP, Command
 from binac_fast.errors import UserError
 
 if TYPE_CHECKING:
     from binac_fast.runs.start import Start
 
-RUN = "a run's folder, a checkpoint or an export; without one, the untrained --model if given, else the latest run"
-
-
-class Command(NamedTuple):
-    run: Callable[..., None]
-    text: str
-    usage: str
-    examples: tuple[str, ...]
-    add_arguments: Callable[[ArgumentParser], None]
-    takes_settings: bool
-
 
 def _solve_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("question", nargs="?", metavar="QUESTION")
-    parser.add_argument("--run", metavar="RUN", help=RUN)
+    parser.add_argument("--run", metavar="RUN", help=RUN_HELP)
     parser.add_argument("--input", metavar="FILE", help="prompts, in any format that --data takes")
     parser.add_argument("--output", metavar="FILE.jsonl", help="a new file for their answers")
 
@@ -45,7 +35,7 @@ def _solve(question: str | None, run: str | None, input: str | None, output: str
 
 
 def _serve_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help=RUN)
+    parser.add_argument("run", nargs="?", metavar="RUN", help=RUN_HELP)
     parser.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs a key [127.0.0.1]")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 for any free one [8000]")
     parser.add_argument("--name", help="the model's name in requests [the run's folder's]")
