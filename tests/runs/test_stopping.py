@@ -99,14 +99,16 @@ def hang_while_rows_decode(numbers):
     hang(sleep, numbers)
     signalled = HOOKS.pop()
     Scheduler.advance = noting
-    HOOKS.append(lambda: (decoded.clear(), decoded.wait(), signalled()))
+    HOOKS.append(lambda: (decoded.wait(), signalled()))
 
 
 @pytest.mark.parametrize("numbers", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
 def test_nor_does_it_while_the_next_step_is_sampled(job, tmp_path, numbers):
-    settings = partial(job[0], max_staleness=1)
+    def settings(out):  # with one row, other problems still wait when the first is graded
+        return job[0](out, max_staleness=1, method="grpo", group_size=2, decode_rows=1) | {"problems": 4}
+
     assert exit_code(settings(tmp_path / "run"), partial(hang_while_rows_decode, numbers)) == 128 + numbers[0]
-    assert max(checkpoints(tmp_path / "run")) == len(read_log(tmp_path / "run", "metrics")) >= 1
+    assert max(checkpoints(tmp_path / "run")) == len(read_log(tmp_path / "run", "metrics")) == 2
     resumed = binac_fast.train(**settings(tmp_path / "run"), resume=True)
     assert outcome(resumed.path) == outcome(binac_fast.train(**settings(tmp_path / "whole")).path)
 
