@@ -27,7 +27,7 @@ class Seat(NamedTuple):
     temperature: float
     top_k: int = 0
     top_p: float = 1.0
-    text: Sequence[int] = ()  # to draft from; it ends with `token`
+    text: np.ndarray | None = None  # to draft from; it ends with `token`
 
 
 class Rows(NamedTuple):

@@ -12,12 +12,23 @@ from torch import Tensor
 
 from binac_fast.engine.decode import IDLE, ROUND, DecodeBatch, Rows, Sampled, Seat
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.engine.request import Request
 from binac_fast.model.decoder import Decoder
 from binac_kernels.transfer import fill
 
 TEXT = 4096  # the latest tokens that a row drafts from
 SUFFIX = 8  # the most tokens of a row's end that are compared
 NO_TOKEN = -1
+
+
+def draft_texts(requests: Sequence[Request]) -> list[np.ndarray]:
+    """For each: the related texts, its context and its reply so far, with NO_TOKEN after each related one."""
+    related = {id(text): text for request in requests for text in request.related}
+    arrays = {key: np.array([*text, NO_TOKEN]) for key, text in related.items()}
+    return [
+        np.concatenate([*(arrays[id(text)] for text in r.related if text is not r.ids), [*r.context.ids, *r.ids]])
+        for r in requests
+    ]
 
 
 class DraftBatch(DecodeBatch):
@@ -37,7 +48,7 @@ class DraftBatch(DecodeBatch):
             self.uniform, self.logp = torch.zeros(2, rows, self.reach + span)
             self.lengths, self.ends, self.made = self._state = torch.zeros(3, rows, 1, dtype=torch.int64)
             self._offsets, self._suffix = torch.arange(span), torch.arange(SUFFIX)
-            self._columns = torch.arange(self.text.shape[1] - SUFFIX + 1)
+            self._columns = torch.arange(self.text.shape[1] - SUFFIX)
             # A match on a later token of the suffix outweighs all earlier ones, and any match a later column.
             self._worth = len(self._columns) * 2**self._suffix
 
@@ -46,7 +57,7 @@ class DraftBatch(DecodeBatch):
         super().load([seat for seat in seats for _ in range(self.span)])
         text, end = np.full(self.text.shape, NO_TOKEN), SUFFIX + self._kept
         for row, seat in zip(text, seats, strict=True):
-            latest = (seat.text or [seat.token])[-self._kept :]
+            latest = [seat.token] if seat.text is None else seat.text[-self._kept :]
             row[end - len(latest) : end] = latest
         fill(self.text, torch.from_numpy(text))
         state = [[seat.length for seat in seats], [len(seat.slots) for seat in seats], [0] * len(seats)]
@@ -84,8 +95,9 @@ class DraftBatch(DecodeBatch):
     def _draft(self) -> tuple[Tensor, Tensor]:
         """Each row's last token and what followed the best earlier match of its suffix, and that match's bits."""
         start = self._kept + self.made  # of the suffix
-        same = self.text.unfold(1, SUFFIX, 1) == self.text.gather(1, start + self._suffix)[:, None]
-        best = ((same * self._worth).sum(2) + self._columns).where(self._columns < start, 0).amax(1, keepdim=True)
+        same = self.text[:, :-1].unfold(1, SUFFIX, 1) == self.text.gather(1, start + self._suffix)[:, None]
+        goes_on = (self._columns < start) & (self.text[:, SUFFIX:] != NO_TOKEN)
+        best = (((same * self._worth).sum(2) + self._columns) * goes_on).amax(1, keepdim=True)
         origins = (best % len(self._columns)).where(self._offsets > 0, start)
         return self.text.gather(1, origins + (SUFFIX - 1) + self._offsets).clamp(min=0), best // len(self._columns)
 

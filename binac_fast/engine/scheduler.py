@@ -2,12 +2,13 @@
 
 import heapq
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import count
 
 import numpy as np
 
 from binac_fast.engine.batches import Batches
 from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
+from binac_fast.engine.draft import draft_texts
 from binac_fast.engine.kv_cache import Lease
 from binac_fast.engine.path import Path
 from binac_fast.engine.prefill import Prefill
@@ -27,9 +28,8 @@ class _Row:
     def left(self) -> int:
         return 0 if self.request.stopped else self.request.params.max_tokens - len(self.request.ids)
 
-    def seat(self, adapter_slot: int, drafting: bool) -> Seat:
+    def seat(self, adapter_slot: int, text: np.ndarray | None) -> Seat:
         context, ids = self.request.context.ids, self.request.ids
-        text = [*chain(*self.request.related), *context, *ids] if drafting else ()
         params, length = self.request.params, len(context) + len(ids)
         sampling = params.temperature, params.top_k, params.top_p
         return Seat(self.lease.slots, length, (ids or context)[-1], adapter_slot, *sampling, text)
@@ -125,8 +125,9 @@ class Scheduler:
         contents = [row.turn for row in rows], slots, self.decoder.slots.epoch
         if span == 1 and self._loaded and self._loaded[1] == contents:
             return self._loaded[0]
-        seats = [row.seat(slot, span > 1) for row, slot in zip(rows, slots, strict=True)]
-        width, text = max(len(seat.slots) for seat in seats), max(len(seat.text) for seat in seats)
+        texts = draft_texts([row.request for row in rows]) if span > 1 else [None] * len(rows)
+        seats = [row.seat(*given) for row, *given in zip(rows, slots, texts, strict=True)]
+        width, text = max(len(seat.slots) for seat in seats), max(0 if text is None else len(text) for text in texts)
         batch = self.batches.get(len(rows), width, span, text, any(row.request.params.truncates for row in rows))
         batch.load(seats)
         self._loaded = (batch, contents) if span == 1 else None

@@ -67,13 +67,13 @@ class RolloutContext:
             raise UserError(f"a conversation may reach {longest} tokens, and the model has {limit} positions")
         seeds = [place.child().path for _ in range(n)]
         requests = [Request(context, acting, params, seed, self._lane.priority, place.texts) for seed in seeds]
+        place.texts.extend(request.ids for request in requests)
         await asyncio.gather(*(self._stream.sample(self._lane, request) for request in requests))
         completions = []
         for request in requests:
             if not np.isfinite(sum(request.logp)):
                 raise UserError("the model's output is not finite; lower --lr, or try --kernels torch")
             self.counts.update(generated=len(request.ids), context=len(context.ids) - 1, prefilled=request.computed)
-            place.texts.append(request.ids)
             completions.append(
                 Completion(
                     messages, context, request.ids, self._chat.decode(request.ids), adapter, params.temperature or 1.0,

@@ -13,7 +13,7 @@ class Place:
     """A task numbers its requests and its child tasks as it makes them, so no number depends on the scheduling."""
 
     path: tuple[int, ...]
-    texts: list[Sequence[int]] = field(default_factory=list)  # the tree's finished replies
+    texts: list[Sequence[int]] = field(default_factory=list)  # the tree's replies, which grow as they are sampled
     _numbers: Iterator[int] = field(default_factory=lambda: count(1))  # not 0: a seed ignores trailing zeros
 
     def child(self) -> "Place":
