@@ -1,5 +1,6 @@
 """The warnings in a report's header, from the run's last checkpoint and its logs."""
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from binac_fast.errors import UserError
@@ -30,7 +31,7 @@ def _learning(run: Logs) -> list[str]:
         return ["The last checkpoint cannot be read."]
     trained = [name.removesuffix(".exp_avg") for name in moments if name.endswith(".exp_avg")]
     has_accuracy = len(state.config.get("reward") or ()) < 2 or any("accuracy" in line for line in run.evaluations)
-    return verdict(state.progress, state.config["patience"], trained, has_accuracy).notes
+    return verdict(state.progress, state.config.get("patience", sys.maxsize), trained, has_accuracy).notes
 
 
 def _incidents(run: Logs) -> Iterator[str]:

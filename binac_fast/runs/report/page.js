@@ -1,6 +1,6 @@
 // The summary, the costs and the settings; and the start of it all.
 
-const PHASES = { sample: "sampling", reward: "grading", update: "updates" };
+const PHASES = { sample: "sampling", reward: "waiting for graders", update: "updates" };
 const PASSES = { context: "Contexts for sampling", update: "Updates" };
 const ROWS = REPORT.families.flatMap((family, index) => family.runs.map((run) => ({ index, ...REPORT.runs[run] })));
 const runName = (run) => html("span", { class: "name" }, swatch(run.index), run.name);

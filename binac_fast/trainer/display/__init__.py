@@ -77,7 +77,8 @@ class Display:
         self.say(f"KV cache {budgets.cache_tokens:,} tokens; micro-batches of {budgets.micro_batch_tokens:,}")
         self.say(f"Resuming {run} after step {step}" if step else f"Writing to {run}")
         self._run, self._bar = (assembly.config, progress), Bar(self._console, assembly.stream.spent)
-        self._next_step()
+        if step or not assembly.task.test or progress.evaluated is not None:  # else an evaluation comes first
+            self._next_step()
         self._bar.start()
 
     def stop(self) -> None:

@@ -32,10 +32,10 @@ class Bar:
 
     def _line(self) -> Table:
         doing, done, left, before, began = self._state
-        elapsed = time.monotonic() - began
-        text = f"{doing}: {self._spent['replies'] - before:,} replies in {elapsed:.0f} s"
-        if left is not None:
-            text += f"; about {timedelta(seconds=round(max(left - elapsed, 0)))} left"
+        elapsed, replies = time.monotonic() - began, self._spent["replies"] - before
+        text = f"{doing}: " + f"{replies:,} replies in " * bool(replies) + f"{elapsed:.0f} s"
+        if left and left >= elapsed + 1:
+            text += f"; about {timedelta(seconds=round(left - elapsed))} left"
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(1, done or 0, width=20, pulse=done is None)
         line.add_row(bar, Text(text, no_wrap=True, overflow="ellipsis"))
