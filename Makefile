@@ -24,13 +24,17 @@ study: install
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
 
-# The CUDA code path, on a simulated device. Hopper has tiles of its own, so the short form runs on two cards.
-sim: install
-	$(BIN)/pytest --sim tests/sim -k "not short" $(ARGS)
+# The CUDA code path, on a simulated device. The padding keeps malloc from giving back each of the interpreter's tiles.
+SIM := MALLOC_TOP_PAD_=268435456 OMP_NUM_THREADS=1 $(BIN)/pytest --sim
 
+sim: install
+	$(SIM) tests/sim $(ARGS)
+
+# Hopper has tiles of its own, and the 4090's are those of every other card.
 sim-short: install
-	$(BIN)/pytest --sim --card h100 tests/sim -k "short or not test_training" $(ARGS)
-	$(BIN)/pytest --sim --card 4090 tests/sim -k short $(ARGS)
+	$(SIM) --card h100 tests/sim -k "short or not test_training" $(ARGS)
+	$(SIM) --card 4090 tests/sim -k scope_all $(ARGS)
+	$(SIM) --card 4090 tests/kernels -m "gpu and not large" $(ARGS)
 
 test-wheel: install
 	$(BIN)/pytest tests/wheel_check.py $(ARGS)

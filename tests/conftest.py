@@ -31,6 +31,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "sim: needs the simulated device; skipped without --sim")
     config.addinivalue_line("markers", "no_sim(reason): the simulated device cannot serve it; skipped there")
+    config.addinivalue_line("markers", "large: a GPU test that takes long on the simulated device")
     if config.getoption("sim"):
         sim.install(sim.CARDS[config.getoption("card")])
 

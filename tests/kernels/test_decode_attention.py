@@ -141,6 +141,7 @@ def test_opcheck(backend, triton_device):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize(("size", "heads"), [(64, (9, 3)), (96, (4, 4)), (128, (14, 2)), (256, (8, 1))])
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "window": 200}])
+@pytest.mark.large
 def test_bf16_in_a_cuda_graph(backend, size, heads, options):
     sequences = [[problem, *row] for problem in range(7) for row in fan(255, range(20, 300, 35))]
     step = Step(sequences, heads, size, torch.bfloat16, "cuda", padding=8)

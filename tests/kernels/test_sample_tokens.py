@@ -112,6 +112,7 @@ def test_runs_on_the_meta_device():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_a_cuda_graph_replays_with_fresh_numbers():
     hidden, weight, _ = head_inputs(64, 256, 256_000, "cuda", torch.bfloat16)
     uniform = torch.rand(64, device="cuda")

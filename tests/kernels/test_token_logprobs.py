@@ -148,6 +148,7 @@ def test_no_rows(device, backend):
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "auto"), *ON_GPU])
+@pytest.mark.large
 def test_bf16_at_gemmas_vocabulary(device, backend):
     hidden, weight, targets = head_inputs(5, 32, 256_000, device, torch.bfloat16, spread=8.0)
     targets[1] = (hidden[1] @ weight.T).argmax()
@@ -167,6 +168,7 @@ def test_a_weight_that_spans_more_than_int32(triton_device):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_logits_than_int32_counts():
     hidden, weight, targets = head_inputs(8400, 64, 256_000, "cuda", torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()

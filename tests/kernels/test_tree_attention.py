@@ -233,6 +233,7 @@ def test_triton_names_its_limits(fields):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize(("size", "heads"), [(64, (9, 3)), (96, (4, 4)), (128, (14, 2)), (256, (8, 1))])
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "window": 300}], ids=["plain", "context, softcap, window"])
+@pytest.mark.large
 def test_bf16_on_a_gpu(backend, size, heads, options):
     forest = pack_forest(fan(400, [130, 1, 63, 111]))
     case = TreeCase(forest, forest.positions >= 250 if options else None, heads, size, torch.bfloat16, "cuda")
