@@ -4,7 +4,7 @@ actions that it refines by the critic's words. Both losses are cross-entropies; 
 import asyncio
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -16,6 +16,7 @@ from binac_fast.methods._configs.lengths import RETOKENISING
 from binac_fast.methods._configs.nlac import ENDINGS, NlacConfig
 from binac_fast.methods._episodes import (
     Episode,
+    Played,
     action_text,
     episode_evaluation,
     episode_metrics,
@@ -23,9 +24,7 @@ from binac_fast.methods._episodes import (
     observation_text,
     play,
 )
-from binac_fast.methods._groups import (
-    is_right,
-)
+from binac_fast.methods._groups import is_right
 from binac_fast.methods._templates import fill, follow, quoted
 from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics, with_verdict
@@ -35,6 +34,11 @@ from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree,
 
 # In log-odds. A young critic slightly overrates actions that it has never seen, which the actor would then learn.
 MARGIN = 1.0
+
+
+@dataclass
+class Experience(Tree):
+    transitions: list[Transition] = field(default_factory=list)
 
 
 class Nlac(Method[NlacConfig]):
@@ -50,14 +54,14 @@ class Nlac(Method[NlacConfig]):
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
         """The actor plays alone."""
         tree = await play(self, problem, ctx)
-        if ctx.training:
-            tree.metrics = episode_metrics(tree.episodes)
-        return tree
+        if not ctx.training:
+            return tree
+        transitions = await self._transitions(tree, ctx)
+        return Experience(problem, tree.turns, episode_metrics(tree.episodes), transitions=transitions)
 
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
         config, replay = self.config, self.replay
-        played = await asyncio.gather(*(self._transitions(tree, ctx) for tree in trees))
-        replay.add(ctx.gather(list(chain(*played))))
+        replay.add(ctx.gather([new for tree in trees if isinstance(tree, Experience) for new in tree.transitions]))
         ctx.metrics["replay/size"] = [len(replay.transitions)]
         drawn = replay.draw(config.replay_batch, ctx.rng())
         batch = [replay.transitions[place] for place, _ in drawn]
@@ -70,9 +74,8 @@ class Nlac(Method[NlacConfig]):
         targets, actions = [turns[-1] for turns in backups], list(chain(*(actions for _, actions in improvements)))
 
         logp = await asyncio.gather(*(ctx.logprobs(target, "critic") for target in targets))
-        replay.prioritise(
-            zip([place for place, _ in drawn], ctx.gather([-statistics.fmean(row) for row in logp]), strict=True)
-        )
+        losses = ctx.gather([-statistics.fmean(row) for row in logp])
+        replay.prioritise((place, loss) for (place, _), loss in zip(drawn, losses, strict=True))
         verdicts = [read_verdict(target.text)[0] for target in targets]
         ctx.metrics["backup/good_ratio"] = [verdict is True for verdict in verdicts]
         ctx.metrics["backup/unparsed_ratio"] = [verdict is None for verdict in verdicts]
@@ -99,13 +102,12 @@ class Nlac(Method[NlacConfig]):
     def restore(self, state: Any) -> None:
         self.replay.restore(state)
 
-    async def _transitions(self, tree: Tree, ctx: RolloutContext) -> list[Transition]:
+    async def _transitions(self, tree: Played, ctx: RolloutContext) -> list[Transition]:
         """None for a turn that could not be graded. Without an environment, the diagnostics are the observation."""
-        config, episodes = self.config, episodes_of([tree])
-        seen = [turn.observation for turn in tree.turns]
+        config, seen = self.config, [turn.observation for turn in tree.turns]
         if tree.problem.environment is None:
             seen = [observation_text(note, config, ctx) for note in await self.diagnose(tree.problem, tree.turns, ctx)]
-        endings = {episode.turns[-1]: _success(episode) for episode in episodes}
+        endings = {episode.turns[-1]: _success(episode) for episode in tree.episodes}
         return [
             Transition(turn.messages, action_text(turn, config, ctx), turn.reward, observation, endings.get(turn))
             for turn, observation in zip(tree.turns, seen, strict=True)
