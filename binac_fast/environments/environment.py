@@ -16,7 +16,7 @@ class Outcome:
 
 
 class Environment(ABC):
-    """An instance is made, without arguments, for each episode. The episodes of a batch advance in turn."""
+    """An instance is made, without arguments, for each episode. All are called on one thread, one at a time."""
 
     @classmethod
     def instructions(cls) -> str:
@@ -34,7 +34,7 @@ class Environment(ABC):
 
     @abstractmethod
     def step(self, action: str) -> Outcome | Generator[Messages, str, Outcome]:
-        """Answer the actor's reply. `text = yield messages` asks the judge's model, in one batch for all episodes."""
+        """Answer the actor's reply. `text = yield messages` asks the judge's model, while other episodes go on."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the episode held. Called however it ended."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from numbers import Real
 from typing import Any
 
@@ -30,6 +30,7 @@ class Session:
     def __init__(self, kind: type[Environment]) -> None:
         self.kind = kind
         self._environment: Environment | None = None
+        self._step: object = None  # what the environment's `step` last returned
 
     def reset(self, problem: Problem) -> str:
         with blaming(self.kind):
@@ -55,8 +56,9 @@ class Session:
     def close(self) -> None:
         environment, self._environment = self._environment, None
         if environment is not None:
-            with blaming(self.kind):
-                environment.close()
+            with blaming(self.kind), closing(environment):
+                if isinstance(self._step, Generator):  # it may be waiting for a reply
+                    self._step.close()
 
     def _resume(self, reply: Any) -> Outcome | Messages:
         assert isinstance(self._step, Generator)

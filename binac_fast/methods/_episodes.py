@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from binac_fast.environments.environment import Outcome
 from binac_fast.environments.session import Session
+from binac_fast.errors import UserError
 from binac_fast.methods._base import Method, accuracy
 from binac_fast.methods._configs.episodes import EpisodeConfig
 from binac_fast.methods._configs.lengths import RETOKENISING
@@ -71,21 +73,30 @@ def episode_evaluation(trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
 
 
 async def _episode(method: Method[Any], problem: Problem, ctx: RolloutContext) -> Episode:
+    """An environment may be tied to the caller's thread, which only `ctx.call` and a cancellation are sure of."""
     assert problem.environment is not None
-    config, episode, session = method.config, Episode(), Session(problem.environment)
-    try:
-        *earlier, last = problem.messages
-        parts = [last["content"], observation_text(await ctx.call(session.reset, problem), config, ctx)]
-        state: Messages | None = [*earlier, last | {"content": "\n\n".join(filter(None, parts))}]
-        room = ctx.length(problem.messages) + config.max_history_tokens
-        while state:
-            parent = episode.turns[-1] if episode.turns else None
-            (action,) = await ctx.generate(state, "actor", method.params(ctx), role="action", parent=parent)
-            episode.turns.append(action)
-            state = _record(episode, await _step(session, action.full_text, ctx), room, config, ctx)
-        await ctx.call(session.close, urgent=False)
-    finally:
-        session.close()
+    with closing(Session(problem.environment)) as session:
+        try:
+            episode = await _act(method, problem, session, ctx)
+            await ctx.call(session.close, urgent=False)
+        except Exception:
+            with suppress(UserError):  # the first error is the cause
+                await ctx.call(session.close)
+            raise
+    return episode
+
+
+async def _act(method: Method[Any], problem: Problem, session: Session, ctx: RolloutContext) -> Episode:
+    config, episode = method.config, Episode()
+    *earlier, last = problem.messages
+    parts = [last["content"], observation_text(await ctx.call(session.reset, problem), config, ctx)]
+    state: Messages | None = [*earlier, last | {"content": "\n\n".join(filter(None, parts))}]
+    room = ctx.length(problem.messages) + config.max_history_tokens
+    while state:
+        parent = episode.turns[-1] if episode.turns else None
+        (action,) = await ctx.generate(state, "actor", method.params(ctx), role="action", parent=parent)
+        episode.turns.append(action)
+        state = _record(episode, await _step(session, action.full_text, ctx), room, config, ctx)
     return episode
 
 
