@@ -39,7 +39,7 @@ class Binac(Method[BinacConfig]):
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
         """Every answer is revised, right or wrong: in a tree in training, and otherwise in a chain of rounds."""
         answers = await self.attempt(problem, ctx)
-        tree, grading = Tree(problem, list(answers)), []
+        tree, grading = Tree(problem, list(answers)), []  # the critic waits for a grade only if it may read its words
         for _ in range(1 if ctx.training else self.config.eval_rounds):
             grading.append(asyncio.create_task(ctx.grade(problem, answers, urgent=ctx.rewards_give_feedback)))
             if ctx.rewards_give_feedback:
@@ -59,7 +59,7 @@ class Binac(Method[BinacConfig]):
         config, examples = self.config, [example for tree in trees for example in tree.examples]
         trained: dict[str, list[Example]] = {}
         if config.actor == "learned":
-            trained["actor"] = [example for example in examples if example.completion.role != "feedback"]
+            trained["actor"] = [e for e in examples if e.completion.role != "feedback" and not self._masked(e)]
         if config.critic != "frozen" and ctx.step % config.critic_every == 0:
             trained.setdefault(self._critic, []).extend(e for e in examples if e.completion.role == "feedback")
         objective = Objective(config.utility_weight, config.epsilon, config.upper_epsilon, config.beta)
@@ -84,6 +84,10 @@ class Binac(Method[BinacConfig]):
             metrics["fixed"] = [float(change > 0) for change in changes]
             metrics["broken"] = [float(change < 0) for change in changes]
         return metrics
+
+    def _masked(self, example: Example) -> bool:
+        """As in TRL, its reward still counts in the other replies' scores and baselines."""
+        return self.config.mask_truncated_completions and example.completion.cut_off
 
     async def _branch(
         self, problem: Problem, answer: Completion, note: str, ctx: RolloutContext

@@ -20,6 +20,7 @@ class BinacConfig(Config):
     revisions: Count = setting(2, "revisions a feedback")
     utility: Literal["influence", "gain"] = setting("influence", "how a feedback's use to a revision is measured")
     utility_weight: NonNegative = setting(0.1, "lambda, the weight of the bilevel term")
+    mask_truncated_completions: bool = setting(False, "do not train on attempts and revisions that were cut off")
     actor: Literal["learned", "frozen"] = setting("learned", "whether the actor trains")
     critic: Literal["learned", "frozen", "shared"] = setting("learned", "shared: one adapter in both roles")
     critic_every: Count = setting(1, "actor steps for each critic step")
