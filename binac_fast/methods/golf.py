@@ -7,13 +7,7 @@ from binac_fast.config import Length
 from binac_fast.errors import UserError
 from binac_fast.methods._base import Method
 from binac_fast.methods._configs.golf import GolfConfig
-from binac_fast.methods._groups import (
-    is_right,
-    known,
-    mean,
-    reward_metrics,
-    rewards,
-)
+from binac_fast.methods._groups import is_right, known, mean, reward_metrics, rewards
 from binac_fast.methods._templates import fill, quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext

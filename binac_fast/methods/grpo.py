@@ -6,16 +6,9 @@ from typing import Literal
 from binac_fast.methods._base import Method
 from binac_fast.methods._configs.grpo import GrpoConfig
 from binac_fast.methods._episodes import episode_evaluation, episode_metrics, episodes_of, play
-from binac_fast.methods._groups import (
-    Scores,
-    deviation,
-    groups,
-    mean,
-    mean_rewards,
-)
+from binac_fast.methods._groups import Scores, deviation, groups, mean, mean_rewards
 from binac_fast.problem import Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.tasks import is_multi_turn
 from binac_fast.types import Example, Metrics, Tree, Update
 from binac_kernels.head import Objective
 
@@ -34,12 +27,12 @@ class Grpo(Method[GrpoConfig]):
         return tree
 
     async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
-        return (
-            episode_evaluation(trees, ctx) if is_multi_turn(self.config.task) else await super().evaluation(trees, ctx)
-        )
+        if any(tree.problem.environment for tree in trees):
+            return episode_evaluation(trees, ctx)
+        return await super().evaluation(trees, ctx)
 
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
-        """An episode's actions count as one completion."""
+        """An episode's actions share its advantage, and count as one completion in the normaliser."""
         config, episodes, examples = self.config, episodes_of(trees), []
         for episode, advantage in zip(episodes, self._advantages([e.reward for e in episodes], ctx), strict=True):
             weight = 1 / sum(len(turn.ids) for turn in episode.turns) if config.loss_type == "grpo" else 1.0

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import binac_fast
 from binac_fast.problem import Messages
-from binac_fast.types import Policy
+from binac_fast.rollout import RolloutContext
 
 
 def consistent(request: Messages) -> bool:
@@ -21,7 +21,7 @@ def consistent(request: Messages) -> bool:
     return action in map(str, range(low, high + 1))
 
 
-def rate(policy: Policy, requests: Sequence[Messages]) -> list[float]:
+async def rate(ctx: RolloutContext, requests: Sequence[Messages]) -> list[float]:
     return [2.0 if consistent(request) else -2.0 for request in requests]
 
 

@@ -1,42 +1,24 @@
 """A policy whose replies are a function of the conversation, and whose tokens are characters."""
 
-from dataclasses import replace
+from binac_fast.methods._episodes import episodes_of
+from binac_fast.methods.grpo import Grpo
+from tests.methods.staging import Policy, stage, written
 
-from binac_fast.engine.ranks import World
-from binac_fast.methods._episodes import Limits, Player
-from binac_fast.methods.nlac import Nlac
-from binac_fast.model.chat import Context
-from binac_fast.rewards.grading import Assessor
-from binac_fast.runs.settings import make_config
-from binac_fast.tasks import Task
-from binac_fast.types import Reply
-
-LIMITS = Limits(turns=30, action_tokens=200, observation_tokens=200, history_tokens=2000)
+LIMITS = {"max_turns": 30, "max_new_tokens": 200, "max_observation_tokens": 200, "max_history_tokens": 2000}
 
 
-class Scripted:
+class Scripted(Policy):
     def __init__(self, script):
+        super().__init__()
         self.script, self.seen = script, []
 
-    def sample(self, conversations, adapter, max_tokens, temperature):
-        self.seen += [(adapter, messages) for messages in conversations]
-        return [self.write(messages, self.script(messages, adapter), adapter) for messages in conversations]
-
-    def write(self, messages, text, adapter):
-        return Reply(messages, Context((), 0), [*map(ord, text), 0], text, adapter)
-
-    def move(self, reply, messages):
-        return replace(reply, messages=messages)
+    def reply(self, messages, adapter, params):
+        self.seen.append((adapter, messages))
+        return written(self.engine, messages, self.script(messages, adapter), adapter)
 
     def score(self, replies, adapter):
         self.seen += [(adapter, reply.messages) for reply in replies]
         return [[-1.0] * len(reply.ids) for reply in replies]
-
-    def length(self, text):
-        return len(text) if isinstance(text, str) else sum(len(turn["content"]) for turn in text)
-
-    def shorten(self, text, limit):
-        return text[:limit]
 
 
 def in_order(*actions):
@@ -45,15 +27,20 @@ def in_order(*actions):
     return lambda *_: remaining.pop(0) if len(remaining) > 1 else remaining[0]
 
 
-def player(script, complete=None, task=None, **limits):
-    config = make_config({"method": "nlac", "device": "cpu"})
-    method = Nlac(config, Scripted(script), Assessor(config, task or Task([], []), complete), World())
-    return Player(method, replace(LIMITS, **limits))
+def play_all(problems, script, **settings):
+    """An episode of each problem, and the step's errors."""
+    result = stage(Grpo, Scripted(script), **LIMITS | settings).evaluate(problems)
+    return episodes_of(result.trees), result.errors
 
 
-def play(problem, *actions, **options):
-    return player(in_order(*actions), **options).play([problem], 1.0, training=True)[0]
+def play(problem, *actions, **settings):
+    (episode,), _ = play_all([problem], in_order(*actions), **settings)
+    return episode
+
+
+def success(episode):
+    return episode.turns[-1].correct
 
 
 def observations(episode):
-    return [transition.observation for transition in episode.transitions]
+    return [turn.observation for turn in episode.turns if turn.reward is not None]

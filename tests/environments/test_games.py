@@ -10,7 +10,7 @@ from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task, pose
 from binac_fast.trainer.assembly import read_task
 from tests.commands import ROOT
-from tests.environments.scripted import observations, play, player
+from tests.environments.scripted import observations, play, play_all, success
 
 STOCKROOM = f"{ROOT}/examples/stockroom.py:Stockroom"
 
@@ -25,7 +25,7 @@ def bisect(messages, _):
 
 def test_bisection_wins_every_game_and_no_held_out_range_is_trained_on():
     task = load_task("guess", TaskOptions())
-    assert all(episode.success for episode in player(bisect).play(task.train + task.test, 1.0, training=True))
+    assert all(success(episode) for episode in play_all(task.train + task.test, bisect)[0])
     assert not {str(p.prompt) for p in task.train} & {str(p.prompt) for p in task.test}
 
 
@@ -57,8 +57,8 @@ def oracle(reply):
     ],
 )
 def test_only_a_single_direct_guess_wins_twenty_questions(question, wins):
-    episode = play(pose("twenty_questions", "Airplane;Plane"), question, complete=oracle("Yes"))
-    assert (episode.success, len(episode.turns), episode.truncated) == (wins, 1 if wins else 20, False)
+    episode = play(pose("twenty_questions", "Airplane;Plane"), question, judge=oracle("Yes"))
+    assert (success(episode), len(episode.turns), episode.truncated) == (wins, 1 if wins else 20, False)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_only_a_single_direct_guess_wins_twenty_questions(question, wins):
     [("yes, a walrus swims", "Yes."), ("A walrus? No.", "No."), ("walrus", "I cannot answer that with yes or no.")],
 )
 def test_the_answering_model_cannot_give_the_object_away(reply, seen):
-    assert observations(play(pose("twenty_questions", "walrus"), "Does it swim?", complete=oracle(reply)))[0] == seen
+    assert observations(play(pose("twenty_questions", "walrus"), "Does it swim?", judge=oracle(reply)))[0] == seen
 
 
 def names(problems):
@@ -124,8 +124,8 @@ def test_the_example_is_won_by_looking_up_and_then_ordering():
     assert "order(item: str, amount: int): Add to the stock." in problem.messages[0]["content"]
     held = observations(play(problem, f"First: <tool_call>{call('count', item=item)}</tool_call>", "Done."))[0]
     missing = int(wanted) - int(held)
-    assert play(problem, call("order", item=item, amount=missing), "Done.").success
-    assert not play(problem, call("order", item=item, amount=missing + 1), "Done.").success
+    assert success(play(problem, call("order", item=item, amount=missing), "Done."))
+    assert not success(play(problem, call("order", item=item, amount=missing + 1), "Done."))
 
 
 @pytest.mark.parametrize(
@@ -153,13 +153,13 @@ def test_rows_that_share_a_prompt_are_distinct_games(tmp_path):
     task = own(env=STOCKROOM, data=str(tmp_path / "rows.json"))
     amount = task.test[0].columns["goal"]["nuts"] - 1
     assert len(task.train) == 3
-    assert play(task.test[0], call("order", item="nuts", amount=amount), "Done.").success
+    assert success(play(task.test[0], call("order", item="nuts", amount=amount), "Done."))
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": "grpo", "task": "guess"}, "several turns, and --method grpo plays one; use --method nlac"),
+        ({"method": "golf", "task": "guess"}, "several turns, and --method golf plays one; use --method grpo or nlac"),
         ({"method": "binac", "env": STOCKROOM}, "several turns"),
         ({"task": "guess", "reward": ["math_reward"]}, "takes no --reward"),
         ({"task": "gsm8k", "env": STOCKROOM}, "--env goes with --task interactive"),

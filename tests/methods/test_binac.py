@@ -3,31 +3,31 @@
 import itertools
 import math
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 import torch
 
-from binac_fast.engine.ranks import World
 from binac_fast.methods._groups import leave_one_out
 from binac_fast.methods._templates import fill
 from binac_fast.methods.binac import Binac
 from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
-from binac_fast.rewards.grading import Assessor
-from binac_fast.runs.settings import make_config
-from binac_fast.tasks import Task
-from binac_fast.types import Reply
+from binac_fast.types import Completion
+from tests.methods.staging import Policy, Staged, assert_same_update, scripted, stage
+from tests.tiny import make_engine, peft_twin, twin_logp
 
 TEMPLATES = {"critique_template": "critique {diagnostics}", "revision_template": "revise {feedback}"}
 REWARDS = {"attempt 0": 0.2, "attempt 1": -0.2, "revision 0": -0.3, "revision 1": 1.0}
 PROBLEM = Problem("x", {"answer": "GOLD"})
 
 
-class Game:
-    """A policy with two replies in every state. It plays the choices that it is given, and keeps their probability."""
+class Game(Policy):
+    """A policy with two replies in every state. It plays the choices that it is given, or that a problem spells."""
 
     def __init__(self):
+        super().__init__()
         generator = torch.Generator().manual_seed(0)
         shapes = {"attempt": (2,), "feedback": (2, 2), "revision": (2, 3, 2)}  # the third feedback is "Try again."
         self.logits = {
@@ -40,7 +40,7 @@ class Game:
         self.play([])
 
     def play(self, choices):
-        self.choices, self.probability, self.seen = iter(choices), 1.0, []
+        self.choices, self.spelled, self.seen = iter(choices), {}, []
 
     def state(self, messages):
         if len(messages) == 1:
@@ -54,30 +54,15 @@ class Game:
         role, index = self.state(reply.messages)
         return self.logits[role][index].log_softmax(0)[reply.ids[0]]
 
-    def sample(self, conversations, adapter, max_tokens, temperature):
-        replies = []
-        for messages in conversations:
-            choice = next(self.choices)
-            reply = Reply(
-                messages, Context((), 0), [choice], f"{self.state(messages)[0]} {choice}", adapter, temperature
-            )
-            replies.append(replace(reply, logp=[self.logp(reply).item()]))
-            self.probability *= math.exp(replies[-1].logp[0])
-        self.seen += conversations
-        return replies
+    def reply(self, messages, adapter, params):
+        choice = next(self.spelled.get(messages[0]["content"], self.choices))
+        reply = Completion(messages, Context((), 0), [choice], f"{self.state(messages)[0]} {choice}", adapter)
+        self.seen.append(messages)
+        return replace(reply, logp=[self.logp(reply).item()])
 
     def score(self, replies, adapter):
         self.scored = len(replies)
         return [[self.logp(reply).item()] for reply in replies]
-
-    def move(self, reply, messages):
-        return replace(reply, messages=messages, logp=None)
-
-    def length(self, text):
-        return len(text)
-
-    def shorten(self, text, limit):
-        return text[:limit]
 
     def gradient(self, value):
         return torch.cat(
@@ -89,27 +74,24 @@ def reward(completions, **_):
     return [REWARDS[text] for text in completions]
 
 
-def method(game, i=2, j=2, k=2, task=None, **settings):
-    config = make_config({"group_size": i, "feedbacks": j, "revisions": k, "device": "cpu"} | TEMPLATES | settings)
-    return Binac(config, game, Assessor(config, task or Task([], [], reward), None), World())
-
-
-def surrogate(game, rollout):
-    return sum(
-        example.weight * example.advantage(update.objective) * game.logp(example.reply)
-        for update in rollout.updates
-        for example in update.examples
-    )
+def method(game, i=2, j=2, k=2, reward=reward, **settings):
+    return stage(Binac, game, reward, **{"group_size": i, "feedbacks": j, "revisions": k} | TEMPLATES | settings)
 
 
 def expected_gradient(game, binac):
-    config, total = binac.config, 0
+    """One step holds every tree that there is."""
+    config, factors = binac.config, defaultdict(float)
     draws = config.group_size * (1 + config.feedbacks * (1 + config.revisions))
-    for choices in itertools.product((0, 1), repeat=draws):
-        game.play(choices)
-        rollout = binac.collect([PROBLEM], step=1)
-        total = total + game.probability * surrogate(game, rollout)
-    return game.gradient(total)
+    game.spelled = {str(choices): iter(choices) for choices in itertools.product((0, 1), repeat=draws)}
+    result = binac.collect(list(map(Problem, game.spelled)), step=1)
+    chances = {tree.problem.prompt: math.exp(sum(turn.logp[0] for turn in tree.turns)) for tree in result.trees}
+    assert sum(chances.values()) == pytest.approx(1)
+    for update in result.updates:
+        for example in update.examples:
+            reply = example.completion
+            factor = chances[reply.messages[0]["content"]] * example.weight * example.advantage(update.objective)
+            factors[*game.state(reply.messages), reply.ids[0]] += factor
+    return game.gradient(sum(f * game.logits[role][at].log_softmax(0)[n] for (role, at, n), f in factors.items()))
 
 
 def exact_gradient(game):
@@ -170,9 +152,7 @@ def test_scores_and_baselines_of_one_tree():
 def test_only_revisions_whose_reward_changed_are_scored_again():
     game = Game()
     game.play([0, 0, 1, 0, 1, 1, 1])
-    method(game, 1, task=Task([], [], lambda completions: [float(c == "revision 0") for c in completions])).collect(
-        [PROBLEM], 1
-    )
+    method(game, 1, reward=lambda completions: [float(c == "revision 0") for c in completions]).collect([PROBLEM], 1)
     assert game.scored == 1
 
 
@@ -192,7 +172,7 @@ def test_who_is_trained(settings, step, trained):
     game.play(itertools.cycle([0, 1, 1]))
     updates = method(game, **settings).collect([PROBLEM], step).updates
     assert {update.adapter: len(update.examples) for update in updates} == trained
-    assert all(example.reply.adapter == update.adapter for update in updates for example in update.examples)
+    assert all(example.completion.adapter == update.adapter for update in updates for example in update.examples)
 
 
 def test_equal_rewards_and_a_group_of_one_have_exactly_no_advantage():
@@ -204,8 +184,8 @@ def test_equal_rewards_and_a_group_of_one_have_exactly_no_advantage():
 def test_a_reply_without_a_reward_is_not_trained_on_and_is_no_zero():
     game = Game()
     game.play([0, 0, 1, 0, 1, 1, 1])
-    task = Task([], [], lambda completions: [None if c == "revision 0" else 1.0 for c in completions])
-    updates = method(game, 1, task=task).collect([PROBLEM], 1).updates
+    binac = method(game, 1, reward=lambda completions: [None if c == "revision 0" else 1.0 for c in completions])
+    updates = binac.collect([PROBLEM], 1).updates
     assert [len(update.examples) for update in updates] == [4, 2]
     assert not any(example.advantage(update.objective) for update in updates for example in update.examples)
 
@@ -215,8 +195,8 @@ def test_no_answer_or_verdict_reaches_a_prompt_in_evaluation_and_only_the_critic
         return [(1.0, f"VERDICT {gold}") for gold in answer]
 
     game = Game()
-    task = Task([], [], telling, diagnose=lambda problems, replies: ["VISIBLE"] * len(replies))
-    binac = method(game, task=task, eval_rounds=2, eval_controls=True)
+    task = {"reward": telling, "diagnose": lambda problems, replies: ["VISIBLE"] * len(replies)}
+    binac = method(game, **task, eval_rounds=2, eval_controls=True)
     game.play(itertools.cycle([0, 1]))
     binac.evaluate([PROBLEM, replace(PROBLEM)])
     assert not re.search("VERDICT|GOLD", str(game.seen))
@@ -228,10 +208,10 @@ def test_no_answer_or_verdict_reaches_a_prompt_in_evaluation_and_only_the_critic
 
 def test_evaluation_revises_right_answers_too_and_reports_the_controls():
     game = Game()
-    task = Task([], [], lambda completions: [float(text.endswith("1")) for text in completions])
+    task = {"reward": lambda completions: [float(text.endswith("1")) for text in completions]}
     attempts, feedbacks, revisions, controls = [1, 0, 0], [0, 1, 1], [0, 1, 1], [1, 1, 1, 0, 0, 0]
     game.play(attempts + feedbacks + revisions + controls)
-    metrics = method(game, task=task, eval_controls=True).evaluate([replace(PROBLEM) for _ in range(3)]).metrics
+    metrics = method(game, **task, eval_controls=True).evaluate([replace(PROBLEM) for _ in range(3)]).metrics
     assert metrics == {
         "attempt_accuracy": [1, 0, 0],
         "accuracy": [0, 1, 1],
@@ -244,6 +224,23 @@ def test_evaluation_revises_right_answers_too_and_reports_the_controls():
         "swapped_feedback_accuracy": [0, 0, 0],
     }
     assert [game.state(messages)[1] for messages in game.seen[9:]] == [(1, 2), (0, 2), (0, 2), (1, 1), (0, 1), (0, 0)]
+
+
+@pytest.mark.parametrize("masking", [False, True])
+def test_the_gradients_are_the_formulas_and_a_masked_reply_still_counts_in_baselines(tiny_model, masking):
+    engine = make_engine(tiny_model(), "reply")
+    lengths = [4, 2, 3, 1, 2, 3, 1, 4, 3, 4]  # 4 cuts off an attempt or a revision, and 3 a feedback
+    sizes = {"max_new_tokens": 4, "max_feedback_tokens": 3, "utility_weight": 0, "mask_truncated_completions": masking}
+    result = method(Staged(engine, lengths), 2, 2, 1, scripted([1, 0, 0, 1, 0.25, 0]), **sizes).collect([PROBLEM], 1)
+    turns = result.samples
+    scores = {"actor": {0: 1.375 / 2, 1: -1.375 / 2, 6: -1 / 4, 7: 1 / 4, 8: 1 / 16, 9: -1 / 16}}
+    scores["critic"] = {2: -1 / 4, 3: 1 / 4, 4: 1 / 16, 5: -1 / 16}  # each is the advantage times the weight
+    assert [n for n, turn in enumerate(turns) if turn.cut_off] == [0, 2, 5, 7, 9]
+    for update in result.updates:
+        twin, masked = peft_twin(tiny_model(), engine, update.adapter), (0, 7, 9) if masking else ()
+        kept = [(turns[n], score) for n, score in scores[update.adapter].items() if n not in masked]
+        gain = sum(score * (twin_logp(twin, turn) - torch.tensor(turn.logp)).exp().sum() for turn, score in kept)
+        assert_same_update(engine, update, twin, -gain / 4)
 
 
 def test_filled_in_text_and_other_braces_stay_text():

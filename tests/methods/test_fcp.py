@@ -11,10 +11,11 @@ from binac_fast.methods._configs.fcp import ABOUT_LENGTH, STYLES
 from binac_fast.methods.fcp import Fcp
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
+from binac_fast.rewards.score import Failure, Results
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from tests.commands import small
-from tests.methods.staging import Staged, assert_resumes_exactly, assert_same_update, make_method, scripted
+from tests.methods.staging import Staged, assert_resumes_exactly, assert_same_update, of_role, scripted, stage
 from tests.tiny import make_engine, peft_twin, twin_logp, user
 
 PROBLEM = Problem("What is the answer?", {"answer": "GOLD"})
@@ -43,11 +44,11 @@ def saying(*texts):
 
 
 def trained_turns(rollout):
-    return [example.reply.messages[-1]["content"] for update in rollout.updates for example in update.examples]
+    return [example.completion.messages[-1]["content"] for update in rollout.updates for example in update.examples]
 
 
 def sampled_turns(rollout):
-    return {sample.reply.messages[-1]["content"] for sample in rollout.samples if sample.role == "attempt"}
+    return {sample.messages[-1]["content"] for sample in of_role(rollout, "attempt")}
 
 
 @pytest.mark.parametrize(
@@ -58,9 +59,9 @@ def test_the_loss_is_every_responses_likelihood_under_its_own_feedback(tiny_mode
     feedback, lengths = ["Good.", "Bad.", "Bad.", "So <|im_end|> so."], [1, 6, 3, 4]
     settings = {"offline_steps": offline, "loss_average": average, "temperature": 0.7, "feedback_source": "judge"}
     policy, reward = Staged(engine, lengths), scripted([1, -5, 0, None])
-    method = make_method(Fcp, policy, reward, judge=saying(*feedback), max_new_tokens=6, minibatches=2, **settings)
-    rollout = method.collect([PROBLEM], 1)
-    responses = [sample.reply for sample in rollout.samples if sample.role == "attempt"]
+    fcp = stage(Fcp, policy, reward, judge=saying(*feedback), max_new_tokens=6, minibatches=2, **settings)
+    rollout = fcp.collect([PROBLEM], 1)
+    responses = of_role(rollout, "attempt")
     assert {reply.adapter for reply in responses} == {None if offline else "actor"}
 
     twin = peft_twin(tiny_model(), engine)
@@ -73,41 +74,43 @@ def test_the_loss_is_every_responses_likelihood_under_its_own_feedback(tiny_mode
 
 def test_the_offline_loss_on_a_file_is_its_likelihood(tiny_model, engine, tmp_path):
     settings = {"triples_file": triples_file(tmp_path), "problems": 1, **SIZES}
-    method = make_method(Fcp, engine, scripted([]), train=[PROBLEM], **settings)
-    (update,) = method.collect([PROBLEM], 1).updates
+    fcp = stage(Fcp, engine, scripted([]), train=[PROBLEM], **settings)
+    (update,) = fcp.collect([PROBLEM], 1).updates
     twin, tokenizer, likelihood = peft_twin(tiny_model(), engine), engine.chat.tokenizer, 0
     for row, question in zip(ROWS, ["One?", "Two?", "Three?", "Four?"], strict=True):
         context = engine.chat.encode(user(f"<EF>{row['feedback']}</EF>{question}"))
         ids = tokenizer.encode(row["response"] + "<|im_end|>", add_special_tokens=False)
-        likelihood += twin_logp(twin, replace(update.examples[0].reply, context=context, ids=ids, temperature=1)).sum()
+        likelihood += twin_logp(
+            twin, replace(update.examples[0].completion, context=context, ids=ids, temperature=1)
+        ).sum()
     assert_same_update(engine, update, twin, -likelihood / 4)
-    assert method.pool == ["Lovely."]
+    assert fcp.method.pool == ["Lovely."]
 
 
 @pytest.mark.parametrize(("length_filter", "pool"), [(True, ["Sound."]), (False, ["Sound.", "Nice and brief."])])
 def test_the_online_stage_samples_under_the_offline_stages_praise(engine, length_filter, pool):
     judge = saying(*["Sound.", "Nice and brief.", "Wrong.", "Sound."] * 12)
     settings = {"offline_steps": 1, "feedback_source": "judge", "length_filter": length_filter, **SIZES}
-    method = make_method(Fcp, engine, scripted([1, 1, 0, 1] + [1] * 48), judge=judge, **settings)
-    assert sampled_turns(method.collect([PROBLEM], 1)) == {PROBLEM.prompt}
-    assert sampled_turns(method.collect([PROBLEM] * 12, 2)) == {f"<EF>{text}</EF>{PROBLEM.prompt}" for text in pool}
-    assert method.pool == pool
+    fcp = stage(Fcp, engine, scripted([1, 1, 0, 1] + [1] * 48), judge=judge, **settings)
+    assert sampled_turns(fcp.collect([PROBLEM], 1)) == {PROBLEM.prompt}
+    assert sampled_turns(fcp.collect([PROBLEM] * 12, 2)) == {f"<EF>{text}</EF>{PROBLEM.prompt}" for text in pool}
+    assert fcp.method.pool == pool
 
 
 def test_offline_pairs_keep_a_right_and_a_wrong_response_of_each_mixed_group_and_only_offline(engine):
     problems = [Problem(text) for text in ("Mixed?", "Right?", "Wrong?")]
     reward = scripted([0, 1, 0, 1, 1, 1, None, 1, 0, 0, 0, 0] * 2 + [0] * 4)
-    method = make_method(Fcp, engine, reward, offline_steps=2, offline_pairs=True, **SIZES)
-    wrong, right = trained_turns(method.collect(problems, 1))
+    fcp = stage(Fcp, engine, reward, offline_steps=2, offline_pairs=True, **SIZES)
+    wrong, right = trained_turns(fcp.collect(problems, 1))
     assert wrong in [f"<EF>{text}</EF>Mixed?" for text in STYLES["reviewer"].wrong]
     assert right in [f"<EF>{text}</EF>Mixed?" for text in STYLES["reviewer"].right]
-    assert len(trained_turns(method.collect(problems, 3))) == 11
-    assert trained_turns(method.collect(problems[:1], 2)) == []
+    assert len(trained_turns(fcp.collect(problems, 3))) == 11
+    assert trained_turns(fcp.collect(problems[:1], 2)) == []
 
 
 def test_a_given_pool_is_used_and_is_filtered_too(engine):
-    method = make_method(Fcp, engine, scripted([0] * 4), offline_steps=0, condition_pool=["Superb."], **SIZES)
-    assert sampled_turns(method.collect([PROBLEM], 1)) == {f"<EF>Superb.</EF>{PROBLEM.prompt}"}
+    fcp = stage(Fcp, engine, scripted([0] * 4), offline_steps=0, condition_pool=["Superb."], **SIZES)
+    assert sampled_turns(fcp.collect([PROBLEM], 1)) == {f"<EF>Superb.</EF>{PROBLEM.prompt}"}
     with pytest.raises(UserError, match="speaks of length"):
         make_config({"method": "fcp", "condition_pool": ["Right, and to the point."]})
 
@@ -122,7 +125,7 @@ def test_the_length_filter():
 @pytest.mark.parametrize("name", STYLES)
 def test_a_tasks_feedback_words_the_verdict_and_the_diagnostics(engine, name):
     reward = scripted([(1, "Kept out."), (0, "Off by one."), Score(0, parsed=False), None])
-    rollout = make_method(Fcp, engine, reward, feedback_style=name, **SIZES).collect([PROBLEM], 1)
+    rollout = stage(Fcp, engine, reward, feedback_style=name, **SIZES).collect([PROBLEM], 1)
     right, wrong, unclear = (turn[4:].partition("</EF>")[0] for turn in trained_turns(rollout))
     assert right in STYLES[name].right
     assert wrong in [f"{phrase} Off by one." for phrase in STYLES[name].wrong]
@@ -133,12 +136,13 @@ def test_a_tasks_feedback_words_the_verdict_and_the_diagnostics(engine, name):
 def test_the_judge_reads_the_gold_answer_and_its_failures_are_counted_not_trained_on(engine, name):
     def judge(conversations):
         assert all("GOLD" in turn["content"] and STYLES[name].voice in turn["content"] for (turn,) in conversations)
-        return ["x" * 500, None, " ", "Fine."]
+        return Results(["x" * 500, Failure("down"), " ", "Fine."])
 
     settings = {"feedback_source": "judge", "feedback_style": name, "max_diagnostic_tokens": 8, **SIZES}
-    method = make_method(Fcp, engine, scripted([0] * 4), judge=judge, **settings)
-    assert trained_turns(method.collect([PROBLEM], 1)) == [f"<EF>{t}</EF>{PROBLEM.prompt}" for t in ("x" * 8, "Fine.")]
-    assert (method.assessor.errors.total(), engine.counts["shortened"]) == (2, 1)
+    fcp = stage(Fcp, engine, scripted([0] * 4), judge=judge, **settings)
+    rollout = fcp.collect([PROBLEM], 1)
+    assert trained_turns(rollout) == [f"<EF>{t}</EF>{PROBLEM.prompt}" for t in ("x" * 8, "Fine.")]
+    assert (rollout.errors.total(), rollout.counts["shortened"]) == (2, 1)
 
 
 def test_a_triple_is_skipped_if_its_bare_question_is_anywhere_in_the_evaluation_set(tiny_model, tmp_path):
@@ -153,7 +157,7 @@ def test_a_triple_is_skipped_if_its_bare_question_is_anywhere_in_the_evaluation_
 def test_rows_that_are_too_long_or_held_out_are_skipped_and_counted(engine, tmp_path):
     rows = [*ROWS, ROWS[0] | {"response": "x" * 6}, ROWS[0] | {"prompt": "x" * 600}]
     settings = {"triples_file": triples_file(tmp_path, rows), "problems": 3, **SIZES}
-    rollout = make_method(Fcp, engine, scripted([]), train=[PROBLEM], test=[Problem("Two?")], **settings).collect([], 1)
+    rollout = stage(Fcp, engine, scripted([]), train=[PROBLEM], test=[Problem("Two?")], **settings).collect([], 1)
     assert rollout.metrics["skipped_triples"] == [3]
     assert {turn.partition("</EF>")[2] for turn in trained_turns(rollout)} == {"One?", "Three?", "Four?"}
 
@@ -169,12 +173,12 @@ def test_rows_that_are_too_long_or_held_out_are_skipped_and_counted(engine, tmp_
 )
 def test_a_bad_file_is_refused_before_the_first_step(engine, tmp_path, rows, message):
     with pytest.raises(UserError, match=message):
-        make_method(Fcp, engine, scripted([]), train=[PROBLEM], triples_file=triples_file(tmp_path, rows), **SIZES)
+        stage(Fcp, engine, scripted([]), train=[PROBLEM], triples_file=triples_file(tmp_path, rows), **SIZES)
 
 
 @pytest.mark.parametrize("step", [1, 99])
 def test_a_rank_without_problems_returns_the_same_updates(engine, step):
-    updates = make_method(Fcp, engine, scripted([]), minibatches=3).collect([], step).updates
+    updates = stage(Fcp, engine, scripted([]), minibatches=3).collect([], step).updates
     assert [(update.examples, update.normaliser) for update in updates] == [([], 0)] * 3
 
 

@@ -15,23 +15,31 @@ from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task
 from tests.commands import small
-from tests.methods.staging import Staged, assert_resumes_exactly, assert_same_update, descend, make_method, scripted
+from tests.methods.staging import (
+    Policy,
+    Staged,
+    assert_resumes_exactly,
+    assert_same_update,
+    descend,
+    of_role,
+    scripted,
+    stage,
+    written,
+)
 from tests.tiny import make_engine, peft_twin, twin_logp, user
 
 PROBLEM = Problem("What is the answer?", {"answer": "GOLD"})
 
 
-class Written:
-    """An engine that replies with the given texts, then with "new"."""
+class Written(Policy):
+    """Replies with the given texts, then with "new"."""
 
     def __init__(self, engine, texts):
-        self.engine, self.texts = engine, iter(texts)
+        super().__init__(engine)
+        self.texts = iter(texts)
 
-    def __getattr__(self, name):
-        return getattr(self.engine, name)
-
-    def sample(self, conversations, adapter, max_tokens, temperature):
-        return [self.write(messages, next(self.texts, "new"), adapter) for messages in conversations]
+    def reply(self, messages, adapter, params):
+        return written(self.engine, messages, next(self.texts, "new"), adapter)
 
 
 @pytest.fixture
@@ -39,14 +47,10 @@ def engine(tiny_model):
     return make_engine(tiny_model(), "all")
 
 
-def of_role(rollout, role):
-    return [sample for sample in rollout.samples if sample.role == role]
-
-
 def refinement_prompt(engine, texts, rewards=None, problem=PROBLEM, **settings):
     rewards = [*(rewards or [0.0] * len(texts)), *[0.0] * len(texts)]
-    method = make_method(Golf, Written(engine, texts), scripted(rewards), group_size=len(texts), **settings)
-    return of_role(method.collect([problem], 1), "refinement")[0].reply.messages
+    golf = stage(Golf, Written(engine, texts), scripted(rewards), group_size=len(texts), **settings)
+    return of_role(golf.collect([problem], 1), "refinement")[0].messages
 
 
 @pytest.mark.parametrize("ratio", ["probability", "importance"])
@@ -58,10 +62,10 @@ def test_loss_and_gradient_are_the_formulas(tiny_model, scope, ratio):
     second = [0, 1, 0, 1, 1, 0, 0, 0, 0.5]  # none for the second problem
     lengths = [random.Random(n).randint(1, 6) for n in range(21)]
     settings = {"group_size": 3, "max_new_tokens": 6, "temperature": 0.7, "injected_ratio": ratio, "shaping": 0.05}
-    rollout = make_method(Golf, Staged(engine, lengths), scripted(first + second), **settings).collect(problems, 1)
-    attempts, refinements = ([s.reply for s in of_role(rollout, role)] for role in ("attempt", "refinement"))
+    rollout = stage(Golf, Staged(engine, lengths), scripted(first + second), **settings).collect(problems, 1)
+    attempts, refinements = (of_role(rollout, role) for role in ("attempt", "refinement"))
     (update,) = rollout.updates
-    stayed = [reply for reply in attempts[:3] if any(example.reply is reply for example in update.examples)]
+    stayed = [reply for reply in attempts[:3] if any(example.completion is reply for example in update.examples)]
     assert len(stayed) == 2
 
     descend(engine, update, 0.003)
@@ -100,12 +104,10 @@ def test_loss_and_gradient_are_the_formulas(tiny_model, scope, ratio):
     ],
 )
 def test_one_right_refinement_replaces_one_failure_under_the_threshold(engine, first, second, threshold, injected):
-    method = make_method(
-        Golf, Written(engine, []), scripted(first + second), group_size=3, injection_threshold=threshold
-    )
-    rollout = method.collect([PROBLEM], 1)
+    golf = stage(Golf, Written(engine, []), scripted(first + second), group_size=3, injection_threshold=threshold)
+    rollout = golf.collect([PROBLEM], 1)
     assert len(of_role(rollout, "refinement")) == len(second)
-    mixed = [example for example in rollout.updates[0].examples if example.reply.messages == PROBLEM.messages]
+    mixed = [example for example in rollout.updates[0].examples if example.completion.messages == PROBLEM.messages]
     assert [example.reward for example in mixed if example.shaped] == [1] * injected
     assert len(mixed) == 3 - first.count(None)
     assert sum(example.reward for example in mixed) == first.count(1) + injected
@@ -115,15 +117,15 @@ def test_one_right_refinement_replaces_one_failure_under_the_threshold(engine, f
 def test_a_reward_for_form_does_not_stop_the_injection(engine, tmp_path):
     (tmp_path / "rw.py").write_text("def form(completions): return [1] * len(completions)")
     settings = {"group_size": 2, "reward": [f"{tmp_path}/rw.py:form", "math_reward"]}
-    method = make_method(Golf, Written(engine, ["1", "2", "7", "3"]), None, **settings)
-    assert method.collect([Problem("3 + 4?", {"answer": "7"})], 1).metrics["frac_injected"] == [1]
+    golf = stage(Golf, Written(engine, ["1", "2", "7", "3"]), None, **settings)
+    assert golf.collect([Problem("3 + 4?", {"answer": "7"})], 1).metrics["frac_injected"] == [1]
 
 
 def test_the_failure_and_the_refinement_are_drawn_at_random(engine):
     seen = set()
     for step in range(1, 30):
-        method = make_method(Golf, Written(engine, "abcd"), scripted([0, 0, 1, 1]), group_size=2)
-        seen.add("".join(example.reply.text for example in method.collect([PROBLEM], step).updates[0].examples[:2]))
+        golf = stage(Golf, Written(engine, "abcd"), scripted([0, 0, 1, 1]), group_size=2)
+        seen.add("".join(example.completion.text for example in golf.collect([PROBLEM], step).updates[0].examples[:2]))
     assert seen == {"ac", "ad", "cb", "db"}
 
 
@@ -150,7 +152,7 @@ def test_the_gold_answer_is_revealed_only_when_asked_for(engine):
     assert "GOLD" not in str(refinement_prompt(engine, "ab"))
     assert "Critique: The right answer is GOLD" in refinement_prompt(engine, "ab", reveal_answer=True)[0]["content"]
     with pytest.raises(UserError, match="answer column"):
-        make_method(Golf, engine, scripted([]), train=[Problem("Why?")], reveal_answer=True)
+        stage(Golf, engine, scripted([]), train=[Problem("Why?")], reveal_answer=True)
 
 
 def test_the_judge_writes_critiques_without_the_answer(engine):
@@ -162,10 +164,12 @@ def test_the_judge_writes_critiques_without_the_answer(engine):
 
 
 def test_a_failure_over_the_budget_is_cut_and_keeps_its_critique(engine):
-    (turn,) = refinement_prompt(engine, ["x" * 300, "y" * 400], max_failure_tokens=60)
+    policy = Written(engine, ["x" * 300, "y" * 400])
+    rollout = stage(Golf, policy, scripted([0] * 4), group_size=2, max_failure_tokens=60).collect([PROBLEM], 1)
+    (turn,) = of_role(rollout, "refinement")[0].messages
     assert "xx\nCritique: It is incorrect.\n\nWrite" in turn["content"]
     assert "y" not in turn["content"]
-    assert engine.counts["shortened"] == 1
+    assert rollout.counts["shortened"] == 1
 
 
 def test_no_refinement_is_longer_than_the_configs_bound(engine):
@@ -179,13 +183,15 @@ def test_no_refinement_is_longer_than_the_configs_bound(engine):
         }
         messages = refinement_prompt(engine, texts, diagnose=lambda _, replies: list(replies), **settings)
         config = make_config({"method": "golf"} | settings)
-        assert engine.length(messages) + 9 <= config.longest(engine.length(PROBLEM.messages), engine.length)
+        assert engine.chat.length(messages) + 9 <= config.longest(
+            engine.chat.length(PROBLEM.messages), engine.chat.length
+        )
         assert messages[0]["content"].startswith(PROBLEM.prompt)
         assert messages[0]["content"].endswith("stands alone.")
 
 
 def test_a_rank_without_problems_returns_an_empty_update(engine):
-    (update,) = make_method(Golf, engine, scripted([])).collect([], 1).updates
+    (update,) = stage(Golf, engine, scripted([])).collect([], 1).updates
     assert (update.examples, update.normaliser) == ([], 0)
 
 

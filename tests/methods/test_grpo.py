@@ -10,8 +10,9 @@ from binac_fast.methods.grpo import Grpo
 from binac_fast.problem import Problem
 from binac_fast.types import Example, Update
 from binac_kernels.head import Objective
-from tests.methods.staging import Staged, assert_same_update, descend, make_method, scripted
-from tests.tiny import make_engine, peft_twin, perturb, user
+from tests.environments.scripted import Scripted
+from tests.methods.staging import Staged, assert_same_update, descend, scripted, stage
+from tests.tiny import make_engine, peft_twin, perturb, sample, score, user
 
 PROBLEMS = [Problem(text) for text in ("What is the answer?", "What is the problem?", "7", "Again?")]
 GROUP, LONGEST, TEMPERATURE = 3, 6, 0.8
@@ -74,8 +75,8 @@ def test_advantages_loss_and_gradient_are_trls(tiny_model, tmp_path, options, it
     options = options | {"num_iterations": iterations}
     engine = make_engine(tiny_model(), "all", micro_batch_tokens=48)
     sizes = {"group_size": GROUP, "max_new_tokens": LONGEST, "temperature": TEMPERATURE}
-    rollout = make_method(Grpo, Staged(engine, LENGTHS), scripted(REWARDS), **sizes, **options).collect(PROBLEMS, 1)
-    replies, adapter = [sample.reply for sample in rollout.samples], engine.adapters["actor"]
+    rollout = stage(Grpo, Staged(engine, LENGTHS), scripted(REWARDS), **sizes, **options).collect(PROBLEMS, 1)
+    replies, adapter = rollout.samples, engine.adapters["actor"]
     assert len(rollout.updates) == iterations
 
     model = peft_twin(tiny_model(), engine)
@@ -96,13 +97,15 @@ def test_advantages_loss_and_gradient_are_trls(tiny_model, tmp_path, options, it
         copy_weights(adapter, model)
     sums = assert_same_update(engine, update, model, trainer._compute_loss(model, batch))
     assert (sums["clipped"] > 0) == (iterations > 1 and options != {"loss_type": "cispo", "num_iterations": 2})
-    assert sums["clipped"] < sum(len(example.reply.ids) for example in update.examples if example.reward)
+    assert sums["clipped"] < sum(len(example.completion.ids) for example in update.examples if example.reward)
     if "beta" in options:
         assert [sums["kl"] / sums["tokens"]] == pytest.approx(trainer._metrics["train"]["kl"], rel=1e-3)
 
 
 def advantages(scores, size, **settings):
-    return make_method(Grpo, None, scripted(scores), group_size=size, **settings)._advantages(scores)
+    grpo = stage(Grpo, Scripted(lambda *_: "a"), scripted(scores), group_size=size, **settings)
+    (update,) = grpo.collect(PROBLEMS[: len(scores) // size], 1).updates
+    return [example.advantage(update.objective) for example in update.examples]
 
 
 @pytest.mark.parametrize("scaling", ["group", "batch", "none"])
@@ -119,15 +122,15 @@ def test_a_missing_reward_is_not_a_zero():
 
 
 def test_a_rank_without_problems_returns_the_same_updates(tiny_model):
-    method = make_method(Grpo, make_engine(tiny_model(), "all"), scripted([]), num_iterations=2, scale_rewards="batch")
-    assert [(update.examples, update.normaliser) for update in method.collect([], 1).updates] == [([], 0)] * 2
+    grpo = stage(Grpo, make_engine(tiny_model(), "all"), scripted([]), num_iterations=2, scale_rewards="batch")
+    assert [(update.examples, update.normaliser) for update in grpo.collect([], 1).updates] == [([], 0)] * 2
 
 
 def test_the_weighted_kl_stays_finite_at_a_log_ratio_of_100(tiny_model):
     engine = make_engine(tiny_model(), "all")
     perturb(engine.adapters["actor"], size=1.0)
-    (reply,) = engine.sample([user("What?")], None, 4, 0.02)
-    reply = replace(reply, logp=[logp - 100 for logp in engine.score([reply], "actor")[0]])
+    (reply,) = sample(engine, [user("What?")], None, 4, 0.02)
+    reply = replace(reply, logp=[logp - 100 for logp in score(engine, [reply], "actor")[0]])
     sums = engine.backward(Update("actor", [Example(reply, 0.0)], 1, Objective(beta=0.1), weighted_kl=True))
     assert 0 < sums["loss"] < float("inf")
     assert 0 < engine.adapters["actor"].grad.abs().max() < float("inf")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -16,23 +17,24 @@ import binac_fast
 from binac_fast import UserError
 from binac_fast.engine.ranks import World
 from binac_fast.environments import Environment, Outcome, Problem
-from binac_fast.methods._episodes import Transition
 from binac_fast.methods.nlac import Nlac
-from binac_fast.methods.nlac.replay import Replay
+from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics
-from binac_fast.rewards.grading import Assessor
+from binac_fast.rollout import RolloutContext
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
-from binac_fast.tasks import Task, pose
+from binac_fast.tasks import pose
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.trainer.step import apply_update
 from binac_fast.types import Example, Update
 from tests.commands import ROOT, small
 from tests.environments.scripted import Scripted, in_order
+from tests.methods.staging import Stage, of_role, stage, written
 from tests.runs.test_resume import outcome
-from tests.tiny import peft_twin, perturb, relative_error, twin_grads, twin_logp, user
+from tests.tiny import peft_twin, perturb, relative_error, run, twin_grads, twin_logp, user
 
 TEMPLATES = {
     "successor_template": "judge",
@@ -56,23 +58,24 @@ def assembled(model, **changes):
     return assembly
 
 
-def of_role(rollout, role):
-    return [sample.reply for sample in rollout.samples if sample.role == role]
+def staged(assembly):
+    return Stage(assembly.method, assembly.engine, assembly.grading)
 
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
-def test_both_losses_and_the_priorities_are_those_of_transformers(tiny_model, scope):
+def test_both_losses_and_the_priorities_are_those_of_transformers(tiny_model, monkeypatch, scope):
     assembly = assembled(tiny_model(), adapter_scope=scope, replay_batch=6, temperature=0.7, **PAPER)
     engine, nlac, chat = assembly.engine, assembly.method, assembly.engine.chat
-    nlac.collect(assembly.task.test[:2], step=1)
+    staged(assembly).collect(assembly.task.test[:2], step=1)
     nlac.replay.priorities = [1.0, 4.0, 9.0, 16.0, 25.0, 36.0]  # drawn in the ratios 1 to 6
-    rollout = nlac.collect([], step=2)
+    monkeypatch.setattr(RolloutContext, "rng", lambda _: np.random.default_rng([0, 2]))
+    rollout = staged(assembly).collect([], step=2)
     places = [place for place, _ in Replay.draw(buffer([1, 4, 9, 16, 25, 36]), 6, np.random.default_rng([0, 2]))]
     batch = [nlac.replay.transitions[place] for place in places]
 
     critic = peft_twin(tiny_model(), engine, "critic")
     targets = [
-        engine.write([*t.state, {"role": "assistant", "content": t.action}, *user("judge")], text, "critic")
+        written(engine, [*t.state, {"role": "assistant", "content": t.action}, *user("judge")], text, "critic")
         for t, text in zip(batch, (chat.shorten(r.text, 8) for r in of_role(rollout, "backup")), strict=True)
     ]
     logp = [twin_logp(critic, target) for target in targets]
@@ -96,15 +99,15 @@ def test_both_losses_and_the_priorities_are_those_of_transformers(tiny_model, sc
 def test_the_verdict_s_odds_are_those_of_transformers(tiny_model):
     engine = assembled(tiny_model()).engine
     twin = peft_twin(tiny_model(), engine, "critic")
-    good, bad = (twin_logp(twin, engine.write(user("Q"), word, "critic"))[:-1].sum() for word in ("Good", "Bad"))
-    assert log_odds(engine, [user("Q")]) == pytest.approx([(good - bad).item()], abs=1e-3)
+    good, bad = (twin_logp(twin, written(engine, user("Q"), word, "critic"))[:-1].sum() for word in ("Good", "Bad"))
+    assert run(engine, lambda ctx: log_odds(ctx, [user("Q")])) == pytest.approx([(good - bad).item()], abs=1e-3)
 
 
 def test_the_target_follows_the_critic_as_a_moving_average(tiny_model):
     assembly = assembled(tiny_model(), target_rate=0.005)
     critic, target = (assembly.engine.adapters[name] for name in ("critic", "target"))
-    before, update = target.weights.clone(), assembly.method.collect(assembly.task.test[:1], step=1).updates[0]
-    apply_update(update, assembly, Optimizer(critic, 1e-2, assembly.config, World()), Progress())
+    before, update = target.weights.clone(), staged(assembly).collect(assembly.task.test[:1], step=1).updates[0]
+    apply_update(update, assembly, Optimizer(critic, 1e-2, assembly.config, World()), critic, Progress())
     assert relative_error(target.weights - before, 0.005 * (critic.weights - before)) < 1e-3
 
 
@@ -121,25 +124,25 @@ class Echo(Environment):
 def test_the_turns_of_an_episode_share_their_prefix(tiny_model, scope):
     assembly = assembled(tiny_model(), adapter_scope=scope, max_turns=8)
     engine = assembly.engine
-    (episode,) = assembly.method.player.play([Problem("Go.", {"size": 2}, Echo)], 1.0, training=True)
-    replies = [turn.reply for turn in episode.turns]
+    rollouts = Rollouts(assembly, [Problem("Go.", {"size": 2}, Echo)], "train", 1)
+    replies, counts = rollouts.trees()[0].turns, rollouts.ctx.counts
     longest, header = len(replies[-1].context.ids), len(engine.chat.header)
     once = longest + 8 * header  # under scope reply a header is computed for the adapter and for the base
     assert len(replies) == 8
-    assert engine.prefill.computed <= once < engine.counts["context"] / 3
+    assert 0 < counts["prefilled"] <= once < counts["context"] / 3
 
-    engine.begin(1)
+    engine.cache.clear()
     sums = engine.backward(Update("actor", [Example(reply, 1.0) for reply in replies], 1))
-    assert sums["live_tokens"] + engine.prefill.computed <= once + 8 * 5 < sums["unpacked_tokens"] / 3
+    assert sums["live_tokens"] + engine.learner.prefilled <= once + 8 * 5 < sums["unpacked_tokens"] / 3
 
 
 @pytest.mark.parametrize("variant", [PAPER, OURS])
 def test_no_conversation_outgrows_the_declared_bound(tiny_model, variant):
     limits = {"max_observation_tokens": 30, "max_history_tokens": 150, "replay_batch": 16, "max_new_tokens": 12}
     assembly = assembled(tiny_model(), refinement_template="{critique} {request}", **limits, **variant)
-    problem, length = Problem("Go.", {"size": 1000}, Echo), assembly.engine.length
-    rollout = assembly.method.collect([problem] * 2, step=1)
-    sizes = [len(sample.reply.context.ids) + len(sample.reply.ids) for sample in rollout.samples]
+    problem, length = Problem("Go.", {"size": 1000}, Echo), assembly.engine.chat.length
+    rollout = staged(assembly).collect([problem] * 2, step=1)
+    sizes = [len(sample.context.ids) + len(sample.ids) for sample in rollout.samples]
     assert 150 < max(sizes) <= assembly.config.longest(length(problem.messages), length)
     assert rollout.metrics["episodes/truncated_ratio"] == [True, True]
 
@@ -162,8 +165,8 @@ def test_four_steps_equal_two_and_two_more(tiny_model, tmp_path):
 )
 def test_a_run_trains_evaluates_and_solves(tiny_model, tmp_path, monkeypatch, capsys, task, question, turns):
     monkeypatch.chdir(ROOT)
-    run = binac_fast.train(**settings(tiny_model(), tmp_path, steps=1, eval_size=2, **task), quiet=True)
-    assert min(run.metrics[0]["grad_norm"], run.metrics[0]["critic/grad_norm"]) > 0
+    (line,) = binac_fast.train(**settings(tiny_model(), tmp_path, steps=1, eval_size=2, **task), quiet=True).metrics
+    assert min(line["grad_norm"], line["critic/grad_norm"]) > 0
     monkeypatch.chdir(tmp_path)
     logged = [line["reply"] for line in read_log(tmp_path, "samples") if (line["step"], line["split"]) == (1, "eval")]
     assert [line["reply"] for line in binac_fast.evaluate(tmp_path, device="cpu", quiet=True).samples] == logged
@@ -171,9 +174,8 @@ def test_a_run_trains_evaluates_and_solves(tiny_model, tmp_path, monkeypatch, ca
     assert ("Observation" in capsys.readouterr().out) == (turns > 1)
 
 
-def scripted(policy, world=None, complete=None, **changes):
-    config = make_config({"method": "nlac", "device": "cpu", "max_feedback_tokens": 60} | TEMPLATES | changes)
-    return Nlac(config, policy, Assessor(config, Task([], []), complete), world or World())
+def scripted(policy, world=None, **changes):
+    return stage(Nlac, policy, world=world, **{"max_feedback_tokens": 60} | TEMPLATES | changes)
 
 
 class Lock(Environment):
@@ -198,11 +200,15 @@ class Tables(Scripted):
     """A model that learns by counting, can merge a future into a verdict, and changes an action that is called bad."""
 
     def __init__(self):
-        super().__init__(self.reply)
+        super().__init__(self.say)
         self.rng = random.Random(0)
         self.counts = {name: defaultdict(Counter) for name in ("actor", "critic")}
 
-    def reply(self, messages, adapter):
+    async def generate(self, ctx, messages, adapter, params, n=1, **_):
+        """In any order, which is quicker."""
+        return [self.reply(messages, adapter, params) for _ in range(n)]
+
+    def say(self, messages, adapter):
         request = messages[-1]["content"]
         if request.startswith("merge"):
             return "**good** it opens" if "success" in request or "Good" in request else "Verdict: bad, it stays shut"
@@ -226,12 +232,12 @@ class Tables(Scripted):
             for key, table in tables.items():
                 tables[key] = Counter({text: memory * count for text, count in table.items()})
             for example in update.examples:
-                tables[typed(example.reply.messages)][example.reply.text] += example.weight
+                tables[typed(example.completion.messages)][example.completion.text] += example.weight
 
 
-def train_tables(steps, memory=0.5, **changes):
+def train_tables(steps, memory=0.5, replay_batch=64, **changes):
     tables, returns = Tables(), []
-    nlac = scripted(tables, replay_batch=200, **changes)
+    nlac = scripted(tables, replay_batch=replay_batch, **changes)
     for step in range(1, steps + 1):
         rollout = nlac.collect([LOCK] * 16, step)
         tables.learn(rollout, memory)
@@ -241,7 +247,7 @@ def train_tables(steps, memory=0.5, **changes):
 
 @pytest.mark.parametrize("variant", [PAPER, OURS])
 def test_the_backup_converges_to_the_chance_of_success(variant):
-    tables, nlac, _ = train_tables(40, memory=0.9, critic_warmup=40, **variant)
+    tables, nlac, _ = train_tables(40, memory=0.9, replay_batch=200, critic_warmup=40, **variant)
     exact = {"a": 0.25, "ab": 0.5, "aba": 1.0, "b": 0.0, "aa": 0.0, "abb": 0.0}  # under the uniform actor
     assert {letters: tables.good(letters) for letters in exact} == pytest.approx(exact, abs=0.06)
     assert fmean(nlac.evaluate([LOCK] * 200).metrics["verdict/auc"]) > 0.9
@@ -260,9 +266,11 @@ def test_the_return_rises_through_the_critic_and_not_without_it(variant, monkeyp
     returns = train_tables(30, **variant)[2]
     assert fmean(returns[:2]) < 0.3
     assert fmean(returns[-5:]) > 0.9
-    monkeypatch.setattr(
-        Nlac, "_targets", lambda self, batch, _: [Tables().write(t.state, "Bad.", "critic") for t in batch]
-    )
+
+    async def uninformed(self, ctx, transition):
+        return [ctx.write(transition.state, "Bad.", "critic")]
+
+    monkeypatch.setattr(Nlac, "_backup", uninformed)
     assert fmean(train_tables(30, **variant)[2][-5:]) < 0.4
 
 
@@ -271,22 +279,24 @@ def test_the_return_rises_through_the_critic_and_not_without_it(variant, monkeyp
 def test_what_the_adapters_read_does_not_depend_on_the_secret(variant, task, secrets):
     def read(secret):
         policy = Scripted(lambda *_: "Is it 6?")
-        nlac = scripted(policy, complete=lambda asked: [f"No: {messages}" for messages in asked], **variant)
+        nlac = scripted(policy, judge=lambda asked: [f"No: {messages}" for messages in asked], **variant)
         rollout = nlac.collect([pose(task, secret)], step=1)
         nlac.evaluate([pose(task, secret)])
         assert {adapter for adapter, _ in policy.seen} == {"actor", "critic", "target"}
-        return policy.seen, [(e.reply.messages, e.reply.text) for update in rollout.updates for e in update.examples]
+        return policy.seen, [
+            (e.completion.messages, e.completion.text) for update in rollout.updates for e in update.examples
+        ]
 
     assert read(secrets[0]) == read(secrets[1])
 
 
 @pytest.mark.parametrize(("odds", "kept"), [([0.0, 0.9, -5.0], "0"), ([0.0, 1.1, 2.0], "2"), ([-4.0, -2.0, -3.0], "1")])
 def test_a_refinement_is_imitated_only_if_the_critic_clearly_prefers_it(odds, kept, monkeypatch):
-    monkeypatch.setattr("binac_fast.methods.nlac.log_odds", lambda *_: odds)
+    monkeypatch.setattr("binac_fast.methods.nlac.log_odds", AsyncMock(return_value=odds))
     nlac = scripted(Scripted(in_order("0", "Bad.", "1", "2")), replay_batch=1, refinements=2, **OURS)
-    nlac.replay.add([Transition(user("Q"), "old", 0.0, "", False)])
+    nlac.method.replay.add([Transition(user("Q"), "old", 0.0, "", False)])
     (example,) = nlac.collect([], step=1).updates[1].examples
-    assert (example.reply.messages, example.reply.text) == (user("Q"), kept)
+    assert (example.completion.messages, example.completion.text) == (user("Q"), kept)
 
 
 class Threads:
@@ -308,18 +318,19 @@ class Threads:
 def test_a_rank_without_problems_replays_its_share_of_one_buffer():
     def updates(world):
         nlac = scripted(Scripted(lambda *_: "a"), world, replay_batch=6, minibatches=2)
-        nlac.collect(world.share([LOCK]), step=1)
+        nlac.collect([LOCK], step=1)
         resumed = scripted(nlac.policy, world, replay_batch=6, minibatches=2)
-        resumed.restore(nlac.state())
-        rollout = resumed.collect(world.share([LOCK]), step=2)
+        resumed.method.restore(nlac.method.state())
+        rollout = resumed.collect([LOCK], step=2)
         assert [update.adapter for update in rollout.updates] == ["critic", "critic", "actor", "actor"]
-        return Counter((u.adapter, typed(e.reply.messages), e.weight) for u in rollout.updates for e in u.examples)
+        trained = [(u.adapter, typed(e.completion.messages), e.weight) for u in rollout.updates for e in u.examples]
+        return Counter(trained), resumed.method.state()
 
     slots, barrier = [None, None], threading.Barrier(2, timeout=30)
     with ThreadPoolExecutor(2) as pool:
-        idle, busy = pool.map(updates, [Threads(rank, slots, barrier) for rank in (0, 1)])
+        (idle, first), (busy, second) = pool.map(updates, [Threads(rank, slots, barrier) for rank in (0, 1)])
     assert idle.total() == 6
-    assert idle + busy == updates(World())
+    assert (idle + busy, first) == updates(World()) and first == second
 
 
 def test_an_empty_buffer_gives_empty_updates():
@@ -366,4 +377,4 @@ def test_verdicts_are_read_at_the_start_only_and_measured_against_outcomes():
 )
 def test_unworkable_settings_are_refused(changes, message):
     with pytest.raises(UserError, match=message):
-        scripted(None, **changes)
+        scripted(Tables(), **changes)

@@ -8,7 +8,7 @@ import pytest
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Grade, Problem
-from binac_fast.rewards import Grader, Judge, Score, code_reward, load_reward, math_reward
+from binac_fast.rewards import Judge, Score, WeightedRewards, code_reward, load_reward, math_reward
 
 PROBLEM = Problem("3 + 4?", {"answer": "7"})
 
@@ -30,7 +30,7 @@ def test_keywords_are_trls():
         return [0, 1]
 
     turns = [{"role": "user", "content": "Hi"}]
-    grader = Grader([spy])
+    grader = WeightedRewards([spy])
     grader.state.global_step = 3
     grader([PROBLEM, Problem(turns, {"topic": "x"})], ["a", "b"], [(1,), (2, 3)])
     expected = {
@@ -46,7 +46,7 @@ def test_keywords_are_trls():
 
 def test_weighted_sum_over_the_functions_that_apply():
     first, second = returning([1, None, None, Score(0, parsed=False)]), returning([(0.5, "Terse."), 1, None, True])
-    grader = Grader([first, second], [2, -0.5], ["first", "second"], accuracy="first")
+    grader = WeightedRewards([first, second], [2, -0.5], ["first", "second"], accuracy="first")
     assert grader([PROBLEM] * 4, [""] * 4) == [
         Grade(1.75, correct=True, feedback="Terse.", scores={"first": 1, "second": 0.5}),
         Grade(-0.5, scores={"second": 1}),
@@ -56,7 +56,7 @@ def test_weighted_sum_over_the_functions_that_apply():
 
 
 def test_arrays_are_accepted():
-    assert Grader([returning(np.float32([0.5]))])([PROBLEM], [""]) == [Grade(0.5, False, scores={"mine": 0.5})]
+    assert WeightedRewards([returning(np.float32([0.5]))])([PROBLEM], [""]) == [Grade(0.5, False, scores={"mine": 0.5})]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_arrays_are_accepted():
     ],
 )
 def test_accuracy_follows_a_built_in_grader_or_the_named_function_and_never_the_order(functions, accuracy, correct):
-    assert Grader(functions, accuracy=accuracy)([PROBLEM], ["8"])[0].correct is correct
+    assert WeightedRewards(functions, accuracy=accuracy)([PROBLEM], ["8"])[0].correct is correct
 
 
 def on_threads(completions, answer):
@@ -88,7 +88,7 @@ async def awaited(completions, answer):
     [math_reward, on_threads, awaited, lambda **keywords: [s and 1.0 * s for s in math_reward(**keywords)]],
 )
 def test_a_failed_grader_withholds_the_whole_reward_also_behind_a_wrapper(function):
-    grader = Grader([function, returning([1, 1])], names=["math", "mine"])
+    grader = WeightedRewards([function, returning([1, 1])], names=["math", "mine"])
     failed, fine = grader([Problem("?", {"answer": ""}), PROBLEM], ["7", "7"])
     assert failed == Grade(None, error="math: the gold answer '' has no value") and fine.reward == 2
     assert grader([Problem("?", {"answer": None}), PROBLEM], ["7", "7"])[0].reward == 1  # it does not apply
@@ -96,15 +96,15 @@ def test_a_failed_grader_withholds_the_whole_reward_also_behind_a_wrapper(functi
 
 def test_a_wrapper_that_hides_or_trips_over_a_failure_does_not_lose_its_reason():
     problems = [Problem("?", {"answer": gold}) for gold in ("", None)]
-    hidden, _ = Grader([lambda **keywords: [s or 0 for s in math_reward(**keywords)]])(problems, ["7"] * 2)
+    hidden, _ = WeightedRewards([lambda **keywords: [s or 0 for s in math_reward(**keywords)]])(problems, ["7"] * 2)
     assert hidden.reward == 0 and "has no value" in hidden.error
-    assert [bool(grade.error) for grade in Grader([awaited])(problems, ["7"] * 2)] == [True, False]
+    assert [bool(grade.error) for grade in WeightedRewards([awaited])(problems, ["7"] * 2)] == [True, False]
     with pytest.raises(UserError, match=r"TypeError.*has no value"):
-        Grader([lambda **keywords: [2 * s for s in math_reward(**keywords)]])(problems, ["7"] * 2)
+        WeightedRewards([lambda **keywords: [2 * s for s in math_reward(**keywords)]])(problems, ["7"] * 2)
 
 
 def test_a_scored_error_is_counted():
-    assert Grader([returning([Score(0, error="slow")])])([PROBLEM], [""])[0].error == "mine: slow"
+    assert WeightedRewards([returning([Score(0, error="slow")])])([PROBLEM], [""])[0].error == "mine: slow"
 
 
 def test_sys_exit_is_an_exception_like_any_other():
@@ -116,22 +116,22 @@ def test_sys_exit_is_an_exception_like_any_other():
 
     for function in (lambda completions: sys.exit(0), later, in_a_task):
         with pytest.raises(UserError, match="raised SystemExit"):
-            Grader([function])([PROBLEM], [""])
+            WeightedRewards([function])([PROBLEM], [""])
 
 
 def test_the_step_cannot_be_logged_over():
     with pytest.raises(UserError, match="log_metric the name 'step'"):
-        Grader([lambda log_metric: log_metric("step", 99)])([PROBLEM], [""])
+        WeightedRewards([lambda log_metric: log_metric("step", 99)])([PROBLEM], [""])
 
 
 def test_a_lone_surrogate_becomes_a_question_mark():
-    (grade,) = Grader([returning([Score(0, feedback="a\udc80", error="b\ud800")])])([PROBLEM], [""])
+    (grade,) = WeightedRewards([returning([Score(0, feedback="a\udc80", error="b\ud800")])])([PROBLEM], [""])
     assert (grade.feedback, grade.error) == ("a?", "mine: b?")
 
 
 def test_trls_own_functions_read_text_prompts():
     rewards = pytest.importorskip("trl.rewards")
-    grader = Grader(
+    grader = WeightedRewards(
         [rewards.accuracy_reward, rewards.think_format_reward, lambda completions: list(map(len, completions))]
     )
     grades = grader([Problem("3 + 4?", {"solution": "7"})] * 2, [r"\boxed{7}", r"<think>a</think>\boxed{8}"])
@@ -150,12 +150,15 @@ def test_verls_compute_score(gold):
         return {"score": 0.9 if solution_str == ground_truth else -1, "acc": solution_str == ground_truth, "pred": ""}
 
     problems = [Problem([{"role": "user", "content": "?"}], gold | {"data_source": "s", "extra_info": {"n": 1}})] * 2
-    assert [grade.reward for grade in Grader([compute_score])(problems, ["7", "8"])] == [1, 0]
-    assert [grade.reward for grade in Grader([math_reward])(problems, ["7", "8"])] == [1, 0]
+    assert [grade.reward for grade in WeightedRewards([compute_score])(problems, ["7", "8"])] == [1, 0]
+    assert [grade.reward for grade in WeightedRewards([math_reward])(problems, ["7", "8"])] == [1, 0]
     assert calls == [("s", "7", "7", {"n": 1}), ("s", "8", "7", {"n": 1})]
-    assert [(g.reward, g.correct) for g in Grader([shaped])(problems, ["7", "8"])] == [(0.9, True), (-1, False)]
+    assert [(g.reward, g.correct) for g in WeightedRewards([shaped])(problems, ["7", "8"])] == [
+        (0.9, True),
+        (-1, False),
+    ]
     with pytest.raises(UserError, match="needs a column `reward_model`"):
-        Grader([compute_score])([Problem("?")], ["7"])
+        WeightedRewards([compute_score])([Problem("?")], ["7"])
 
 
 def test_async_functions_keep_one_loop_and_run_inside_another():
@@ -166,16 +169,16 @@ def test_async_functions_keep_one_loop_and_run_inside_another():
         return [1]
 
     async def notebook():
-        return Grader([slow])([PROBLEM], [""])
+        return WeightedRewards([slow])([PROBLEM], [""])
 
-    assert asyncio.run(notebook()) == Grader([slow])([PROBLEM], [""]) == [Grade(1, True, scores={"slow": 1})]
+    assert asyncio.run(notebook()) == WeightedRewards([slow])([PROBLEM], [""]) == [Grade(1, True, scores={"slow": 1})]
     assert len(loops) == 1
 
 
 @pytest.mark.parametrize("values", [[float("nan")], [float("inf")], ["1"], [1, 2], [[1]], [(1, 2)], 1.0, None, "1"])
 def test_bad_results_name_the_function(values):
     with pytest.raises(UserError, match=r"^reward mine "):
-        Grader([returning(values)])([PROBLEM], [""])
+        WeightedRewards([returning(values)])([PROBLEM], [""])
 
 
 def test_an_exception_names_the_function_and_the_line():
@@ -183,19 +186,19 @@ def test_an_exception_names_the_function_and_the_line():
         raise ValueError("two\nlines")
 
     with pytest.raises(UserError, match=r"^reward broken raised ValueError: two lines \(.*test_grader.py, line \d+\)$"):
-        Grader([broken])([PROBLEM], [""])
+        WeightedRewards([broken])([PROBLEM], [""])
 
 
 def test_check_names_a_missing_column():
-    Grader([math_reward]).check(PROBLEM)
+    WeightedRewards([math_reward]).check(PROBLEM)
     with pytest.raises(UserError, match="code_reward needs a column `test_list`"):
-        Grader([math_reward, partial(code_reward, unsafe=True)]).check(PROBLEM)
+        WeightedRewards([math_reward, partial(code_reward, unsafe=True)]).check(PROBLEM)
 
 
 @pytest.mark.parametrize("functions, weights", [([], None), ([math_reward], [1, 2]), ([math_reward], [float("nan")])])
 def test_bad_weights(functions, weights):
     with pytest.raises(UserError):
-        Grader(functions, weights)
+        WeightedRewards(functions, weights)
 
 
 def test_load_reward_runs_a_file_once_with_its_neighbours(tmp_path, monkeypatch):

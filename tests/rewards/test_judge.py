@@ -11,7 +11,7 @@ import pytest
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.client import Client
 from binac_fast.problem import Grade, Problem
-from binac_fast.rewards import Endpoint, Grader, Judge
+from binac_fast.rewards import Endpoint, Judge, WeightedRewards
 from binac_fast.rewards.endpoint import PATIENCE
 
 KEY = "made-up-key-for-this-test"
@@ -46,7 +46,7 @@ def judging(reply, requests=None):
     ],
 )
 def test_verdicts(reply, grade):
-    assert Grader([judging(lambda _: reply)])([Problem("3 + 4?")], ["7"]) == [grade]
+    assert WeightedRewards([judging(lambda _: reply)])([Problem("3 + 4?")], ["7"]) == [grade]
 
 
 def test_a_reply_that_ends_inside_a_thought_fails_unasked():
@@ -162,7 +162,7 @@ def test_the_key_reaches_no_log_or_error(server, status, caplog):
     with pytest.raises(UserError, match=f"HTTP {status}") as error:
         endpoint.check()
     assert len(server.seen) == 1 and "\n" not in str(error.value)
-    (grade,) = Grader([Judge(endpoint)])([Problem("?")], ["7"])
+    (grade,) = WeightedRewards([Judge(endpoint)])([Problem("?")], ["7"])
     assert grade.reward is None and status in grade.error
     assert KEY not in f"{error.value} {grade} {vars(endpoint)} {caplog.text}"
 
@@ -241,7 +241,7 @@ def test_a_real_server():
     endpoint.check()
     assert "Paris" in endpoint([ask("What is the capital of France?")])[0]
     assert all(Judge(endpoint).critique(["3 + 4?"] * 2, ["7", "8<|im_end|>"]))
-    grades = Grader([Judge(endpoint)])([Problem("3 + 4?", {"answer": "7"})] * 2, ["7", "8"])
+    grades = WeightedRewards([Judge(endpoint)])([Problem("3 + 4?", {"answer": "7"})] * 2, ["7", "8"])
     print(grades)
     assert all(grade.reward in (0, 1) or "no single verdict" in grade.error for grade in grades)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from binac_fast.errors import UserError
-from binac_fast.rewards import Grader
+from binac_fast.rewards import WeightedRewards
 
 PLUS = """import math
 
@@ -29,7 +29,7 @@ CHECK = "METADATA = {}\n\ndef check(candidate):\n    assert candidate(encode(424
 
 
 def rewards(task, *replies):
-    return [grade.reward for grade in Grader([task.reward])(task.test * len(replies), replies)]
+    return [grade.reward for grade in WeightedRewards([task.reward])(task.test * len(replies), replies)]
 
 
 @pytest.mark.parametrize("name", ["double", "sum"])

@@ -9,7 +9,7 @@ import pytest
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.rewards import Grader
+from binac_fast.rewards import WeightedRewards
 from binac_fast.tasks import TaskOptions, load_task
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
@@ -29,7 +29,7 @@ def test_an_answer_stays_as_typed(load_one, answer):
 def test_a_json_number_stays_as_typed_and_grades_right(load_one, number):
     task = load_one("custom", f'{{"question": "q", "answer": {number}}}')
     assert task.test[0].columns == {"answer": number}
-    grades = Grader([task.reward])(task.test * 2, [rf"\boxed{{{number}}}", r"\boxed{3}"])
+    grades = WeightedRewards([task.reward])(task.test * 2, [rf"\boxed{{{number}}}", r"\boxed{3}"])
     assert [grade.reward for grade in grades] == [1, 0]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from binac_fast.errors import UserError
-from binac_fast.rewards import Grader
+from binac_fast.rewards import WeightedRewards
 
 VISIBLE = "assert double(1) == 2"
 RIGHT, LUCKY, WRONG = (f"```python\ndef double(x):\n    return {body}\n```" for body in ("2 * x", "2", "0"))
@@ -40,8 +40,8 @@ def test_mbpp_shows_one_test_and_scores_on_all(load_one):
     first, second = (load_one("mbpp", mbpp(f"assert double(21) == {n}"), unsafe_code=True) for n in (42, 43))
     assert VISIBLE in first.test[0].prompt and first.test[0].prompt == second.test[0].prompt
     replies = [RIGHT, LUCKY, WRONG]
-    assert [grade.reward for grade in Grader([first.reward])(first.test * 3, replies)] == [1, 0, 0]
-    assert [grade.reward for grade in Grader([second.reward])(second.test * 3, replies)] == [0, 0, 0]
+    assert [grade.reward for grade in WeightedRewards([first.reward])(first.test * 3, replies)] == [1, 0, 0]
+    assert [grade.reward for grade in WeightedRewards([second.reward])(second.test * 3, replies)] == [0, 0, 0]
     right, lucky, wrong = first.diagnose(first.test * 3, replies)
     assert right == lucky != wrong  # the verdict cannot be read from them
     assert second.diagnose(second.test * 3, replies) == [right, lucky, wrong]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from binac_fast.errors import UserError
-from binac_fast.rewards import Grader
+from binac_fast.rewards import WeightedRewards
 from binac_fast.tasks import TaskOptions, load_task, pose
 from tests.data.local_hub import LocalHub
 
@@ -90,7 +90,7 @@ def test_ifeval_defaults_grade_despite_arrows_padding(hub):
     hub.publish("google/IFEval", {"default": {"train": rows}})
     task = load_task("ifeval", TaskOptions())
     assert sizes(task) == (9, 1, 0)
-    grades = Grader([task.reward])(task.test * 2, ["*a* *b* *c*", "*a* *b*"])
+    grades = WeightedRewards([task.reward])(task.test * 2, ["*a* *b* *c*", "*a* *b*"])
     assert [grade.reward for grade in grades] == [1, 0]
 
 
@@ -133,7 +133,7 @@ def test_mmlus_indices_become_letters_that_grade(public_data):
     published = [(row["question"].strip(), "ABCD"[row["answer"]]) for row in lines(path)]
     assert sorted((p.prompt.rpartition("\n\nA. ")[0], p.columns["answer"]) for p in task.test) == sorted(published)
     replies = [f"Answer: {problem.columns['answer']}" for problem in task.test]
-    assert all(grade.correct for grade in Grader([task.reward])(task.test, replies))
+    assert all(grade.correct for grade in WeightedRewards([task.reward])(task.test, replies))
 
 
 def test_no_hidden_mbpp_test_is_in_a_prompt(public_data):

@@ -6,8 +6,8 @@ import pytest
 
 import binac_fast
 from binac_fast import api
-from binac_fast.engine.engine import Engine
 from binac_fast.errors import UserError
+from binac_fast.rollout import RolloutContext
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks import TASKS, is_multi_turn
 
@@ -43,12 +43,12 @@ GENERATED = [name for name in TASKS if name not in {*CASES, "secret"} and not is
 @pytest.fixture
 def play(tiny_model, tmp_path, write, monkeypatch):
     """Trains for a step, with evaluations. `play.sent` holds each conversation that the model was given."""
-    sample = Engine.sample
+    generate = RolloutContext.generate
 
-    def scripted(self, conversations, adapter, max_tokens, temperature):
-        run.sent += [(adapter, messages) for messages in conversations]
+    async def scripted(self, messages, adapter, params, n=1, **options):
         text = run.reply if adapter == "actor" else "Hm." if adapter else "THE JUDGE SAYS"
-        replies = sample(self, conversations, adapter, 1, temperature)
+        run.sent += [(adapter, messages)] * n
+        replies = await generate(self, messages, adapter, replace(params, max_tokens=1), n, **options)
         return [replace(r, text=text, context=replace(r.context, opening=run.opening)) for r in replies]
 
     def run(task, reply, row=None, opening="", **settings):
@@ -66,7 +66,7 @@ def play(tiny_model, tmp_path, write, monkeypatch):
 
     run.count = 0
     run.notes = lambda: {messages[-1]["content"].removeprefix(MARK) for who, messages in run.sent if who == "critic"}
-    monkeypatch.setattr(Engine, "sample", scripted)
+    monkeypatch.setattr(RolloutContext, "generate", scripted)
     return run
 
 

@@ -9,11 +9,7 @@ from binac_fast.config import Length
 from binac_fast.errors import UserError
 from binac_fast.methods._base import Method, accuracy, cross_entropy
 from binac_fast.methods._configs.fcp import STYLES, TURN, FcpConfig
-from binac_fast.methods._groups import (
-    is_right,
-    mean_rewards,
-    reward_metrics,
-)
+from binac_fast.methods._groups import is_right, mean_rewards, reward_metrics
 from binac_fast.methods.fcp.feedback import judged, worded
 from binac_fast.methods.fcp.triples import read_triples
 from binac_fast.problem import Messages, Problem
@@ -122,9 +118,8 @@ class Fcp(Method[FcpConfig]):
         pairs = [(triple, ctx.shorten(triple.columns["feedback"], config.max_diagnostic_tokens)) for triple in triples]
         ctx.turns += [ctx.write(conditioned(t, text), t.columns["response"], "actor", "triple") for t, text in pairs]
         ctx.metrics["skipped_triples"] = [self.skipped]
-        return [Example(turn, 1.0) for turn in ctx.turns], [
-            text for triple, text in pairs if triple.columns["positive"]
-        ]
+        praise = [text for triple, text in pairs if triple.columns["positive"]]
+        return [Example(turn, 1.0) for turn in ctx.turns], praise
 
     async def _explore(self, problem: Problem, ctx: RolloutContext) -> Tree:
         """Sample from the base model, or from the actor under a positive condition, then put feedback in its place."""
@@ -133,7 +128,7 @@ class Fcp(Method[FcpConfig]):
         attempts = await ctx.generate(
             conditioned(problem, wish), None if offline else "actor", self.params(ctx), config.group_size
         )
-        await ctx.grade(problem, attempts)
+        await ctx.grade(problem, attempts, urgent=config.feedback_source == "judge" or config.judge_critiques)
         tree = Explored(problem, list(attempts), reward_metrics(attempts, len(attempts)))
         if offline and config.offline_pairs:
             attempts = _pair(attempts)
