@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and its commands are ones that the product takes."""
 
+import argparse
 import re
 import shlex
 from functools import cache
@@ -10,14 +11,16 @@ import pytest
 from markdown_it import MarkdownIt
 from torch.distributed import run as torchrun
 
-from binac_fast import api, cli
+from binac_fast import UserError
+from binac_fast.cli.commands import COMMANDS
+from binac_fast.cli.parser import parse
 from binac_fast.config import read_settings
+from binac_fast.methods import METHODS, method_class
 from binac_fast.runs.settings import make_config
 from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMAND = re.compile(r"\s*(?:\w+=\S+ +)*(?:\S*/)?(?:binac |python3? train\.py|torchrun .*train\.py)")
-parser = cache(cli._parser)
 
 
 @cache
@@ -68,10 +71,26 @@ def test_every_link_resolves(page, found):
 def test_every_command_is_accepted(page, found):
     for line in found:
         print(line)  # the last one shown is the one that failed
-        options = vars(parser().parse_args(arguments(line)))
-        if options.pop("command") is api.train:  # the parser alone would take another method's flag
-            file = options.pop("config")
-            make_config((read_settings(ROOT / file) if file else {}) | options | {"device": "cpu"})
+        require_accepted(arguments(line))
+
+
+def require_accepted(words):
+    """The parser alone passes any flag on, as it may be one of an own method's."""
+    options, own = parse(words), argparse.ArgumentParser()
+    COMMANDS[words[0]].add_arguments(own)
+    file = options.pop("config", None)
+    settings = {name: options[name] for name in options.keys() - {"command", *(action.dest for action in own._actions)}}
+    if words[0] == "train":
+        make_config((read_settings(ROOT / file) if file else {}) | settings | {"device": "cpu"})
+    else:
+        assert settings.keys() <= {name for method in METHODS for name in method_class(method).Config.model_fields}
+
+
+def test_a_wrong_flag_is_noticed():
+    with pytest.raises(AssertionError):
+        require_accepted(["eval", "--eval-smaples", "2"])
+    with pytest.raises(UserError):
+        require_accepted(["train", "--method", "grpo", "--critic", "frozen"])
 
 
 def test_each_kind_of_link_and_command_is_found(tmp_path):

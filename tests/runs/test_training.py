@@ -172,11 +172,11 @@ def test_training_starts_from_an_adapter_with_its_rank_and_scope(tiny_model, tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--stesp", "3"], "unrecognized arguments: --stesp"),
+        (["--stesp", "3"], "unknown setting 'stesp'; did you mean"),
         (["--steps", "many"], "--steps: invalid int value"),
         (["--lr", "-1"], "--lr -1.0: Input should be greater than 0"),
         (["--lr", "nan"], "--lr nan"),
-        (["--method", "ppo"], "invalid choice: 'ppo'"),
+        (["--method", "ppo"], "unknown method 'ppo'"),
         (["--feedbacks", "1"], "give --feedbacks 2 or more"),
         (["--method", "grpo", "--critic", "frozen"], "--critic is a setting of --method binac"),
         (["--method", "grpo", "--group-size", "1"], "--group-size 1"),
