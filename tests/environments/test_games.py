@@ -164,7 +164,7 @@ def test_rows_that_share_a_prompt_are_distinct_games(tmp_path):
         ({"task": "guess", "reward": ["math_reward"]}, "takes no --reward"),
         ({"task": "gsm8k", "env": STOCKROOM}, "--env goes with --task interactive"),
         ({"task": "interactive"}, "needs --env FILE.py:CLASS"),
-        ({"env": "absent.py:Game"}, "environment file absent.py does not exist"),
+        ({"env": "absent.py:Game"}, "env file absent.py does not exist"),
         ({"env": STOCKROOM.replace(":Stockroom", ":Problem")}, "has no subclass"),
         ({"env": STOCKROOM.replace(":Stockroom", ":ToolEnvironment")}, "lacks grade and reset"),
     ],
