@@ -183,7 +183,8 @@ def _same(name: str, value: Any, stored: Any, kind: type[Config], origin: Origin
     if name in STARTS:
         return None not in (found := content(name, value)) and found == origin.contents.get(name)
     with suppress(KeyError, ValidationError):  # a flag of an own method or task comes as text
-        field = TypeAdapter(kind.model_fields[name].annotation)
+        annotation: Any = kind.model_fields[name].annotation
+        field = TypeAdapter(annotation)
         return field.dump_python(field.validate_python(value), mode="json") == stored
     return False
 

@@ -86,7 +86,8 @@ class OwnTask:
         from binac_fast.tasks.readers import RowError
         from binac_fast.tasks.readers.prompts import as_prompt
 
-        where, entries = f"{self.kind.__name__}.{function}", []
+        where = f"{self.kind.__name__}.{function}"
+        entries: list[Entry] = []
         for problem in problems if isinstance(problems, Iterable) else [problems]:
             if not isinstance(problem, Problem):
                 raise UserError(f"{where} gave {problem!r:.60}, which is no Problem")
@@ -105,7 +106,7 @@ class OwnTask:
 def own_task(name: str) -> OwnTask:
     if isinstance(name, Named) and isinstance(name.value, OwnTask):
         return name.value
-    kind = find_class(name, "task", TaskDefinition)
+    kind = find_class(name, "task", TaskDefinition)  # type: ignore[type-abstract]
     for setting, field in Config.model_fields.items():
         if kind.Config.model_fields[setting].default != field.default:
             raise UserError(f"{kind.__name__}.Config redefines {setting}; give its value in {kind.__name__}.defaults")

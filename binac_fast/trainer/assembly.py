@@ -164,7 +164,7 @@ def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAd
     if stored:
         stored.load_into(adapter)
     if config.target_modules is not None:
-        keep_targets(adapter, config.target_modules, stored and stored.folder)
+        keep_targets(adapter, config.target_modules, stored.folder if stored else None)
     return adapter
 
 
