@@ -33,6 +33,9 @@ class Config(BaseModel):
     data: str | None = setting(None, "training problems: a JSONL, JSON, CSV or Parquet file, or a Hub id", path=True)
     eval_data: str | None = setting(None, "evaluation problems; without it a share of --data is held out", path=True)
     column: list[str] = setting([], "ROLE=NAME: the data's column for a role such as prompt or answer")
+    data_rules: Annotated[int, Field(ge=1, le=2)] = setting(
+        2, "1 reads data as version 0.1.0 did, as its runs still do"
+    )
     reward: list[str] = setting(
         [], "FILE.py:FUNC, package.module:FUNC, a built-in grader or judge; replaces the task's grader"
     )
@@ -138,6 +141,8 @@ class Config(BaseModel):
             raise ValueError("--judge-url and --judge-model go together")
         if self.rollout_server and self.adapter_scope == "reply":
             raise ValueError("--rollout-server needs --adapter-scope all: vLLM refuses Activated LoRA")
+        if self.rollout_server and (self.top_k or self.top_p < 1):
+            raise ValueError("--rollout-server needs --top-k 0 and --top-p 1: vLLM's log-probs would be truncated too")
         if self.eval_samples > 1 and self.eval_temperature == 0:
             raise ValueError("--eval-samples above 1 needs an --eval-temperature above 0")
         if self.problems * self.group_size > MOST_REPLIES or self.eval_samples > MOST_REPLIES:

@@ -36,11 +36,11 @@ FREE_ON_RESUME = {
     *("data", "eval_data", "triples_file", "accuracy_reward"),
 }
 OF_THE_TASK = {
-    *("task", "data", "eval_data", "eval_split", "column", "env"),
+    *("task", "data", "eval_data", "eval_split", "column", "data_rules", "env"),
     *("reward", "reward_weights", "accuracy_reward"),
 }
 # What a run from before these settings did.
-EARLIER = {"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0}
+EARLIER = {"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0, "data_rules": 1}
 
 
 def storable(config: Config) -> dict[str, Any]:
@@ -135,8 +135,8 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
     outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows"}
     if not (same := same_task(given.get("task") or stored["task"], stored, origin)):
         outdated |= OF_THE_TASK | (_of_the_task(stored, given) - OF_THE_ADAPTERS)
-    if given.get("eval_data"):  # the validation split would not read it
-        outdated.add("eval_split")
+    if given.get("eval_data"):  # the validation split would not read it, and the run did not
+        outdated |= {"eval_split", "data_rules"}
     if "reward" in given and _function(stored.get("accuracy_reward")) not in map(_function, given["reward"] or ()):
         outdated.add("accuracy_reward")
     config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")

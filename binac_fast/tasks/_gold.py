@@ -8,6 +8,7 @@ from binac_fast.rewards.math_answers import find_boxes
 from binac_fast.tasks._layout import Unusable
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role
+from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.readers.values import as_text, require_backslashes, structured
 
 ANSWER = Role(
@@ -29,7 +30,7 @@ _EATEN_BACKSLASH = re.compile(r"[\t\f\r\x08][A-Za-z]+|\n(?:e|eq|u|eg|ot|mid|leq|
 
 
 def gold_answer(value: Any) -> str:
-    listed = structured(value)  # OlympiadBench has ["5"]; the text [5] may be a matrix
+    listed = None if first_rules() else structured(value)  # OlympiadBench has ["5"]; the text [5] may be a matrix
     if isinstance(listed, list) and len(listed) == 1 and (listed is value or isinstance(listed[0], str)):
         value = listed[0]
     if isinstance(value, float) and math.isinf(value):
@@ -45,7 +46,8 @@ def gold_answer(value: Any) -> str:
         return _boxed(text)
     if "\\text" not in text and sum(len(word) > 1 and word.isalpha() for word in text.split()) >= _SENTENCE_WORDS:
         raise Unusable(f"the answer {text!r:.60} is prose with no \\boxed{{}}; give the bare answer")
-    require_backslashes(str(value), "answer", _EATEN_BACKSLASH)
+    if not first_rules():
+        require_backslashes(str(value), "answer", _EATEN_BACKSLASH)
     return text
 
 

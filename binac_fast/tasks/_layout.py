@@ -12,11 +12,13 @@ from binac_fast.tasks._split import Entry, disjoint_task, hold_out
 from binac_fast.tasks.readers import RowError, Table, read_table
 from binac_fast.tasks.readers.columns import Role, candidates, cell, find_column
 from binac_fast.tasks.readers.prompts import as_tools
+from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.task import Task, TaskOptions
 
 PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", "messages"))
 TOOLS = Role(("tools",), required=False)
 MAX_UNUSABLE = 0.1  # beyond this share, the rows are not what the task takes them for
+_LATER_ROLES = ("tools", "script", "entry_point")  # which the first rules do not have
 _TOTALS = ("Total", "Totals", "TOTAL", "Total:", "Grand Total", "Subtotal")
 
 Fields = dict[str, Any]  # role -> one row's value; a role that has no column is absent
@@ -121,6 +123,8 @@ def _columns(table: Table, layout: Layout, options: TaskOptions) -> dict[str, st
     columns = {}
     for role, usual in layout.roles.items():
         chosen = options.columns.get(role)
+        if role in _LATER_ROLES and first_rules():
+            continue
         if role == "answer" and options.own_reward and chosen is None and len(candidates(table, usual)) != 1:
             continue  # the user's reward picks its columns by their own names
         if (column := find_column(table, role, usual, chosen)) is not None:

@@ -30,6 +30,7 @@ from binac_fast.rollout import Stream
 from binac_fast.runs.export import StoredAdapter, export_adapter
 from binac_fast.runs.objects import require_objects
 from binac_fast.tasks import Task, TaskOptions, ifeval, load_task, set_aside, wordings
+from binac_fast.tasks.readers import reading_by
 from binac_fast.trainer.targets import keep_targets, target_modules
 
 ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
@@ -69,7 +70,8 @@ def read_task(config: Config, *, training: bool) -> Task:
         training=training or validating,
         env=config.env,
     )
-    task = load_task(config.task, options)
+    with reading_by(config.data_rules):
+        task = load_task(config.task, options)
     if not validating:
         return task
     train, aside = set_aside(task.train, config.eval_size)
@@ -154,7 +156,8 @@ def assemble(
     if server:
         probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
-    method = method_class(config.method)(config, task, chat.length)
+    with reading_by(config.data_rules):  # it may read a file of its own
+        method = method_class(config.method)(config, task, chat.length)
     return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method)
 
 

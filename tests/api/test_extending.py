@@ -89,6 +89,11 @@ def test_a_method_in_a_file_has_flags_and_resumes_with_nothing_given(tiny_model,
     answers = [binac_fast.solve("1 + 1?", whole.path, method=method, quiet=True) for method in (Rloo, RLOO)]
     assert answers[0] == answers[1] == binac_fast.solve("1 + 1?", "run", quiet=True)
 
+    assert main(["eval", "run", "--length-penalty", "0.5"]) == 0
+    assert main(["export", "run", "--output", "export", "--no-merge"]) == 0
+    with binac_fast.load("export", model=tiny_model(), method=Rloo) as solver:
+        assert solver.solve(["1 + 1?"]) == answers[:1]
+
 
 def test_a_task_in_a_file_has_settings_defaults_and_diagnostics(tiny_model, tmp_path):
     (file := tmp_path / "spelling.py").write_text(TASK)

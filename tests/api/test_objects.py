@@ -13,6 +13,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.cli import main
 from binac_fast.rewards import math_reward
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
@@ -134,6 +135,7 @@ def test_a_run_on_objects_resumes_evaluates_and_solves(tiny_model, tmp_path):
     assert result.metrics["reward"] == whole.evaluations[-1]["reward"]
     assert binac_fast.evaluate(out, eval_data=rows(3, 50), reward=varied, quiet=True).metrics["problems"] == 3
     assert [turn["role"] for turn in binac_fast.solve("What is 1 + 1?", out, quiet=True)] == ["attempt"]
+    assert main(["export", str(out), "--output", str(tmp_path / "export"), "--no-merge"]) == 0
 
 
 def test_a_stored_module_is_code_that_needs_trust(tiny_model, tmp_path, monkeypatch):

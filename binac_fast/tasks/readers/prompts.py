@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from binac_fast.problem import Messages
+from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.readers.table import RowError
 from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
 
@@ -25,6 +26,8 @@ def as_prompt(value: Any) -> str | Messages:
         return _untemplated(as_text(value, "prompt"))
     items = as_list(value, "prompt")
     messages = [_message(structured(item), last=number == len(items)) for number, item in enumerate(items, 1)]
+    if first_rules() and messages and not _plain_chat(messages):
+        raise RowError("under --data-rules 1, messages hold no tool calls and end in a user turn")
     if messages and messages[-1] == {"role": "assistant", "content": ""}:
         messages.pop()
     asking = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
@@ -42,7 +45,13 @@ def as_tools(value: Any) -> list[dict[str, Any]]:
     return [_named(item, "tool") for item in items]
 
 
+def _plain_chat(messages: Messages) -> bool:
+    return messages[-1]["role"] == "user" and not any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+
+
 def _untemplated(text: str) -> str:
+    if first_rules():
+        return text
     if (_FIRST_TURN.match(text) and _REPLY_TURN.search(text)) or _PLAIN_CHAT.fullmatch(text):
         raise RowError(
             f"the prompt {text!r:.30} has already been through a chat template, which would be applied again; "

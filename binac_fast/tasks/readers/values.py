@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from binac_fast.tasks.readers.json_rows import DECODER
+from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.readers.table import MAX_TEXT, DecimalComma, RowError
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -17,6 +18,9 @@ _EATEN_BACKSLASH = re.compile(
     r"|\t(?:(?:imes|heta|riangle)(?![A-Za-z])|(?:ext(?:bf|it|rm|sf|tt)?|frac|binom|ilde)\{)"
     r"|(?<![\n\t])\t(?:(?:anh?|au)(?= ?[-+\\^_({$}\d]| [A-Za-z]\b|\Z)|o(?= ?[\\\d]))"
     r"|\n(?:eq|abla|otin)(?![A-Za-z])(?! *[=(.,])"
+)
+_FIRST_EATEN_BACKSLASH = re.compile(
+    r"\f(?:rac|orall)|\x08[a-z]{2}|\t(?:(?:imes|heta|riangle)\b|(?:ext|extbf|frac)\{)|\r(?:ight|ho\b)"
 )
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!|SPILL!|ERROR!|#{2,})")
 
@@ -40,7 +44,7 @@ def as_text(value: Any, what: str) -> str:
         raise RowError(f"the {what} is longer than {MAX_TEXT:,} characters, which is the limit")
     if found := _NOT_TEXT.search(text):
         raise RowError(f"the {what} holds {found[0]!a}, which is not text")
-    require_backslashes(text, what)
+    require_backslashes(text, what, _FIRST_EATEN_BACKSLASH if first_rules() else _EATEN_BACKSLASH)
     text = text.strip()
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise RowError(f"the {what} is a spreadsheet error, {text}")
