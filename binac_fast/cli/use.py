@@ -65,6 +65,8 @@ def _export_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--base-model", metavar="OWNER/NAME", help="the Hub id of a base model that is a local folder")
     parser.add_argument("--model", metavar="FOLDER", help="where the run's base model is, if it has moved")
+    for name in ("method", "task"):
+        parser.add_argument(f"--{name}", metavar="FILE.py:CLASS", help=f"the run's own {name}, if it cannot be found")
     parser.add_argument("--trust-run", action="store_true", help="open a run from someone else, which may run its code")
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from huggingface_hub import ModelCardData
 
 from binac_fast.config import short_name
-from binac_fast.errors import UserError
+from binac_fast.config.code import is_own
 from binac_fast.inference.posing import Poser
 from binac_fast.methods._configs.fcp import FcpConfig
 from binac_fast.methods.fcp import Fcp, conditioned
@@ -126,12 +126,10 @@ def _notes(start: Start, base: str) -> list[str]:
     if "/" not in base:
         notes.append(f"`BASE` is the folder of the base model, `{base}`.")
     for setting in ("method", "task", "env"):
-        if not (value := getattr(config, setting) or "none").isidentifier():
+        if is_own(value := getattr(config, setting)):
             notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
     if config.judge_url and (config.judge_critiques or config.env):
-        notes.append(
-            "It was trained with a judge. The base model takes its place, unless you give `judge_url=`."
-        )
+        notes.append("It was trained with a judge. The base model takes its place, unless you give `judge_url=`.")
     return notes
 
 
@@ -145,7 +143,7 @@ def _loading(form: str, base: str, eager: bool) -> str:
 
 def _first_prompt(start: Start, chat: ChatFormat) -> Messages:
     problem = Problem(QUESTION)
-    with suppress(UserError):  # a game takes only questions of its own kind
+    with suppress(Exception):  # a task may take only questions of its own kind
         problem = Poser(start).pose(QUESTION)
     if isinstance(start.config, FcpConfig):
         return conditioned(problem, Fcp(start.config, Task([], []), chat)._condition)

@@ -101,6 +101,10 @@ def _copy_adapter(adapter: StoredAdapter, folder: Path, base: str) -> None:
 def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> None:
     assert start.path is not None
     stored, private = read_trained(start.path)[0], PRIVATE | start.config.paths()
+    # An own method or task may not mark its paths.
+    private |= {
+        name for name, v in stored.items() if isinstance(v, str) and v.startswith("/") and os.access(v, os.F_OK)
+    }
     settings = {name: value for name, value in stored.items() if name not in private} | {"model": base}
     settings |= {name: settings[name].rpartition("/")[2] for name in CODE if settings.get(name)}
     contents = {name: digests for name, digests in start.origin.contents.items() if name in CODE}

@@ -1,20 +1,36 @@
 """A caller's prompt, in the form of a run's training prompts."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.start import Start
-from binac_fast.tasks import is_multi_turn, pose
+from binac_fast.tasks import pose
 from binac_fast.tasks.interactive import in_environment
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.prompts import as_prompt
 
 Prompt = str | Messages
 _SLOT = "\0"  # stands for the question, to find the task's words around it
+
+
+class _Parts(NamedTuple):
+    system: Messages
+    history: Messages  # or worked examples
+    question: dict[str, Any]
+    start: Messages  # of the reply
+
+    @classmethod
+    def of(cls, turns: Messages) -> "_Parts":
+        system = turns[:1] if turns[0]["role"] == "system" else []
+        start = turns[-1:] if turns[-1]["role"] == "assistant" else []
+        *history, question = turns[len(system) : len(turns) - len(start)]
+        return cls(system, history, question, start)
 
 
 class Poser:
@@ -24,27 +40,26 @@ class Poser:
 
     def pose(self, prompt: Prompt, columns: Mapping[str, Any] | None = None) -> Problem:
         """The last user turn is the question. `columns` are for an environment."""
-        turns = _turns(prompt)
-        system = turns[:1] if turns[0]["role"] == "system" else []
-        start = turns[-1:] if turns[-1]["role"] == "assistant" else []
-        *history, question = turns[len(system) : len(turns) - len(start)]
-        problem = self._worded(question["content"]) if question["role"] == "user" else Problem(question["content"])
+        own = _Parts.of(_turns(prompt))
+        text = own.question["content"]
+        problem = self._worded(text) if own.question["role"] == "user" else Problem(text)
         if columns and self._env:
             problem = replace(problem, columns=columns)
-        if not (system or history or start):
+        if not (own.system or own.history or own.start):
             return self.surround(problem)
-        if not isinstance(problem.prompt, str):
+        if problem.environment:
             raise UserError(f"the task {self.task} is a game, and takes one user turn")
-        lead = list(problem.examples) or self._form.before
-        examples = [turn for turn in lead if turn["role"] != "system"]
+        trained = self._form.around(problem)
+        posed = Problem(trained.prompt).messages if isinstance(trained.prompt, str) else trained.prompt
+        usual = _Parts.of([*trained.examples, *posed])
         turns = [
-            *(system or [turn for turn in lead if turn["role"] == "system"]),
-            *([] if history[: len(examples)] == examples else examples),
-            *history,
-            question | {"content": problem.prompt},
-            *(start or self._form.after),
+            *(own.system or usual.system),
+            *([] if own.history[: len(usual.history)] == usual.history else usual.history),
+            *own.history,
+            own.question | {"content": usual.question["content"]},
+            *(own.start or usual.start),
         ]
-        return self._played(replace(problem, prompt=turns, examples=(), tools=self._form.tools))
+        return self._played(replace(trained, prompt=turns, examples=()))
 
     def surround(self, problem: Problem) -> Problem:
         """For a problem that is in its task's wording already."""
@@ -52,11 +67,17 @@ class Poser:
 
     def _worded(self, question: str) -> Problem:
         """A question that has the task's words around it does not get them twice."""
-        if not is_multi_turn(self.task) and isinstance(wording := pose(self.task, _SLOT).prompt, str):
-            before, _, after = wording.partition(_SLOT)
-            if question.startswith(before) and question.endswith(after):
-                question = question.removeprefix(before).removesuffix(after)
+        before, after = self._wording
+        if question.startswith(before) and question.endswith(after):
+            question = question.removeprefix(before).removesuffix(after)
         return pose(self.task, question)
+
+    @cached_property
+    def _wording(self) -> tuple[str, str]:
+        with suppress(Exception):  # a task may take only questions of its own kind
+            before, after = pose(self.task, _SLOT).messages[-1]["content"].split(_SLOT)
+            return before, after
+        return "", ""
 
     def _played(self, problem: Problem) -> Problem:
         if not self._env:

@@ -14,7 +14,7 @@ from binac_fast.engine.ranks import World
 from binac_fast.errors import UserError
 from binac_fast.inference.context import SolveContext
 from binac_fast.inference.posing import Poser, Prompt
-from binac_fast.problem import Problem
+from binac_fast.problem import Messages, Problem
 from binac_fast.rollout.context import Mode
 from binac_fast.rollout.jobs import Lane
 from binac_fast.rollout.loop import Loop, Place
@@ -51,7 +51,7 @@ class Solver:
         self._assembly = assemble(self.config, task, World(), start.adapters)
         self._close = weakref.finalize(self, self._assembly.stream.close)
         self._lock, self._numbers = Lock(), count(1)
-        self._lane = Lane(0, 1)
+        self._lane, self._lengths = Lane(0, 1), dict[str, int]()
         # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
         self._most_flying = 2 * self._assembly.budgets.decode_rows
 
@@ -98,7 +98,7 @@ class Solver:
         if flood or (size := engine.chat.length(messages)) > limit:
             raise TooLong(f"the prompt is over {limit} tokens, which is the run's --max-prompt-tokens")
         room = min(engine.decoder.spec.max_positions, engine.sampler.positions)
-        if (longest := config.longest(size, engine.chat.length)) > room:
+        if (longest := config.longest(size, self._template_length)) > room:
             raise TooLong(
                 f"a prompt of {size} tokens, with replies of up to {config.max_new_tokens}, may reach {longest} "
                 f"tokens; the model and the KV cache have room for {room}"
@@ -156,6 +156,12 @@ class Solver:
 
     def _config(self, sampling: Sampling) -> Config:
         return self.config.model_copy(update={name: v for name, v in vars(sampling).items() if v is not None})
+
+    def _template_length(self, text: str | Messages) -> int:
+        """`Config.longest` measures the same few texts for every prompt."""
+        if (key := repr(text)) not in self._lengths:
+            self._lengths[key] = self._assembly.engine.chat.length(text)
+        return self._lengths[key]
 
     def _require_open(self) -> None:
         if not self._close.alive:
