@@ -146,7 +146,7 @@ def _first_prompt(start: Start, chat: ChatFormat) -> Messages:
     with suppress(Exception):  # a task may take only questions of its own kind
         problem = Poser(start).pose(QUESTION)
     if isinstance(start.config, FcpConfig):
-        return conditioned(problem, Fcp(start.config, Task([], []), chat)._condition)
+        return conditioned(problem, Fcp(start.config, Task([], []), chat.length)._condition)
     return problem.messages
 
 
