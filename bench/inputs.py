@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -30,7 +31,7 @@ TEMPLATE = (
 GSM8K_WORDS = 45  # in a question, on average
 
 
-def model_files(work: Workload, folder: Path) -> str:
+def model_files(work: Workload, folder: Path, tokenizer: Any = None) -> str:
     """The Hub id or folder that every side loads. A random model is written to `folder`."""
     if isinstance(work.model, str):
         return locate(work.model)
@@ -43,7 +44,7 @@ def model_files(work: Workload, folder: Path) -> str:
     weights["model.embed_tokens.weight"] /= 4  # or the tied head repeats each token, and siblings come out alike
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config.save_pretrained(folder)
-    _word_tokenizer(config.vocab_size).save_pretrained(folder)
+    (tokenizer or _word_tokenizer(config.vocab_size)).save_pretrained(folder)
     return str(folder)
 
 
@@ -77,6 +78,15 @@ def prompts(sheet: Sheet, model: str, count: int | None = None) -> tuple[list[Me
     lengths = ", ".join(map(str, sorted({len(row) for row in ids})))
     sheet.note(f"prompts: {source}, of {lengths} tokens")
     return conversations, len(pack_forest(ids))
+
+
+def texts(sheet: Sheet, count: int) -> list[str]:
+    """Of the kind that the workload's tokenizer is made for."""
+    if sheet.work.rollouts.prompt is not None:
+        return [words(GSM8K_WORDS, seed) for seed in range(count)]
+    source, conversations = _gsm8k(count)
+    sheet.note(f"text: {source}")
+    return [messages[-1]["content"] for messages in conversations]
 
 
 def _gsm8k(count: int) -> tuple[str, list[Messages]]:

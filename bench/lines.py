@@ -11,6 +11,7 @@ from bench.workloads import Table
 
 THRESHOLDS = Path(__file__).with_name("thresholds.toml")
 MEMORY_LIMIT_GIB = 22
+HOST_SECONDS = 1.0
 SMALL_BATCHES = (1, 4, 16)
 
 
@@ -36,6 +37,13 @@ LINES = {
     "bfloat16.peer": Line("Whole GRPO step in bf16", "TRL's GRPOTrainer in bf16", {"cpu": 11}),
     "bfloat16.gain": Line("Whole GRPO step in bf16", "ours in fp32", {"cpu": 1.5}, "own"),
     "dropped.gain": Line("GRPO step, half the groups tied", "ours, no group dropped", _both(), "own"),
+    "ragged.staleness": Line("Ragged Bi-NAC step, staleness 1", "ours, staleness 0", _both(), "own"),
+    "ragged.0": Line("Ragged Bi-NAC step, staleness 0", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "ragged.1": Line("Ragged Bi-NAC step, staleness 1", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "host.step": Line("The host's work, 64 problems", f"{HOST_SECONDS:g} s", {"cpu": 1}, "own"),
+    "host.tenfold": Line("The host's work, 640 problems", "10 × 64 problems", {"cpu": 10 / 12}, "own"),
+    "host.lookup": Line("KV cache lookup, 4,000 paths", "40 paths", {"cpu": 10 / 12}, "own"),
+    "host.start": Line("Start-up, 20,000 long prompts", "batched `apply_chat_template`", {"cpu": None}),
     "sampling.peer": Line("Sampling", "transformers `generate`", _both(cpu=4)),
     "sampling.floor": Line("Sampling", "GEMM and bandwidth floor", _both(), "floor"),
     "decode.floor": Line("Decode", "reading weights and KV once", {"gpu": 0.8}, "floor"),

@@ -9,18 +9,23 @@ from bench.inputs import random_reward, randomise
 from bench.peers.models import flat
 from bench.workloads import ALPHA, LR, MAX_GRAD_NORM, RANK, Workload
 from binac_fast.engine.ranks import World
+from binac_fast.engine.request import Request, run_all
+from binac_fast.model.chat import Context
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
 from binac_fast.trainer.assembly import assemble
+from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.step import Step, run_step
+from binac_fast.types import Completion, SamplingParams
 
 
 class Ours:
     def __init__(self, work: Workload, model: str, task: Task, **settings: Any) -> None:
         common = {"lora_rank": RANK, "lora_alpha": ALPHA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM}
+        common |= {"max_staleness": 0, "draft_tokens": 0, "steps": 1 << 30}  # as the peers sample
         config = make_config({"model": model, "device": work.device, "dtype": work.precision, **common, **settings})
         self.assembly = assemble(config, task, World(), {})
         self.engine, self.progress = self.assembly.engine, Progress()
@@ -29,6 +34,7 @@ class Ours:
             name: Optimizer(randomise(adapter, name), LR, config, World())
             for name, adapter in self.engine.adapters.items()
         }
+        self._ahead = Lookahead(self.assembly)
 
     @classmethod
     def grpo(
@@ -38,9 +44,29 @@ class Ours:
         settings = {"problems": sizes.problems, "group_size": sizes.group, "max_new_tokens": sizes.reply}
         return cls(work, model, task, method="grpo", adapter_scope="all", temperature=1.0, **settings)
 
+    @classmethod
+    def binac(cls, work: Workload, model: str, prompts: Sequence[Messages], **settings: Any) -> "Ours":
+        """No two replies have the same reward, so every revision is scored and every reply trained on."""
+        sizes, task = work.trees, Task([Problem(messages) for messages in prompts], [], random_reward)
+        limits = {"max_new_tokens": max(sizes.attempt, sizes.revision), "max_feedback_tokens": sizes.feedback}
+        return cls(work, model, task, method="binac", problems=sizes.count, **limits | settings)
+
     def step(self) -> Step:
-        """It begins by emptying the KV cache."""
-        return run_step(self.assembly, self.optimizers, self.progress)
+        """Without staleness, it begins by emptying the KV cache."""
+        return run_step(self.assembly, self.optimizers, self._ahead, self.progress)
+
+    def sample(
+        self, contexts: Sequence[Context], adapter: str | None, tokens: int, temperature: float = 1.0
+    ) -> list[Completion]:
+        """A reply to each context, without its text."""
+        acting, params = self.engine.adapters.get(adapter), SamplingParams(tokens, temperature)
+        requests = [Request(context, acting, params, [number]) for number, context in enumerate(contexts)]
+        return [
+            Completion([], r.context, r.ids, "", adapter, logp=r.logp) for r in run_all(self.engine.sampler, requests)
+        ]
+
+    def score(self, replies: Sequence[Completion], adapter: str | None) -> list[list[float]]:
+        return self.engine.learner.score(replies, self.engine.adapters.get(adapter))
 
     def gradient(self, name: str) -> Tensor:
         """Of the adapter's last update, in the order of PEFT's sorted names."""

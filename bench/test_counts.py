@@ -2,11 +2,11 @@ import pytest
 
 from bench.architectures import ARCHITECTURES, model_config
 from bench.ledger.device import meta_device
-from bench.ledger.ledger import meta_passes
+from bench.ledger.model import meta_passes
 from bench.ledger.passes import Sizes
 from bench.ledger.recorded import current, record, recorded, regressions
 from bench.workloads import Trees
-from binac_fast.budgets import activation_bytes
+from binac_fast.engine.budgets import activation_bytes
 from binac_fast.model.families import describe
 
 

@@ -56,6 +56,13 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Host:
+    trees: Trees = Trees(count=64, prompt=256, attempt=512, feedback=128, revision=512)
+    entries: int = 4000  # in the KV cache
+    prompts: int = 20_000  # at start-up, each of three times a tree's
+
+
+@dataclass(frozen=True)
 class Workload:
     table: Table  # whose cases, peers and targets apply
     device: str
@@ -68,6 +75,8 @@ class Workload:
     peft_rows: tuple[int, ...]  # and transformers + PEFT
     seconds: float  # spent on repeating each measurement; 0 times one call
     attention: Attention = Attention()
+    host: Host = Host()
+    ragged_steps: int = 8  # over which a step with ragged replies is averaged
     larger_model: str | None = None  # for decode at small batches; None: `model` again
     forest_tokens: int = 1_000_000
     probe: int = 2048  # the side of the square GEMM that measures the peak
@@ -123,6 +132,8 @@ def tiny(work: Workload) -> Workload:
         trees=Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4),
         head=Head(4, 5, 32, 3000, trial_vocabulary=work.head.trial_vocabulary and 1000),
         attention=Attention(prefix=20, replies=3, length=7, layers=2),
+        host=Host(Trees(count=2, prompt=9, attempt=5, feedback=3, revision=5), entries=100, prompts=20),
+        ragged_steps=2,
         trl_rows=(2, 4),
         peft_rows=(3,),
         seconds=0.0,

@@ -19,7 +19,7 @@ from torch.nn.attention import flex_attention
 from transformers import AutoModelForCausalLM, GemmaForCausalLM
 
 from bench import inputs, lines, report, timing
-from bench.cases import CASES, attention, head, passes, run_case, sampling, update
+from bench.cases import CASES, attention, head, passes, ragged, run_case, sampling, update
 from bench.ours import Ours
 from bench.peers.models import load_base
 from bench.sheet import Figure, Record, Sheet
@@ -72,7 +72,7 @@ def test_a_case_agrees_with_its_peers_and_fills_its_lines(table, case, model, tm
     pytest.importorskip("trl")
     if table == "gpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton does not interpret Liger's kernels; run the case itself")
-    for module in (timing, passes):
+    for module in (timing, passes, ragged):
         monkeypatch.setattr(module, "in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # its eager backward runs anywhere
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
@@ -87,7 +87,7 @@ def test_a_case_agrees_with_its_peers_and_fills_its_lines(table, case, model, tm
     (record,) = lines.load(tmp_path, table)
     assert {name: why for name, why in record.skipped.items() if name not in NEEDS_A_GPU} == {}
     assert record.finished and not record.errors
-    assert record.checks or case in ("dropped", "memory", "ledger")
+    assert record.checks or case in ("dropped", "memory", "ledger", "ragged", "host")
     assert set(record.lines) == {key for key in lines.lines_of(table) if lines.case_of(key) == case}
     assert all(line["ours"] > 0 and line["other"] > 0 for line in record.lines.values())
     if case == "dropped":
@@ -116,11 +116,12 @@ def test_a_gradient_that_is_one_percent_off_fails_the_case(tmp_path, monkeypatch
 
 def test_other_greedy_tokens_are_noticed(model):
     prompts = inputs.random_prompts(2, 12)
-    engine = Ours.grpo(WORK["cpu"], model(), prompts).engine
-    right = [list(reply.ids) for reply in engine.sample(prompts, "actor", sampling.GREEDY_TOKENS, 0.0)]
-    assert sampling.greedy_loss(engine, prompts, "actor", right) == 0
-    right[1][9] = (right[1][9] + 1) % engine.decoder.spec.vocabulary
-    assert sampling.greedy_loss(engine, prompts, "actor", right) > 0.01
+    ours = Ours.grpo(WORK["cpu"], model(), prompts)
+    contexts = list(map(ours.engine.chat.encode, prompts))
+    right = [list(reply.ids) for reply in ours.sample(contexts, "actor", sampling.GREEDY_TOKENS, 0.0)]
+    assert sampling.greedy_loss(ours, contexts, "actor", right) == 0
+    right[1][9] = (right[1][9] + 1) % ours.engine.decoder.spec.vocabulary
+    assert sampling.greedy_loss(ours, contexts, "actor", right) > 0.01
 
 
 def test_the_update_case_holds_one_side_at_a_time(model, tmp_path, monkeypatch):
@@ -135,7 +136,7 @@ def test_the_update_case_holds_one_side_at_a_time(model, tmp_path, monkeypatch):
 
         return call
 
-    monkeypatch.setattr(update, "Ours", watched(Ours, lambda ours: [ours.engine.decoder, ours.engine.cache]))
+    monkeypatch.setattr(Ours, "binac", watched(Ours.binac, lambda ours: [ours.engine.decoder, ours.engine.cache]))
     monkeypatch.setattr(update, "load_base", watched(load_base, lambda base: [base]))
     update.measure(new_sheet(tmp_path, "update", "gpu", settings="none"), model())
     assert alive_at_each_load == [0, 0, 0]

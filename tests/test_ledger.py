@@ -16,16 +16,17 @@ from bench.ledger import recorded
 from bench.ledger.__main__ import main
 from bench.ledger.counts import Counts, Launch, Rates
 from bench.ledger.device import META, meta_device
-from bench.ledger.ledger import floors, ledger, meta_passes
+from bench.ledger.ledger import floors, ledger
+from bench.ledger.model import meta_passes
 from bench.ledger.passes import Sizes
 from bench.ledger.tables import by_op, summary
 from bench.workloads import Trees
-from binac_fast.budgets import GIB, activation_bytes, plan_budgets, weight_bytes
-from binac_fast.checkup import small_config
+from binac_fast.cli.doctor import small_config
+from binac_fast.engine.budgets import GIB, activation_bytes, plan_budgets, weight_bytes
 from binac_fast.model.families import FAMILIES, describe
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
-from binac_fast.settings import make_config
+from binac_fast.runs.settings import make_config
 from binac_kernels import (
     LoraLinear,
     decode_attention,
@@ -194,7 +195,7 @@ def test_estimates_and_floors():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_counted_and_lies_above_its_floor(family):
     config = small_config(family)
-    result = ledger(config, describe(config), SMALL, peer=family in ("llama", "gemma3_text"))
+    result = ledger(config, describe(config), SMALL, peer=family in ("llama", "gemma3_text"), step=False)
     for name in ("decode", "prefill", "update"):
         assert result[name]["estimated_seconds"] > result[name]["floor_seconds"] > 0
         assert result[name]["bytes"] == sum(op["bytes"] for op in result[name]["ops"].values())
@@ -209,7 +210,7 @@ def test_every_family_is_counted_and_lies_above_its_floor(family):
 def test_the_command_reads_a_folder_that_has_only_a_config(tmp_path, capsys, monkeypatch):
     small_config("gemma").save_pretrained(tmp_path / "gemma-2b")
     monkeypatch.chdir(tmp_path)
-    main(["gemma-2b", "--json", "--no-peer"])
+    main(["gemma-2b", "--json", "--quick"])
     result = json.loads(capsys.readouterr().out)
     decode, update = result["decode"], result["update"]
     assert (decode["rows"], update["tokens"]) == (64, 8192)

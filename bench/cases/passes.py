@@ -1,10 +1,8 @@
 """The passes that the ledger counts, timed beside its estimates for this device's measured rates."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
-import torch
 
 from bench.ledger.counts import Counts, Rates
 from bench.ledger.ledger import count_ours
@@ -24,8 +22,8 @@ def measure(sheet: Sheet, model: str) -> None:
     passes = Passes(files.decoder(Runtime.on(work.device, dtype=work.precision)), sizes)
 
     def decode_round() -> Call:
-        batch = passes.decode(sizes.decode_rows, torch.cuda.graph_pool_handle() if work.cuda else None)
-        return partial(batch.run, np.full((sizes.decode_rows, ROUND), 0.5, np.float32), stop_ids=())
+        batch = passes.decode(sizes.decode_rows, graph=work.cuda)
+        return lambda: (batch.start(np.full((sizes.decode_rows, ROUND), 0.5, np.float32), ()), batch.results())
 
     def time(name: str, prepare: Callable[[], Call], passes_a_call: int = 1) -> None:
         ready: list[Call] = []

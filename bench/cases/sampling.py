@@ -18,9 +18,8 @@ from bench.peers.models import load_base, with_adapters
 from bench.sheet import OURS, Sheet
 from bench.timing import release_memory
 from bench.workloads import Rollouts, Workload
-from binac_fast.engine.engine import Engine
-from binac_fast.engine.scheduler import gap_limit
-from binac_fast.problem import Messages
+from binac_fast.engine.request import gap_limit
+from binac_fast.model.chat import Context
 from binac_fast.runs.settings import make_config
 from binac_kernels import pack_forest
 
@@ -33,25 +32,27 @@ def measure(sheet: Sheet, model: str) -> None:
     """Prefill and decode, beside transformers' `generate`."""
     work = sheet.work
     conversations, prompt_tokens = prompts(sheet, model)
-    engine = Ours.grpo(work, model, conversations).engine
-    seconds = _time_ours(sheet, engine, conversations, partial(engine.begin, 0))
-    sheet.line("sampling.floor", seconds, rollout_floor(sheet, engine.decoder.spec, prompt_tokens, update=False))
+    ours = Ours.grpo(work, model, conversations)
+    contexts = list(map(ours.engine.chat.encode, conversations))
+    seconds = _time_ours(sheet, ours, contexts, ours.engine.cache.clear)
+    sheet.line("sampling.floor", seconds, rollout_floor(sheet, ours.engine.decoder.spec, prompt_tokens, update=False))
 
     merged = with_adapters(load_base(work, model, sheet.note), ["actor"]).merge_and_unload().eval()
     settings = {f"{kind} cache": partial(_generate, work, merged, kind) for kind in ("dynamic", "static")}
-    _beside(sheet, "transformers", settings, seconds, engine, conversations, "actor")
+    _beside(sheet, "transformers", settings, seconds, ours, contexts, "actor")
 
 
 def measure_decode(sheet: Sheet, model: str) -> None:
     """Decode alone: on both sides the prompts are already in the prefix cache."""
     work = sheet.work
     conversations, prompt_tokens = prompts(sheet, model)
-    engine = Ours.grpo(work, model, conversations).engine
-    seconds = _time_ours(sheet, engine, conversations, partial(_cache_prompts, engine, conversations))
-    traffic = Work(engine.decoder.spec).decode_bytes(work.rollouts, prompt_tokens, work.dtype.itemsize)
+    ours = Ours.grpo(work, model, conversations)
+    contexts = list(map(ours.engine.chat.encode, conversations))
+    seconds = _time_ours(sheet, ours, contexts, partial(_cache_prompts, ours, contexts))
+    traffic = Work(ours.engine.decoder.spec).decode_bytes(work.rollouts, prompt_tokens, work.dtype.itemsize)
     sheet.line("decode.floor", seconds, sheet.enter("floor", traffic / bandwidth(sheet)))
     server = cache(partial(_start_vllm, work, model))  # started by the first call, which is never the fastest
-    _beside(sheet, "vLLM", {"no adapter": partial(_vllm, server)}, seconds, engine, conversations, None)
+    _beside(sheet, "vLLM", {"no adapter": partial(_vllm, server)}, seconds, ours, contexts, None)
 
 
 def measure_small_batches(sheet: Sheet, model: str) -> None:
@@ -61,36 +62,36 @@ def measure_small_batches(sheet: Sheet, model: str) -> None:
     tokens = work.rollouts.reply // 2
     sheet.note(f"{tokens} tokens a row; the default precision here is {default}")
 
-    def decode(engine: Engine, precision: str, rows: int) -> None:
-        batch = conversations[:rows]
-        sample, prefill = partial(engine.sample, batch, "actor", tokens, 1.0), partial(_cache_prompts, engine, batch)
+    def decode(ours: Ours, precision: str, rows: int) -> None:
+        batch = list(map(ours.engine.chat.encode, conversations[:rows]))
+        sample, prefill = partial(ours.sample, batch, "actor", tokens, 1.0), partial(_cache_prompts, ours, batch)
         watch = sheet.time(f"{OURS}, {precision}, batch {rows}", sample, prefill)
         sampled = sum(len(reply.ids) for reply in watch.result)
         sheet.require(f"tokens sampled in {precision} at batch {rows}", abs(sampled - rows * tokens), 0)
         shared = len(pack_forest([reply.context.ids for reply in watch.result]))
-        itemsize = engine.decoder.runtime.dtype.itemsize
-        traffic = Work(engine.decoder.spec).decode_bytes(Rollouts(rows, 1, None, tokens), shared, itemsize)
+        itemsize = ours.engine.decoder.runtime.dtype.itemsize
+        traffic = Work(ours.engine.decoder.spec).decode_bytes(Rollouts(rows, 1, None, tokens), shared, itemsize)
         floor = sheet.enter(f"floor, {precision}, batch {rows}", traffic / rate)
         if precision == default:
             sheet.line(f"{sheet.record.case}.{rows}", watch.seconds, floor)
 
     for precision in ("float32", "bfloat16"):
-        engine = Ours.grpo(replace(work, precision=precision), model, conversations).engine
+        ours = Ours.grpo(replace(work, precision=precision), model, conversations)
         for rows in SMALL_BATCHES:
-            decode(engine, precision, rows)
-        del engine
+            decode(ours, precision, rows)
+        del ours
         release_memory(work)
 
 
-def _cache_prompts(engine: Engine, conversations: list[Messages]) -> None:
-    engine.begin(0)
-    engine.sample(conversations, "actor", 1, 1.0)
+def _cache_prompts(ours: Ours, contexts: list[Context]) -> None:
+    ours.engine.cache.clear()
+    ours.sample(contexts, "actor", 1, 1.0)
 
 
-def _time_ours(sheet: Sheet, engine: Engine, conversations: list[Messages], setup: Callable[[], None]) -> float:
+def _time_ours(sheet: Sheet, ours: Ours, contexts: list[Context], setup: Callable[[], None]) -> float:
     sizes = sheet.work.rollouts
-    each = [messages for messages in conversations for _ in range(sizes.group)]
-    watch = sheet.time(OURS, partial(engine.sample, each, "actor", sizes.reply, 1.0), setup)
+    each = [context for context in contexts for _ in range(sizes.group)]
+    watch = sheet.time(OURS, partial(ours.sample, each, "actor", sizes.reply, 1.0), setup)
     _check_lengths(sheet, OURS, [reply.ids for reply in watch.result])
     return watch.seconds
 
@@ -100,17 +101,17 @@ def _beside(
     peer: str,
     settings: Mapping[str, Generate],
     seconds: float,
-    engine: Engine,
-    conversations: list[Messages],
+    ours: Ours,
+    contexts: list[Context],
     adapter: str | None,
 ) -> None:
-    sizes, ids = sheet.work.rollouts, [engine.chat.encode(messages).ids for messages in conversations]
+    sizes, ids = sheet.work.rollouts, [context.ids for context in contexts]
     calls = {name: partial(generate, ids, sizes.group, sizes.reply, 1.0) for name, generate in settings.items()}
     best = sheet.best(peer, calls, partial(_check_lengths, sheet))
     sheet.line(f"{sheet.record.case}.peer", seconds, best)
     if best:
         theirs = next(iter(settings.values()))(ids, 1, GREEDY_TOKENS, 0.0)
-        loss = greedy_loss(engine, conversations, adapter, theirs)
+        loss = greedy_loss(ours, contexts, adapter, theirs)
         sheet.require(f"greedy tokens of {peer}", loss, gap_limit(sheet.work.dtype))
 
 
@@ -119,14 +120,14 @@ def _check_lengths(sheet: Sheet, name: str, replies: Rows) -> None:
     sheet.require(f"tokens sampled by {name}", abs(sum(map(len, replies)) - sizes.rows * sizes.reply), 0)
 
 
-def greedy_loss(engine: Engine, conversations: list[Messages], adapter: str | None, theirs: Rows) -> float:
+def greedy_loss(ours: Ours, contexts: list[Context], adapter: str | None, theirs: Rows) -> float:
     """0 if the greedy tokens are the same. Where they first differ, the gap in log-prob: rounding may break a tie."""
     loss = 0.0
-    for reply, ids in zip(engine.sample(conversations, adapter, GREEDY_TOKENS, 0.0), theirs, strict=True):
+    for reply, ids in zip(ours.sample(contexts, adapter, GREEDY_TOKENS, 0.0), theirs, strict=True):
         differing = [index for index, pair in enumerate(zip(reply.ids, ids, strict=True)) if pair[0] != pair[1]]
         if differing:
-            ours, other = engine.score([reply, replace(reply, ids=ids)], adapter)
-            loss = max(loss, abs(ours[differing[0]] - other[differing[0]]))
+            own, other = ours.score([reply, replace(reply, ids=ids)], adapter)
+            loss = max(loss, abs(own[differing[0]] - other[differing[0]]))
     return loss
 
 

@@ -1,6 +1,5 @@
 """Whole steps: sampling, rewards, update and AdamW. Each side has a process of its own, for its peak memory."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -20,22 +19,20 @@ from bench.peers.grpo_trainer import TrlRun, run_trl
 from bench.sheet import OURS, Figure, Sheet
 from bench.timing import Stopwatch, isolated, now, peak_bytes
 from bench.workloads import Workload
-from binac_fast import learner
+from binac_fast.engine import learner
 from binac_fast.engine.decode import DecodeBatch
-from binac_fast.engine.engine import Engine
 from binac_fast.engine.prefill import Prefill
-from binac_fast.engine.request import Completion
-from binac_fast.model.chat import Context
 from binac_fast.model.loading import Pretrained
 from binac_fast.problem import Messages, Problem
+from binac_fast.rollout import RolloutContext
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
 from binac_fast.trainer.optimizer import Optimizer
-from binac_fast.types import Reply
+from binac_fast.types import Completion
 
 PHASES = {
     "prefill": (Prefill, "__call__"),
-    "decode": (DecodeBatch, "run"),
+    "decode": (DecodeBatch, "start"),
     "forward": (learner.Learner, "_hidden"),
     "head and loss": (learner, "policy_loss"),
     "backward": (torch.Tensor, "backward"),
@@ -134,8 +131,8 @@ def _run_ours(
     watch = Stopwatch(work, ours.step).start().repeat()
     phases, peak, gradients = _phases(work, ours.step), peak_bytes(work.device), {}
     for name, replies in replays.items():
-        ours.engine.sampler = _Replay(ours.engine, replies)
-        ours.step()
+        with patch.object(RolloutContext, "generate", _replaying(ours, replies)):
+            ours.step()
         gradients[name] = ours.gradient("actor").numpy()
     return OurRun(watch.seconds, phases, peak, watch.result.metrics["tokens/update"], gradients)
 
@@ -161,17 +158,16 @@ def _phases(work: Workload, step: Callable[[], object]) -> dict[str, float]:
         return seconds | {"the rest": now(work) - start - sum(seconds.values())}
 
 
-class _Replay:
-    """A sampler that returns another trainer's replies, so that the two gradients can be compared."""
+def _replaying(ours: Ours, replies: list[tuple[Messages, list[int]]]) -> Callable[..., Any]:
+    """A `generate` that returns another trainer's replies, so that the two gradients can be compared."""
+    given = [Completion(messages, ours.engine.chat.encode(messages), ids, "", "actor") for messages, ids in replies]
+    for reply, logp in zip(given, ours.score(given, "actor"), strict=True):
+        reply.logp = logp
 
-    def __init__(self, engine: Engine, replies: list[tuple[Messages, list[int]]]) -> None:
-        given = [Reply(messages, engine.chat.encode(messages), ids, "", "actor") for messages, ids in replies]
-        self._waiting = defaultdict(list)
-        for reply, logp in zip(given, engine.score(given, "actor"), strict=True):
-            self._waiting[reply.context].append(Completion(list(reply.ids), logp))
+    async def generate(ctx: RolloutContext, messages: Messages, *_: Any, **__: Any) -> list[Completion]:
+        return [reply for reply in given if reply.messages == messages]
 
-    def sample(self, contexts: Sequence[Context], *_: Any, **__: Any) -> list[Completion]:
-        return [self._waiting[context].pop() for context in contexts]
+    return generate
 
 
 def measure_dropped(sheet: Sheet, model: str) -> None:
@@ -206,5 +202,6 @@ def _default_run(work: Workload, model: str) -> tuple[float, int]:
         return [words(config.max_diagnostic_tokens, seed) for seed in range(len(answers))]
 
     problems = [Problem(messages) for messages in random_prompts(config.problems, config.max_prompt_tokens)]
-    ours = Ours(work, model, Task(problems, [], random_reward, diagnose), **work.default_run)
+    defaults = {"max_staleness": config.max_staleness, "draft_tokens": config.draft_tokens}
+    ours = Ours(work, model, Task(problems, [], random_reward, diagnose), **defaults | work.default_run)
     return Stopwatch(work, ours.step).start().repeat().seconds, peak_bytes(work.device)

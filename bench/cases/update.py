@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bench.floors import Work
-from bench.inputs import random_reward
+from bench.inputs import random_prompts
 from bench.machine import gemm_rate
 from bench.ours import Ours
 from bench.peers.losses import liger_logits_loss, plain_loss
@@ -20,9 +20,7 @@ from bench.timing import release_memory
 from bench.workloads import Trees, Workload
 from binac_fast.engine.engine import Engine
 from binac_fast.model.chat import Context
-from binac_fast.problem import Problem
-from binac_fast.tasks import Task
-from binac_fast.types import Example, Reply, Update
+from binac_fast.types import Completion, Example, Update
 from binac_kernels import pack_forest
 
 ROLES = ("actor", "critic")
@@ -49,12 +47,10 @@ def measure(sheet: Sheet, model: str) -> None:
     sheet.line("update.reused", ours.reused_seconds, best)
 
 
-def _assemble(work: Workload, model: str, scope: str) -> tuple[Ours, dict[str, list[Reply]], list[Update]]:
-    sizes, task = work.trees, Task([Problem("?")], [], random_reward)
-    limits = {"max_new_tokens": max(sizes.attempt, sizes.revision), "max_feedback_tokens": sizes.feedback}
-    ours = Ours(work, model, task, method="binac", adapter_scope=scope, **limits)
-    replies = _trees(sizes, ours.engine)
-    return ours, replies, _updates(ours.engine, replies)
+def _assemble(work: Workload, model: str, scope: str) -> tuple[Ours, dict[str, list[Completion]], list[Update]]:
+    ours = Ours.binac(work, model, random_prompts(1, 8), adapter_scope=scope)
+    replies = _trees(work.trees, ours.engine)
+    return ours, replies, _updates(ours, replies)
 
 
 def _scope_reply(sheet: Sheet, model: str) -> _Result:
@@ -63,15 +59,15 @@ def _scope_reply(sheet: Sheet, model: str) -> _Result:
 
     def roll_out() -> None:
         """One token of each reply leaves the KV that a rollout would."""
-        engine.begin(0)
+        engine.cache.clear()
         for role in ROLES:
-            engine.sampler.sample([reply.context for reply in replies[role]], engine.adapters[role], 1, 1.0, engine.rng)
-        engine.prefill.computed = 0
+            ours.sample([reply.context for reply in replies[role]], role, 1)
+        engine.learner.prefilled = 0
 
-    cold = sheet.time(OURS, partial(_apply, ours, updates), partial(engine.begin, 0))
+    cold = sheet.time(OURS, partial(_apply, ours, updates), engine.cache.clear)
     gradients = {role: ours.gradient(role) for role in ROLES}
     reused = sheet.time(f"{OURS}, KV reused", partial(_apply, ours, updates), roll_out)
-    sheet.require("context tokens computed again after the rollout", engine.prefill.computed, 0)
+    sheet.require("context tokens computed again after the rollout", engine.learner.prefilled, 0)
     for role in ROLES:
         sheet.agree(f"{role}'s gradient with KV reused", ours.gradient(role), gradients[role], whole_model=True)
     sheet.line("update.floor", cold.seconds, _floor(sheet, engine, replies))
@@ -81,7 +77,7 @@ def _scope_reply(sheet: Sheet, model: str) -> _Result:
 def _scope_all(sheet: Sheet, model: str) -> Figure:
     ours, _, updates = _assemble(sheet.work, model, "all")
     name = f"{OURS}, scope all"
-    return Figure(name, sheet.time(name, partial(_apply, ours, updates), partial(ours.engine.begin, 0)).seconds)
+    return Figure(name, sheet.time(name, partial(_apply, ours, updates), ours.engine.cache.clear).seconds)
 
 
 def _peer(sheet: Sheet, model: str, ours: _Result) -> Figure | None:
@@ -98,16 +94,16 @@ def _peer(sheet: Sheet, model: str, ours: _Result) -> Figure | None:
     return sheet.best("transformers + PEFT" + " + Liger" * (work.table == "gpu"), settings, check)
 
 
-def _trees(sizes: Trees, engine: Engine) -> dict[str, list[Reply]]:
+def _trees(sizes: Trees, engine: Engine) -> dict[str, list[Completion]]:
     """Each role's replies. The prompt's length counts its header; each later context adds one."""
     rng, header = np.random.default_rng(0), engine.chat.header
-    replies: dict[str, list[Reply]] = {role: [] for role in ROLES}
+    replies: dict[str, list[Completion]] = {role: [] for role in ROLES}
 
     def ids(count: int) -> tuple[int, ...]:
         return tuple(rng.integers(engine.decoder.spec.vocabulary, size=count).tolist())
 
     def reply(role: str, history: tuple[int, ...], length: int) -> tuple[int, ...]:
-        replies[role].append(Reply([], Context(history + header, len(history)), new := ids(length), "", role))
+        replies[role].append(Completion([], Context(history + header, len(history)), new := ids(length), "", role))
         return new
 
     for _ in range(sizes.count):
@@ -121,11 +117,11 @@ def _trees(sizes: Trees, engine: Engine) -> dict[str, list[Reply]]:
     return replies
 
 
-def _updates(engine: Engine, replies: dict[str, list[Reply]]) -> list[Update]:
+def _updates(ours: Ours, replies: dict[str, list[Completion]]) -> list[Update]:
     """On-policy. The advantages take both signs, around a mean that keeps the loss far from 0."""
     updates = []
     for role, own in replies.items():
-        rows = zip(own, engine.score(own, role), np.resize([1.0, -0.3, 0.6], len(own)).tolist(), strict=True)
+        rows = zip(own, ours.score(own, role), np.resize([1.0, -0.3, 0.6], len(own)).tolist(), strict=True)
         examples = [Example(replace(reply, logp=logp), advantage) for reply, logp, advantage in rows]
         updates.append(Update(role, examples, sum(len(reply.ids) for reply in own)))
     return updates
@@ -139,7 +135,7 @@ def _apply(ours: Ours, updates: list[Update]) -> float:
     return loss
 
 
-def _floor(sheet: Sheet, engine: Engine, replies: dict[str, list[Reply]]) -> Figure:
+def _floor(sheet: Sheet, engine: Engine, replies: dict[str, list[Completion]]) -> Figure:
     work, every = Work(engine.decoder.spec), [reply for own in replies.values() for reply in own]
     shared = len(pack_forest([reply.context.ids[: reply.context.header] for reply in every]))
     trained = 2 * work.reply_flops(sum(len(reply.ids) for reply in every))

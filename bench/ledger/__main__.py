@@ -14,13 +14,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.ledger", description=__doc__)
     parser.add_argument("model", help=f"a folder with a config.json, or an alias; offline: {', '.join(ARCHITECTURES)}")
     parser.add_argument("--json", action="store_true", help="print JSON, with every op of both sides")
-    parser.add_argument("--no-peer", action="store_true", help="leave out transformers + PEFT + Liger")
+    parser.add_argument("--quick", action="store_true", help="leave out the peer and the whole step")
     options = parser.parse_args(arguments)
     try:
         config = model_config(options.model)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
-    result = ledger(config, describe(config), peer=not options.no_peer)
+    result = ledger(config, describe(config), peer=not options.quick, step=not options.quick)
     print(json.dumps(result, indent=2) if options.json else f"{by_op(result)}\n\n{summary(result)}")
 
 

@@ -4,37 +4,20 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bench.floors import Work
 from bench.ledger.counts import H100, Counts, Rates
-from bench.ledger.device import META, meta_device
-from bench.ledger.passes import Passes, Sizes
+from bench.ledger.device import meta_device
+from bench.ledger.model import meta_passes
+from bench.ledger.passes import Sizes
+from bench.ledger.step import whole_step
 from bench.workloads import GPU
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.families import ModelSpec
-from binac_fast.model.runtime import Runtime
-from binac_kernels.backend import Backend
 
 SIZES = Sizes(GPU.trees)
 SMALL_BATCH = 8
+DRAFT_SPAN = 8  # tokens of a row that a drafting pass feeds
 DECODE_ATTENTION = "split_kernel"
-
-
-class _NoWeights:
-    def __init__(self, biased: bool) -> None:
-        self._biases = ("q_proj.bias", "k_proj.bias", "v_proj.bias") if biased else ()
-
-    def __contains__(self, name: str) -> bool:
-        return name.endswith((".weight", *self._biases))
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.bfloat16, device=META)
-
-
-def meta_passes(spec: ModelSpec, sizes: Sizes, backend: Backend = "auto", biased: bool = False) -> Passes:
-    """Within `meta_device`. `biased` gives q, k and v a bias."""
-    return Passes(Decoder(spec, _NoWeights(biased), Runtime(META, torch.bfloat16, backend)), sizes)
 
 
 def count_ours(spec: ModelSpec, sizes: Sizes, biased: bool = False) -> dict[str, Counts]:
@@ -45,6 +28,7 @@ def count_ours(spec: ModelSpec, sizes: Sizes, biased: bool = False) -> dict[str,
         whole, two, three = (meta_passes(s, sizes, biased=biased) for s in (spec, first_layer(2), first_layer(3)))
         return {
             "decode": device.count(whole.decode(sizes.decode_rows).step),
+            "draft": device.count(whole.decode(SMALL_BATCH, DRAFT_SPAN).step),
             "prefill": device.count(whole.prefill()),
             "update": device.count(whole.update()),
             "refresh": device.count(whole.refresh()),
@@ -81,9 +65,11 @@ def floors(spec: ModelSpec, sizes: Sizes, rates: Rates) -> dict[str, float]:
     }
 
 
-def ledger(config: Any, spec: ModelSpec, sizes: Sizes = SIZES, *, peer: bool = True) -> dict[str, Any]:
+def ledger(
+    config: Any, spec: ModelSpec, sizes: Sizes = SIZES, *, peer: bool = True, step: bool = True
+) -> dict[str, Any]:
     counts = count_ours(spec, sizes, config.model_type == "qwen2" or getattr(config, "attention_bias", False))
-    result = {name: _summary(counts[name]) for name in ("decode", "prefill", "update", "refresh")}
+    result = {name: _summary(counts[name]) for name in ("decode", "draft", "prefill", "update", "refresh")}
     for name, seconds in floors(spec, sizes, H100).items():
         result[name]["floor_seconds"] = seconds
     attention = next(launch for launch in counts["small batch"].launches if launch.op == DECODE_ATTENTION)
@@ -92,8 +78,11 @@ def ledger(config: Any, spec: ModelSpec, sizes: Sizes = SIZES, *, peer: bool = T
         "launches_per_layer": len(counts["three layers"].launches) - len(counts["two layers"].launches),
         "attention_programs_at_batch_8": attention.programs,
     }
+    result["draft"] |= {"rows": SMALL_BATCH, "span": DRAFT_SPAN}
     result["prefill"]["tokens"] = sizes.trees.count * sizes.trees.prompt
     result["update"]["tokens"] = sizes.update_tokens
+    if step:
+        result["step"] = whole_step(spec, sizes.trees, H100)
     if peer:
         result["peer"] = {name: _summary(each) for name, each in count_peer(config, sizes).items()}
     return result | {"assumed_rates": asdict(H100)}

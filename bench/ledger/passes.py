@@ -9,14 +9,15 @@ import torch
 
 from bench.workloads import ALPHA, RANK, Trees
 from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
-from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.engine.draft import TEXT, DraftBatch
+from binac_fast.engine.kv_cache import Lease, PrefixCache
 from binac_fast.engine.learner import Learner
 from binac_fast.engine.path import Path
 from binac_fast.engine.prefill import Prefill
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import BASE, Adapter
-from binac_fast.types import Example, Reply, Update
+from binac_fast.types import Completion, Example, Update
 
 Call = Callable[[], object]
 
@@ -49,17 +50,17 @@ class Sizes:
         return self.update_rows * self.trees.revision
 
 
-def revisions(sizes: Sizes, vocabulary: int, rows: int) -> list[Reply]:
+def revisions(sizes: Sizes, vocabulary: int, rows: int) -> list[Completion]:
     """Of random tokens. Eight share a prompt, four an attempt and two a feedback, and the header is one token."""
     trees = sizes.trees
 
     def tokens(length: int, sharers: int, row: int) -> tuple[int, ...]:
         return tuple(np.random.default_rng([sharers, row // sharers]).integers(vocabulary, size=length).tolist())
 
-    def revision(row: int) -> Reply:
+    def revision(row: int) -> Completion:
         history = tokens(trees.prompt, 8, row) + tokens(trees.attempt, 4, row) + tokens(trees.feedback, 2, row)
         ids = tokens(trees.revision, 1, row)
-        return Reply([], Context((*history, 0), len(history)), ids, "", "actor", logp=[0.0] * len(ids))
+        return Completion([], Context((*history, 0), len(history)), ids, "", "actor", logp=[0.0] * len(ids))
 
     return list(map(revision, range(rows)))
 
@@ -72,48 +73,61 @@ def update_of(sizes: Sizes, vocabulary: int) -> Update:
 class Passes:
     """On one decoder with a live adapter. Each method empties the KV cache, and leaves in it what its pass needs."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes) -> None:
+    def __init__(self, decoder: Decoder, sizes: Sizes, adapter_slots: int = 2) -> None:
+        """Two slots hold an actor and a critic."""
         self.decoder, self.sizes, self.vocabulary = decoder, sizes, decoder.spec.vocabulary
         self.adapter = Adapter(decoder.spec, decoder.runtime, RANK, ALPHA)
-        slots = max(sizes.decode_rows, sizes.update_rows) * (sizes.context + sizes.trees.revision + ROUND)
-        self.cache = PrefixCache(decoder.backend, slots)
-        decoder.slots.reserve(RANK, 2)  # as for an actor and a critic
+        capacity = sizes.decode_rows * (sizes.context + sizes.trees.revision + ROUND)
+        self.cache, self._leases = PrefixCache(decoder.backend, capacity), []
+        self._prefill = Prefill(decoder, self.cache, capacity)
+        decoder.slots.reserve(RANK, adapter_slots)
         (self.slot,) = decoder.slots.hold([self.adapter])
-        self._prefill = Prefill(decoder, self.cache, slots)
 
-    def decode(self, rows: int, pool: object = None) -> DecodeBatch:
-        """Its `step` is the pass. With a pool, that is captured in a CUDA graph."""
+    def decode(self, rows: int, span: int = 1, graph: bool = False) -> DecodeBatch:
+        """Its `step` is the pass. A `span` over 1 drafts."""
         length, replies = self.sizes.decode_length, revisions(self.sizes, self.vocabulary, rows)
-        batch = DecodeBatch(self.decoder, self.cache, rows, length + ROUND)
-        if pool is not None:
-            batch.capture(pool, torch.cuda.Stream())
-        self.cache.clear()
+        shape = self.decoder, self.cache, rows, length + ROUND
+        batch = DecodeBatch(*shape) if span == 1 else DraftBatch(*shape, False, span, TEXT)
+        if graph:
+            batch.capture(torch.cuda.graph_pool_handle(), torch.cuda.Stream())
         paths = [Path.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies]
-        claim = self.cache.claim(paths, spare=ROUND)
-        slots = [np.concatenate([claim.slots[claim.forest.path(row)], claim.spare[row]]) for row in range(rows)]
-        batch.load([Seat(held, length, 0, self.slot, 1.0) for held in slots])
-        batch.begin_round(np.zeros((rows, ROUND), np.float32))
+        batch.load([Seat(lease.slots, length, 0, self.slot, 1.0) for lease in self._acquire(paths, ROUND)])
+        batch.begin_round(np.zeros((rows, batch.reach), np.float32))
         return batch
 
     def prefill(self) -> Call:
         """Each tree's prompt, under the adapter."""
         firsts = revisions(self.sizes, self.vocabulary, self.sizes.decode_rows)[::8]
         paths = [Path.of(reply.context.ids[: self.sizes.trees.prompt], 0, self.adapter.label) for reply in firsts]
-        self.cache.clear()
-        return partial(self._prefill, paths, self.adapter)
+        return partial(self._prefill, self._acquire(paths), [self.adapter])
 
     def update(self, recompute: bool = False) -> Call:
         """Forward, loss and backward in one micro-batch, in scope `reply`. The contexts are cached, as by a rollout.
 
         With `recompute`, each row is a micro-batch of its own, with activation checkpointing.
         """
-        update, context = update_of(self.sizes, self.vocabulary), self.sizes.context
-        self.cache.clear()
-        self._prefill([Path.of(e.reply.context.ids[:context], context, BASE) for e in update.examples], None)
-        learner = Learner(self._prefill, "reply", 1 if recompute else self.sizes.update_tokens)
-        return partial(learner.backward, update, self.adapter)
+        update = update_of(self.sizes, self.vocabulary)
+        return partial(self._learner(update, recompute).backward, update, self.adapter)
+
+    def score(self) -> Call:
+        """The log-probs of the update's rows."""
+        update = update_of(self.sizes, self.vocabulary)
+        return partial(self._learner(update).score, [example.completion for example in update.examples], self.adapter)
 
     def refresh(self) -> Call:
         """What an optimiser step costs the next pass."""
         self.adapter.refresh()
         return partial(self.decoder.slots.hold, [self.adapter])
+
+    def _learner(self, update: Update, recompute: bool = False) -> Learner:
+        context = self.sizes.context
+        self._acquire([Path.of(example.completion.context.ids[:context], context, BASE) for example in update.examples])
+        return Learner(self._prefill, "reply", 1 if recompute else self.sizes.update_tokens, lambda _: None)
+
+    def _acquire(self, paths: list[Path], spare: int = 0) -> list[Lease]:
+        """The slots count as cached from now on, though they hold zeros or an earlier pass's KV."""
+        for lease in self._leases:
+            self.cache.release(lease)
+        self.cache.clear()
+        self._leases = [self.cache.acquire(path, spare) for path in paths]
+        return self._leases

@@ -8,7 +8,18 @@ from bench.ledger.ledger import ledger
 from binac_fast.model.families import describe
 
 RECORDED = Path(__file__).parent.parent / "counts.json"
-AT_MOST = ("launches", "launches_per_layer", "bytes", "flops", "blocking_copies", "host_reads", "peak_bytes")
+DEFAULT_MODEL = "gemma-2b"  # the schedule hardly depends on the model, so only this one's is recorded
+AT_MOST = (
+    "decode_passes",
+    "prefills",
+    "launches",
+    "launches_per_layer",
+    "bytes",
+    "flops",
+    "blocking_copies",
+    "host_reads",
+    "peak_bytes",
+)
 AT_LEAST = ("attention_programs_at_batch_8",)
 
 Figures = dict[str, dict[str, int]]  # by pass and count
@@ -16,7 +27,8 @@ Figures = dict[str, dict[str, int]]  # by pass and count
 
 def current(model: str) -> Figures:
     config = model_config(model)
-    passes = ledger(config, describe(config), peer=False)
+    passes = ledger(config, describe(config), peer=False, step=model == DEFAULT_MODEL)
+    passes |= passes.pop("step", {})
     del passes["assumed_rates"]
     return {name: {key: own[key] for key in AT_MOST + AT_LEAST if key in own} for name, own in passes.items()}
 

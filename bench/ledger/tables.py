@@ -13,6 +13,7 @@ LISTED_OPS = 20  # the costliest of a pass
 def titles(ledger: dict[str, Any]) -> dict[str, str]:
     return {
         "decode": f"Decode pass, {ledger['decode']['rows']} rows",
+        "draft": f"Drafting pass, {ledger['draft']['rows']} rows of {ledger['draft']['span']}",
         "prefill": f"Prefill, {ledger['prefill']['tokens']:,} tokens",
         "update": f"Update, {ledger['update']['tokens']:,} tokens",
         "refresh": "Adapter refresh",
@@ -31,7 +32,7 @@ def summary(ledger: dict[str, Any]) -> str:
     header = ["Pass", "Launches", "GB", "TFLOP", "Blocking copies", "Host reads", "Peak GB", "Estimate", "Floor"]
     decode, rates = ledger["decode"], ledger["assumed_rates"]
     return (
-        f"{markdown(header, rows)}\n\n"
+        f"{markdown(header, rows)}\n\n{_steps(ledger['step']) if 'step' in ledger else ''}"
         f"A layer takes {decode['launches_per_layer']} launches in decode. At batch 8, decode attention has "
         f"{decode['attention_programs_at_batch_8']} programs for {MULTIPROCESSORS} SMs.\n"
         + (f"The peer is {PEER}. " if "peer" in ledger else "")
@@ -58,6 +59,16 @@ def by_model(ledgers: dict[str, Any]) -> str:
 
     header = ["Model", "Decode launches", "A layer", "Update launches", "Update GB", "Update's peak GB"]
     return markdown(header, [[model, *row(each["decode"], each["update"])] for model, each in ledgers.items()])
+
+
+def _steps(steps: dict[str, Any]) -> str:
+    def row(name: str, step: dict[str, Any]) -> list[str]:
+        counts = (f"{step[key]:,.0f}" for key in ("decode_passes", "live_rows", "padded_rows", "prefills"))
+        return [name, *counts, *map(duration, [*step["estimated_parts"].values(), step["estimated_seconds"]])]
+
+    header = ["Whole step", "Decode passes", "Live rows", "Padded rows", "Prefills"]
+    parts = ["Decode", "Prefill", "Scoring", "Update", "Estimate"]
+    return markdown(header + parts, [row(*item) for item in steps.items()]) + "\n\n"
 
 
 def _counts(counts: dict[str, Any]) -> list[str]:

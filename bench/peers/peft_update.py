@@ -49,7 +49,7 @@ class PeftUpdate:
         return losses
 
     def _loss(self, examples: list[Example]) -> Tensor:
-        replies, tensor = [example.reply for example in examples], partial(torch.tensor, device=self.device)
+        replies, tensor = [example.completion for example in examples], partial(torch.tensor, device=self.device)
         ids, length = tensor([[*reply.context.ids, *reply.ids] for reply in replies]), len(replies[0].ids)
         offsets = [ids.shape[1] - 1 - reply.context.header for reply in replies]  # given, PEFT need not search
         hidden = self.model(input_ids=ids[:, :-1], logits_to_keep=length, use_cache=False, alora_offsets=offsets).logits
@@ -58,4 +58,4 @@ class PeftUpdate:
 
 
 def _shape(example: Example) -> tuple[int, int]:
-    return len(example.reply.context.ids), len(example.reply.ids)
+    return len(example.completion.context.ids), len(example.completion.ids)
