@@ -20,7 +20,13 @@ from tests.tiny import perturb, sample, user
 
 LENGTHS = (1, 3, 8, 20)
 ADVANTAGES = {"spread": (1, -2, 0.5, 1), "one rank idle": (0, 0, 0.5, -1)}
-METHODS = {"binac": {}, "grpo": {}, "golf": {}, "fcp": {"offline_steps": 1}, "nlac": {"replay_batch": 3}}
+METHODS = {
+    "binac": {},
+    "grpo": {},
+    "golf": {},
+    "fcp": {"offline_steps": 1},
+    "nlac": {"replay_batch": 3, "minibatches": 2},
+}
 
 
 def compared(model, out, method, staleness):

@@ -63,9 +63,9 @@ class Fcp(Method[FcpConfig]):
         if offline:
             self.pool = list(dict.fromkeys([*self.pool, *ctx.gather(list(filter(config.admits, praise)))]))[:POOL_SIZE]
         ctx.metrics |= {"offline": [float(offline)], "condition_pool": [len(self._conditions)]}
-        updates = []
+        updates, examples = [], ctx.gather(examples)  # so that the minibatches are the same on any number of ranks
         for part in range(parts):
-            batch = examples[len(examples) * part // parts : len(examples) * (part + 1) // parts]
+            batch = ctx.share(examples[len(examples) * part // parts : len(examples) * (part + 1) // parts])
             normaliser = len(batch) if config.loss_average == "sequence" else sum(len(e.completion.ids) for e in batch)
             updates.append(Update("actor", batch, normaliser, cross_entropy(config.beta)))
         return updates

@@ -80,12 +80,12 @@ class Nlac(Method[NlacConfig]):
         ctx.metrics["backup/good_ratio"] = [verdict is True for verdict in verdicts]
         ctx.metrics["backup/unparsed_ratio"] = [verdict is None for verdict in verdicts]
         examples = [Example(t, 1.0, weight=weight) for t, (_, weight) in zip(targets, ctx.share(drawn), strict=True)]
-        updates = self._cross_entropy("critic", examples, averages=("target", config.target_rate))
+        updates = self._cross_entropy(ctx, "critic", examples, averages=("target", config.target_rate))
         if improving:
             ctx.metrics["refinement/changed_ratio"] = [
                 action.text != turns[0].text for turns, chosen in improvements for action in chosen
             ]
-            updates += self._cross_entropy("actor", [Example(action, 1.0) for action in actions], config.beta)
+            updates += self._cross_entropy(ctx, "actor", [Example(action, 1.0) for action in actions], config.beta)
         return updates
 
     async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
@@ -173,10 +173,17 @@ class Nlac(Method[NlacConfig]):
         return ctx.shorten(critique, self.config.max_feedback_tokens + RETOKENISING)
 
     def _cross_entropy(
-        self, adapter: str, examples: Sequence[Example], beta: float = 0.0, averages: tuple[str, float] | None = None
+        self,
+        ctx: RolloutContext,
+        adapter: str,
+        examples: Sequence[Example],
+        beta: float = 0.0,
+        averages: tuple[str, float] | None = None,
     ) -> list[Update]:
         objective, count = cross_entropy(beta), self.config.minibatches
-        parts = [examples[start::count] for start in range(count)]
+        sizes = ctx.gather([len(examples)])
+        before = sum(sizes[: ctx.share(range(len(sizes)))[0]])  # on lower ranks: the dealing goes on from theirs
+        parts = [examples[(part - before) % count :: count] for part in range(count)]
         return [
             Update(adapter, part, sum(len(example.completion.ids) for example in part), objective, averages=averages)
             for part in parts
