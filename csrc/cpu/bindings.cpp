@@ -271,8 +271,8 @@ nb::tuple sample(nb::handle logits_in, nb::handle uniform_in, nb::handle tempera
   require(std::all_of(uniform.data(), uniform.data() + uniform.size(), [](float u) { return u >= 0 && u <= 1; }),
           "uniform must lie between 0 and 1");
   const Tensor tokens = Tensor::empty(uniform.shape, torch().int64), logp = Tensor::empty(uniform.shape);
-  launch(active->sample, Sampling{logits.strided<float>(), uniform.data(), temperatures.data(), checked_softcap(softcap),
-                                  tokens.data<int64_t>(), logp.data()});
+  launch(active->sample, Sampling{logits.strided<float>(), uniform.data(), temperatures.data(),
+                                  checked_softcap(softcap), tokens.data<int64_t>(), logp.data()});
   return nb::make_tuple(tokens.object, logp.object);
 }
 

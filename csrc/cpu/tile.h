@@ -66,10 +66,11 @@ INLINE void for_sums(Body body) {
 template <int Rows, int Vectors, Product product>
 void multiply_tile(const Tile& tile) {
   Vec sums[Rows][Vectors] = {};
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    prefetch(tile.to.out.at(r, 0).address);
-    prefetch(tile.to.out.at(r, Vectors * kLanes - 1).address);
-  }
+  const Matrix& out = tile.to.out;
+  const int64_t row_bytes = out.at(1, 0).address - out.data.address;
+  for_sums<Rows, Vectors>([&](int r, int v) INLINED {
+    if (v * kLanes % kLineFloats == 0) prefetch(out.data.address + r * row_bytes + v * sizeof(Vec));
+  });
 
   const float *a = tile.a, *panel = tile.panel, *const end = panel + tile.words * Vectors * kLanes;
   for (const char* ahead = tile.ahead.start; panel != end; panel += Vectors * kLanes, ahead += tile.ahead.step) {
@@ -97,8 +98,8 @@ void multiply_tile(const Tile& tile) {
   if (to.addend)
     for_sums<Rows, Vectors>(
         [&](int r, int v) INLINED { sums[r][v] += load(to.addend + r * to.addend_stride + v * kLanes); });
-  const auto write = [&](auto* out) INLINED {
-    for_sums<Rows, Vectors>([&](int r, int v) INLINED { store(out + r * to.out.row_stride + v * kLanes, sums[r][v]); });
+  const auto write = [&](auto* at) INLINED {
+    for_sums<Rows, Vectors>([&](int r, int v) INLINED { store(at + r * to.out.row_stride + v * kLanes, sums[r][v]); });
   };
   if (to.out.data.bf16) write(to.out.data.halves());
   else write(to.out.data.floats());
