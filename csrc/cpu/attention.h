@@ -14,7 +14,7 @@
 namespace {
 
 constexpr int kTeamRows = 32;
-constexpr size_t kLead = 48 / kLanes;  // segments between a prefetch and its use
+constexpr size_t kLead = 96 / kLanes;  // segments between a prefetch and its use
 
 // A block of kLanes positions, and adjacent rows whose slots are equal there. A position that they do not see
 // repeats one that they do, since its own slot may hold anything.
@@ -83,7 +83,8 @@ class AttentionTask {
 
   void run() const {
     std::memset(vectors, 0, floats(in, team) * sizeof(float));
-    for (size_t i = 0; i < kLead; ++i) prefetch_step(i);
+    for (size_t step = 0; step < std::min(kLead, team.segments.size()); ++step)
+      for (int32_t slot : team.segments[step].slots) prefetch(in.k.at(slot, kv_head), in.k.size);
     if (kDotPairs && in.q.data.bf16 && in.k.data.bf16) score<kDotPairs>();
     else score<false>();
     for_queries([&](int64_t query, int64_t row, int64_t) { softmax(query, row); });
@@ -111,14 +112,6 @@ class AttentionTask {
       for (int64_t member = 0; member < group; ++member) body(query++, row, kv_head * group + member);
   }
 
-  // The steps are the segments' keys, and then their values.
-  void prefetch_step(size_t step) const {
-    const size_t total = team.segments.size();
-    if (step >= 2 * total) return;
-    const Heads cache = step < total ? in.k : in.v;
-    for (int32_t slot : team.segments[step % total].slots) prefetch(cache.at(slot, kv_head), cache.size);
-  }
-
   template <bool Pairs>
   static INLINE Vec load_words(Pointer vector, int64_t size, int64_t word, int count) {
     return Pairs ? load_pairs(vector + 2 * word, size - 2 * word) : load(vector + word, count);
@@ -130,11 +123,16 @@ class AttentionTask {
     const auto visit = [&](auto bf16) INLINED {  // a constant, which keeps its test out of the loops
       const Pointer head{cache.at(0, kv_head).address, bf16};
       const int64_t size = cache.size, stride = cache.token_stride;
-      size_t step = &cache == &in.k ? 0 : team.segments.size();
-      for (const Segment& segment : team.segments) {
-        prefetch_step(step++ + kLead);
-        const int64_t query = (segment.rows.begin - team.rows.begin) * group;
+      for (size_t i = 0, total = team.segments.size(); i < total; ++i) {
+        // The values follow the last keys.
+        const Segment &segment = team.segments[i], &later = team.segments[(i + kLead) % total];
+        const Heads& ahead = i + kLead < total ? cache : in.v;
+        const Pointer later_head{ahead.at(0, kv_head).address, bf16};
+        const int64_t query = (segment.rows.begin - team.rows.begin) * group, later_stride = ahead.token_stride;
         for_vectors(words(size, Pairs), [&](int64_t w, int count) INLINED {
+          const Pointer line = later_head + (Pairs ? 2 * w : w);
+          if ((line.address - later_head.address) % 64 == 0)
+            UNROLL for (int32_t slot : later.slots) prefetch((line + slot * later_stride).address);
           Vec square[kLanes];
           UNROLL for (int j = 0; j < kLanes; ++j)
             square[j] = load_words<Pairs>(head + segment.slots[j] * stride, size, w, count);

@@ -1,10 +1,10 @@
 """The C++ kernels, on prepacked weights. The residual stream is fp32, whatever the other activations are."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +14,6 @@ from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest, cpu
 
-CACHE_LINE = 64
 PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
 
 
@@ -113,11 +112,10 @@ class NativeBackend(ModelBackend):
         return (_Gate.apply if projected.requires_grad else cpu.gated)(projected, self.spec.activation)
 
     def pool(self, slots: int) -> Pool:
-        shape = torch.Size((2, slots, self.spec.kv_heads, self.spec.head_size))
-        size = shape.numel() * self.runtime.dtype.itemsize
-        # numpy's zeros take memory only once they are written to, but do not begin at a cache line.
-        memory = torch.from_numpy(np.zeros(size + CACHE_LINE, np.uint8))
-        keys, values = memory[-memory.data_ptr() % CACHE_LINE :][:size].view(self.runtime.dtype).view(shape)
+        """In memory the heads are outermost, so that attention reads a head's neighbouring slots as one stream."""
+        shape, dtype = torch.Size((2, self.spec.kv_heads, slots, self.spec.head_size)), self.runtime.dtype
+        zeros = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE)  # they take memory once written to
+        keys, values = torch.frombuffer(zeros, dtype=dtype).view(shape).transpose(1, 2)
         return keys, values
 
     def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
