@@ -123,6 +123,8 @@ def _merge(model: Pretrained, actor: StoredAdapter, chat: ChatFormat, dtype: tor
     ids: dict[str, Any] = {name: getattr(chat.tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
     merged.generation_config = GenerationConfig(eos_token_id=list(chat.stop_ids), **ids)  # greedy, as evaluation is
     merged.save_pretrained(folder)
+    for shard in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        shutil.copymode(folder / "config.json", shard)
 
 
 def _save_tokenizer(chat: ChatFormat, folder: Path) -> None:

@@ -42,6 +42,7 @@ def test_an_export_gives_the_runs_logits_and_replies_and_names_no_path(
     assert export(run, folder, *flags) == 0
     for file in filter(lambda path: path.is_file(), folder.rglob("*")):
         assert not any(bytes(path) in file.read_bytes() for path in (tmp_path_factory.getbasetemp(), ROOT)), file
+        assert file.stat().st_mode == (folder / "README.md").stat().st_mode, file
     if scope == "reply":
         model = binac_fast.load_peft(load_base(base), folder)
     else:
