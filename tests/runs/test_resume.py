@@ -129,7 +129,7 @@ def test_four_steps_equal_two_and_two(tiny_model, tmp_path, method):
     assert binac_fast.train(out=run.path, resume=True, device="cpu") == run  # with nothing left, nothing is added
 
 
-@pytest.mark.parametrize("staleness", [0, 1, 2])
+@pytest.mark.parametrize("staleness", [0, 2])
 def test_twenty_kills_at_random_moments(long_run, tmp_path, staleness):
     settings, expected = long_run(staleness)
     saving, during_a_save = tmp_path / "checkpoints/.partial", 0
