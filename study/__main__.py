@@ -9,7 +9,7 @@ from typing import Any
 
 import study
 from binac_fast.cli import exit_status
-from binac_fast.cli.flags import add_settings
+from binac_fast.cli.flags import accept_settings
 from binac_fast.config import flag, read_settings
 from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_bytes, write_json, writing
@@ -45,7 +45,7 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     own.add_argument("--page", type=Path, metavar="FILE.md", help="also refresh its marked tables, and FILE-curves.svg")
     options, rest = own.parse_known_args(arguments)
     shared = argparse.ArgumentParser(own.prog, own.usage, allow_abbrev=False)
-    add_settings(shared)
+    accept_settings(shared)
     return vars(options) | vars(shared.parse_args(rest))
 
 
