@@ -31,7 +31,7 @@ def reset_peak() -> None:
     device.peak = device.allocated
 
 
-ANSWERS: dict[str, Callable[[], object]] = {
+ANSWERS: dict[str, Any] = {
     "is_available": lambda: True,
     "is_bf16_supported": lambda: True,
     "device_count": lambda: 1,

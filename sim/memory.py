@@ -24,7 +24,7 @@ class Place(Enum):
 ON_HOST = (Place.HOST, Place.PINNED)
 
 
-def is_real(value: object) -> bool:
+def is_real(value: Any) -> bool:
     """Whether this is a tensor with data, rather than a meta, fake or sparse one."""
     return (
         type(value) in (Tensor, torch.nn.Parameter)

@@ -54,7 +54,7 @@ class Tracer:
         member = getattr(interpreter_builder, name)
         return (lambda *args, **kwargs: self._call(member, args, kwargs)) if callable(member) else member
 
-    def trace(self, result: object) -> Trace | None:
+    def trace(self, result: Any) -> Trace | None:
         slot = self._slot(result.handle) if type(result) is tl.tensor else -1
         return Trace(self.calls, slot, vars(result) | {"handle": None}) if self.complete and slot >= 0 else None
 
@@ -84,7 +84,7 @@ def _key(value: Any, inputs: list[TensorHandle]) -> Hashable:
         return _key(value.value, inputs)
     if kind in (tuple, list, tl.tuple):
         return tuple([_key(item, inputs) for item in value])
-    return kind, repr(value) if kind in (float, slice) else value
+    return kind, repr(value) if kind in (float, slice) else value  # type: ignore[return-value]
 
 
 def _traced(operation: Callable[..., Any]) -> Callable[..., Any]:

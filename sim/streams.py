@@ -66,7 +66,7 @@ class Stream:
 
 
 DEFAULT = Stream()
-_entered = ContextVar("streams", default=(DEFAULT,))
+_entered: ContextVar[tuple[Stream, ...]] = ContextVar("streams", default=(DEFAULT,))
 
 
 def current_stream(device: object = None) -> Stream:

@@ -126,7 +126,7 @@ class Scheduler:
         if span == 1 and self._loaded and self._loaded[1] == contents:
             return self._loaded[0]
         texts = draft_texts([row.request for row in rows]) if span > 1 else [None] * len(rows)
-        seats = [row.seat(*given) for row, *given in zip(rows, slots, texts, strict=True)]
+        seats = [row.seat(slot, text) for row, slot, text in zip(rows, slots, texts, strict=True)]
         width, text = max(len(seat.slots) for seat in seats), max(0 if text is None else len(text) for text in texts)
         batch = self.batches.get(len(rows), width, span, text, any(row.request.params.truncates for row in rows))
         batch.load(seats)

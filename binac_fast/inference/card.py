@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from importlib.metadata import version
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -75,7 +76,9 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
         short_name(config.task),
         "merged" if merged else config.adapter_scope,
     )
-    relation = {"base_model": base, "base_model_relation": "finetune" if merged else "adapter"} if on_hub else {}
+    relation: dict[str, Any] = (
+        {"base_model": base, "base_model_relation": "finetune" if merged else "adapter"} if on_hub else {}
+    )
     library = {"merged": "transformers", "all": "peft", "reply": "binac-fast"}[form]
     metadata = ModelCardData(
         library_name=library, pipeline_tag="text-generation", tags=["binac-fast", method], **relation
@@ -113,10 +116,10 @@ def _scores(start: Start) -> str:
     names = [name for name in SCORES if lines and lines[-1].get(name) is not None]
     if not names:
         return ""
-    rows = [["Step", *map(SCORES.get, names)], ["---"] * (len(names) + 1)]
+    rows = [["Step", *(SCORES[name] for name in names)], ["---"] * (len(names) + 1)]
     for line in {line["step"]: line for line in (lines[0], lines[-1])}.values():
         rows.append([str(line["step"]), *("" if line.get(name) is None else f"{line[name]:.3f}" for name in names)])
-    table = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     where = f"{lines[-1]['problems']:,} held-out problems of the {start.config.eval_split} split"
     return f"\nThese are the weights of step {step}. On {where}:\n\n{table}\n"
 

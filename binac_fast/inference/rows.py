@@ -15,7 +15,7 @@ from binac_fast.tasks.readers.prompts import as_prompt, as_tools
 from binac_fast.tasks.readers.table import Row
 
 # These tasks make a prompt of several columns. A file that has one of the roles is read as their data is.
-LAYOUTS = {
+LAYOUTS: dict[str, list[tuple[Layout, tuple[str, ...]]]] = {
     "choice": [(choice.LAYOUT, ("choices", "a"))],
     "gpqa": [(gpqa.LAYOUT, ("incorrect1",)), (choice.LAYOUT, ("choices", "a"))],
     "mbpp": [(mbpp.LAYOUT, ("tests", "entry_point"))],

@@ -45,7 +45,7 @@ class Solver:
     def __init__(self, start: Start) -> None:
         config, self.poser = start.config, Poser(start)
         asks_judge = config.judge_critiques or is_multi_turn(config.task)  # an environment may put questions to it
-        ungraded = {"reward": [], "reward_weights": None, "accuracy_reward": None}
+        ungraded: dict[str, Any] = {"reward": [], "reward_weights": None, "accuracy_reward": None}
         self.config = config.model_copy(update=ungraded | ({} if asks_judge else {"judge_url": None}))
         task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
         self._assembly = assemble(self.config, task, World(), start.adapters)

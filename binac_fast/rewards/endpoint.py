@@ -46,6 +46,7 @@ class Endpoint:
             raise UserError("the judge's timeout, concurrency and max_tokens must be positive, and retries at least 0")
         self.url, self.model, self.concurrency, self.max_tokens = url, model, concurrency, max_tokens
         self._timeout = timeout
+        self._lost_in_thought = 0  # replies in a row that ran out of tokens
         self._client = open_client(url, read_key(KEY_VARIABLE)).with_options(timeout=timeout, max_retries=retries)
         self._sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0}
 
@@ -73,7 +74,9 @@ class Endpoint:
     def outage(self, replies: Results[str]) -> str:
         """Why no further call is worth making after these replies, or "". A failure costs one more small request."""
         reasons = list(replies.errors.values())
-        if len(replies) > 1 and reasons.count(self._out_of_tokens.reason) == len(replies):
+        all_thought = reasons.count(self._out_of_tokens.reason) == len(replies)
+        self._lost_in_thought = self._lost_in_thought + len(replies) if all_thought else 0
+        if self._lost_in_thought >= PATIENCE:
             return self._unusable(reasons[0])
         reason = self._probe(self._client) if reasons else ""
         return reason and self._unusable(reason)

@@ -22,7 +22,8 @@ from binac_fast.rollout.loop import PLACE, Loop
 from binac_fast.rollout.stream import Stream
 from binac_fast.types import Completion, Metrics, SamplingParams
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Mode = Literal["train", "eval", "solve"]
 
 
@@ -172,7 +173,7 @@ class RolloutContext:
 
     def rng(self) -> np.random.Generator:
         """Seeded by the run, the step, the problem and the place in its rollout. In `updates`, alike on all ranks."""
-        return np.random.default_rng(PLACE.get().child().path)
+        return np.random.default_rng(PLACE.get().draw().path)
 
     def gather(self, values: Sequence[T]) -> list[T]:
         """Every rank's values, in order. Only for `updates` and `evaluation`, where every rank must call it."""
@@ -184,7 +185,7 @@ class RolloutContext:
 
     def spread(self, function: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T]) -> Awaitable[list[R]]:
         """`function` on this rank's share of the items, all at once. An item's samples are the same on any rank."""
-        loop, parent = asyncio.get_running_loop(), PLACE.get().child()
+        loop, parent = asyncio.get_running_loop(), PLACE.get().draw()
         assert isinstance(loop, Loop)
         placed = self.share([(item, replace(parent.child(), texts=[])) for item in items])
         return asyncio.gather(*(loop.spawn(function(item), place) for item, place in placed))

@@ -15,9 +15,14 @@ class Place:
     path: tuple[int, ...]
     texts: list[Sequence[int]] = field(default_factory=list)  # the tree's replies, which grow as they are sampled
     _numbers: Iterator[int] = field(default_factory=lambda: count(1))  # not 0: a seed ignores trailing zeros
+    _draws: Iterator[int] = field(default_factory=lambda: count(1))
 
     def child(self) -> "Place":
         return Place((*self.path, next(self._numbers)), self.texts)
+
+    def draw(self) -> "Place":
+        """Numbered apart from the children, of which ranks with unequal shares make unequally many."""
+        return Place((*self.path, 0, next(self._draws)))
 
 
 PLACE: ContextVar[Place] = ContextVar("place")

@@ -47,7 +47,7 @@ class Rollouts:
         self.lane = Lane(step if mode == "train" else 0, max(len(own) // JOBS_A_STEP, 1))
         self.weights = weights or assembly.engine.adapters
         self.ctx = RolloutContext(self._stream, self.lane, assembly.grading, assembly.world, self.weights, mode, step)
-        self._seed = assembly.config.seed, step, get_args(Mode).index(mode)
+        self._seed: tuple[int, ...] = assembly.config.seed, step, get_args(Mode).index(mode)
         self._stream.forget()
         rollouts = {(*self._seed, number): assembly.method.rollout(problem, self.ctx) for number, problem in own}
         self._goal = self._stream.start(self.lane, rollouts)

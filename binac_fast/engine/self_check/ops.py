@@ -34,7 +34,7 @@ def compare_ops(spec: ModelSpec, runtime: Runtime, rank: int, slots: int) -> Ite
     spec = replace(spec, windows=spec.windows[:1], ropes=spec.ropes[:1])
     fast, plain = (_Ops(spec, on, rank, slots) for on in (runtime, Runtime(runtime.device, torch.float32, "torch")))
     cases: list[Callable[[_Ops], Results]] = [_Ops.qkv, _Ops.out, _Ops.gate_up, _Ops.down, _Ops.head, _Ops.sample]
-    cases += [lambda ops, window=window: ops.attention(window) for window in windows]  # type: ignore[misc]
+    cases += [lambda ops, window=window: ops.attention(window) for window in windows]
     for case in cases:
         with torch.enable_grad():
             ours, theirs = case(fast), case(plain)

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class InFlight(Generic[T]):
+    _threads: ThreadPool | None
+
     def __init__(self, threads: int) -> None:
         self._size, self._numbers = threads, itertools.count()
         self._reset()
@@ -44,6 +46,6 @@ class InFlight(Generic[T]):
 
     def _reset(self) -> None:
         self.count = 0  # of the calls whose results were not taken yet
-        self._threads: ThreadPool | None = None
+        self._threads = None
         self._waiting: PriorityQueue[tuple[int, int, Callable[[], T]]] = PriorityQueue()
         self._answers: SimpleQueue[T | BaseException] = SimpleQueue()

@@ -70,7 +70,7 @@ def stand_in_assembly(prepared: Prepared) -> Assembly:
         learner=SimpleNamespace(score=score, prefilled=0),
         cache=SimpleNamespace(clear=lambda: None),
     )
-    engine, method = cast(Engine, parts), method_class(config.method)(config, task, chat)
+    engine, method = cast(Engine, parts), method_class(config.method)(config, task, chat.length)
     return Assembly(config, World(), model, task, Budgets(0, 0, 1), engine, Stream(engine), prepared.grading, method)
 
 

@@ -36,7 +36,7 @@ def sample_tokens(
     temperatures = None
     if isinstance(temperature, Tensor):
         check_per_row("temperature", temperature, logits, torch.float32)
-        temperature, temperatures = 1.0, temperature.detach()
+        temperatures, temperature = temperature.detach(), 1.0
     check_scaling(temperature, softcap)
     check_backend(backend)
     return _sample_tokens(logits.detach(), uniform.detach(), temperature, softcap, backend, temperatures)

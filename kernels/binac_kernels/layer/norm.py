@@ -80,9 +80,10 @@ def _backward(
     """The gradient of the sum, padded to `columns`, and with `values`, theirs."""
     from binac_kernels.layer.norm_triton import backward
 
-    results = _empty_gradients(d_total, d_normed, total, columns, values)
-    backward(d_total, d_normed, total, _update(total, values, b, start), *results, weight, update_weight, eps, offset)
-    return results
+    d_sum, d_values = _empty_gradients(d_total, d_normed, total, columns, values)
+    update = _update(total, values, b, start)
+    backward(d_total, d_normed, total, update, d_sum, d_values, weight, update_weight, eps, offset)
+    return d_sum, d_values
 
 
 @_backward.register_fake
