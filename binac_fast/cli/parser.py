@@ -1,6 +1,8 @@
 """From the command line to a command and its keywords. Nothing here loads torch, so that --help is quick."""
 
 import argparse
+import atexit
+import gc
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -31,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
         from importlib.metadata import version
 
         print(f"binac-fast {version('binac-fast')}")
@@ -47,6 +49,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     if {"-h", "--help"} & {*takewhile(lambda word: word != "--", arguments)}:
         from binac_fast.cli.help import list_settings
 
+        atexit.register(gc.freeze)  # the last collections would add a fifth to the time
         list_settings(commands[name], name, arguments)
         commands[name].parse_args(["--help"])
     return _with_settings(parser, commands[name], arguments)

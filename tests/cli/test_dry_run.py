@@ -131,6 +131,30 @@ def test_counts_and_rewards(dry, tmp_path):
     assert rewards.startswith("gold answer: -1 (tagged 0; brief -1)") and "no more than an empty reply" in rewards
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "text": "Double N.",
+            "code": "def f(x):\n    return 2 * x",
+            "test_list": ["assert f(1) == 2", "assert f(N) == 2 * N"],
+        },
+        {
+            "prompt": 'def f(x):\n    """Double N."""\n',
+            "canonical_solution": "    return 2 * x\n",
+            "test": "def check(candidate):\n    assert candidate(N) == 2 * N",
+            "entry_point": "f",
+        },
+    ],
+)
+def test_the_gold_answer_of_a_code_problem_is_its_reference_solution(dry, tmp_path, row):
+    file = data(tmp_path, [json.loads(json.dumps(row).replace("N", str(number))) for number in range(2, 14)])
+    gold, empty, *_ = dry(data=file, method="grpo", group_size=2, unsafe_code=True)["Rewards on that problem"].split(
+        "\n"
+    )
+    assert gold.startswith("gold answer: 1, for the reply ```python def f(x)") and empty == "empty reply: 0"
+
+
 def test_the_plan_is_the_one_that_training_makes(dry, tiny_model, monkeypatch):
     settings, free = {"device": "cpu", "max_staleness": 1, "lora_rank": 64}, 40 << 20
     config = make_config(settings | {"model": str(tiny_model())})

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import shorten
+from typing import Any
 
+from binac_fast.config import Config
 from binac_fast.problem import Grade, Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.assembly import Assembly, read_task
 from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.types import Tree
 
 ANSWER_FORMS = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>")
-CODE_COLUMNS = ("code", "canonical_solution")
 
 
 def reward_lines(assembly: Assembly, problem: Problem) -> Iterator[str]:
@@ -19,7 +20,7 @@ def reward_lines(assembly: Assembly, problem: Problem) -> Iterator[str]:
         return
     if assembly.grading.asks_judge and not assembly.grading.has_endpoint:
         yield "The judge is the base model, so it gives no verdict without weights."
-    golds = _gold_replies(problem)
+    golds = _gold_replies(_row(assembly.config, problem))
     empty, *grades = _grades(assembly, problem, ["", *golds])
     if not golds:
         yield "gold answer: the problem has none"
@@ -32,15 +33,24 @@ def reward_lines(assembly: Assembly, problem: Problem) -> Iterator[str]:
         yield "The gold answer earns no more than an empty reply: check the reward, and the form that it expects."
 
 
-def _gold_replies(problem: Problem) -> list[str]:
+def _row(config: Config, problem: Problem) -> Mapping[str, Any]:
+    """A code problem keeps its reference solution only for a --reward, so it is read again as if there were one."""
+    if config.reward or config.task not in ("mbpp", "custom") or "test_list" not in problem.columns:
+        return problem.columns
+    whole = read_task(config.model_copy(update={"task": "mbpp", "reward": ["code_reward"]}), training=True)
+    return next((other for other in whole.train if other.prompt == problem.prompt), problem).columns
+
+
+def _gold_replies(columns: Mapping[str, Any]) -> list[str]:
     """In each of the forms that rewards commonly ask for."""
-    columns = problem.columns
     answer = columns.get("answer")
     if answer is None and isinstance(verl := columns.get("reward_model"), Mapping):
         answer = verl.get("ground_truth")
     if answer is not None:
         return [form.format(answer) for form in ANSWER_FORMS]
-    return [f"```python\n{columns[name]}\n```" for name in CODE_COLUMNS if columns.get(name)]
+    if body := columns.get("canonical_solution"):  # HumanEval's continues the prompt
+        return [f"```python\n{columns.get('starter_code') or ''}\n{body}\n```"]
+    return [f"```python\n{columns['code']}\n```"] if columns.get("code") else []
 
 
 def _grades(assembly: Assembly, problem: Problem, texts: Sequence[str]) -> list[Grade]:
