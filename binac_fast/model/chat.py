@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import count
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import chain, count, islice
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from binac_fast.errors import UserError, first_line
+from binac_fast.model.tokens import TokenCache
 from binac_fast.problem import Messages
 
 PLAIN_TEMPLATE = (
@@ -21,8 +23,9 @@ PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 # A fixed date keeps prompts the same on every day, and Qwen3 would otherwise think and rewrite earlier turns.
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
 THINK, END_THINK = "<think>", "</think>"
+CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one after another
+BATCH = 256  # conversations that are tokenised in one call
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
@@ -33,6 +36,14 @@ class Context:
     ids: tuple[int, ...]
     header: int  # the offset of the last assistant header, which ends the context but for a prefill
     opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
+
+
+@dataclass(frozen=True)
+class _Conversation:
+    """Messages as a cache's key."""
+
+    text: str
+    messages: Messages = field(compare=False)
 
 
 class ChatFormat:
@@ -49,6 +60,8 @@ class ChatFormat:
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.content.strip() and (token.special or token.content in prompt + answered)
         }
+        self._tokens = TokenCache(tokenizer, [index for index in controls if controls[index] in prompt + answered])
+        self._encoded = lru_cache(CONTEXTS)(lambda key: self._encode(key.messages))
         self._control = _starts_of(controls.values())
         # In a reply the thinking tags are the model's own, and templates look for them to strip earlier thoughts.
         self._reply_control = _starts_of(set(controls.values()) - {THINK, END_THINK})
@@ -67,20 +80,17 @@ class ChatFormat:
 
     def encode(self, messages: Messages) -> Context:
         """The context of the assistant's next reply. A control token's spelling in a message stays text."""
-        tools, prefill = messages[0].get("tools"), messages[-1].get("prefill", "")
-        if len(messages) > 1 and messages[-1]["role"] == "assistant":
-            messages, prefill = messages[:-1], messages[-1]["content"]
-        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        cut = _unused_character("".join(_strings([messages, tools])))
-        text = self._render([self._turn(message, cut) for message in messages], tools=_mark(tools, self._control, cut))
-        self._require_tools(messages, tools or [], text.replace(cut, ""))
-        ids = self._pieces(text, cut)
-        if ids[-len(self.header) :] != self.header:
-            raise UserError("the chat template's assistant header is not the same tokens in every conversation")
-        header = len(ids) - len(self.header)
-        return Context(ids + self._reply_ids(prefill) if prefill else ids, header, self._thought + self._own(prefill))
+        return self._encoded(_Conversation(repr(messages), messages))
+
+    def lengths(self, conversations: Sequence[Messages]) -> list[int]:
+        """`length` of each, tokenised in batches."""
+        sizes = []
+        for start in range(0, len(conversations), BATCH):
+            rendered = list(map(self._render_context, conversations[start : start + BATCH]))
+            rows = iter(self._tokens.batch([piece for pieces, _ in rendered for piece in pieces]))
+            for pieces, prefill in rendered:
+                sizes.append(len(self._context([*chain(*islice(rows, len(pieces)))], prefill).ids))
+        return sizes
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The ids that a reply with this text would have, the end of its turn included."""
@@ -117,6 +127,30 @@ class ChatFormat:
             text = text[: min(len(self._text(ids[:limit])), len(text) - 1)]
         return text
 
+    def _encode(self, messages: Messages) -> Context:
+        pieces, prefill = self._render_context(messages)
+        return self._context(self._tokens.ids(pieces), prefill)
+
+    def _render_context(self, messages: Messages) -> tuple[list[str], str]:
+        """The pieces that are tokenised apart, so that no marked spelling is seen whole, and the prefill."""
+        tools, prefill = messages[0].get("tools"), messages[-1].get("prefill", "")
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages, prefill = messages[:-1], messages[-1]["content"]
+        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        cut = _unused_character("".join(_strings([messages, tools])))
+        text = self._render([self._turn(message, cut) for message in messages], tools=_mark(tools, self._control, cut))
+        self._require_tools(messages, tools or [], text.replace(cut, ""))
+        return text.split(cut), prefill
+
+    def _context(self, tokens: Sequence[int], prefill: str) -> Context:
+        ids = tuple(tokens)
+        if ids[-len(self.header) :] != self.header:
+            raise UserError("the chat template's assistant header is not the same tokens in every conversation")
+        header = len(ids) - len(self.header)
+        return Context(ids + self._reply_ids(prefill) if prefill else ids, header, self._thought + self._own(prefill))
+
     def _turn(self, message: dict[str, Any], cut: str) -> dict[str, Any]:
         turn = {key: value for key, value in message.items() if key not in ("tools", "prefill")}
         if turn.get("tool_calls") and not turn.get("content"):
@@ -143,13 +177,9 @@ class ChatFormat:
         if not calls and any(message["role"] == "tool" for message in messages) and not self._takes_results:
             raise UserError("the model's chat template leaves out a prompt's tool turns")
 
-    def _pieces(self, text: str, cut: str) -> tuple[int, ...]:
-        """Tokenise the pieces between the cuts apart, so that no marked spelling is seen whole."""
-        return tuple(index for piece in text.split(cut) for index in self._ids(piece))
-
     def _text_ids(self, text: str, control: re.Pattern[str] | None = None) -> tuple[int, ...]:
         cut = _unused_character(text)
-        return self._pieces(_mark(text, control or self._control, cut), cut)
+        return tuple(self._tokens.ids(_mark(text, control or self._control, cut).split(cut)))
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
         """The ids of a reply's start, as they follow the header."""
@@ -187,16 +217,16 @@ class ChatFormat:
             raise UserError(f"the model's chat template refuses the turns {roles}: {first_line(error)}") from None
 
     def _ids(self, text: str) -> list[int]:
-        text = _SURROGATE.sub("\ufffd", text)  # half an emoji, as cut from JSON, which no tokenizer takes
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._tokens.batch([text])[0]
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode([index for index in ids if index not in self._silent])
+        spoken = ids if self._silent.isdisjoint(ids) else [index for index in ids if index not in self._silent]
+        return self.tokenizer.decode(np.array(spoken, np.int64))  # of a list, transformers checks each element
 
 
 def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of each."""
-    return re.compile("(?=" + ("|".join(map(re.escape, spellings)) or "(?!)") + ").", re.DOTALL)
+    return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
 
 
 def _mark(value: Any, control: re.Pattern[str], cut: str) -> Any:

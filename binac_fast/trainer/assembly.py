@@ -24,7 +24,7 @@ from binac_fast.model.families import ModelSpec
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter, Lora
 from binac_fast.model.runtime import Runtime, choose_device
-from binac_fast.problem import Problem
+from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.grading import Grading
 from binac_fast.rollout import Stream
 from binac_fast.runs.export import StoredAdapter, export_adapter
@@ -218,16 +218,17 @@ def _within_limits(task: Task, config: Config, chat: ChatFormat, positions: int)
     def overhead(roles: tuple[str, ...]) -> int:
         return chat.length([{"role": role, "content": "a"} for role in roles]) + 2 * len(roles)
 
-    def tokens(problem: Problem) -> int:
+    def bound(messages: Messages) -> int:
         """A token has at least one byte, so most problems need no tokenising to be known to fit."""
-        messages = problem.messages
         if any(len(m) > 2 or m["role"] == "tool" for m in messages):  # tools or a prefill, which the bound would miss
-            return chat.length(messages)
-        bound = overhead(tuple(m["role"] for m in messages)) + sum(len(m["content"].encode()) for m in messages)
-        return bound if bound <= limit else chat.length(messages)
+            return limit + 1
+        return overhead(tuple(m["role"] for m in messages)) + sum(len(m["content"].encode()) for m in messages)
 
     def fitting(problems: Sequence[Problem], split: str) -> list[Problem]:
-        measured = [(problem, size) for problem in problems if (size := tokens(problem)) <= limit]
+        bounds = [(problem, bound(problem.messages)) for problem in problems]
+        exact = iter(chat.lengths([problem.messages for problem, most in bounds if most > limit]))
+        sized = [(problem, most if most <= limit else next(exact)) for problem, most in bounds]
+        measured = [(problem, size) for problem, size in sized if size <= limit]
         if problems and not measured:
             raise UserError(
                 f"every {split} problem is over {limit} tokens; see --max-prompt-tokens and --max-new-tokens"

@@ -1,0 +1,56 @@
+"""Tokenising that remembers: a tree's conversations repeat most of their turns."""
+
+import re
+from array import array
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from threading import Lock
+from typing import Any
+
+REMEMBERED_CHARACTERS = 1 << 24
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TokenCache:
+    """A tokenizer treats what lies between its added tokens apart, so a text is cut before each of the `controls`."""
+
+    def __init__(self, tokenizer: Any, controls: Collection[int]) -> None:
+        self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
+        apart = tokenizer.is_fast and not tokenizer.split_special_tokens
+        borders = [added[index].content for index in controls if apart and _always_starts(added[index], added.values())]
+        self._border = re.compile("|".join(map(re.escape, borders)) or "(?!)")
+        self._known: OrderedDict[str, array[int]] = OrderedDict()  # least recently used first
+        self._characters, self._lock = 0, Lock()
+
+    def ids(self, texts: Iterable[str]) -> "array[int]":
+        """Each text is tokenised apart, and their ids joined."""
+        turns, ids = [turn for text in texts for turn in self._turns(text)], array("i")
+        with self._lock:
+            new = [turn for turn in dict.fromkeys(turns) if turn not in self._known]
+            for turn, row in zip(new, self.batch(new), strict=True):
+                self._known[turn], self._characters = array("i", row), self._characters + len(turn)
+            for turn in turns:
+                ids += self._known[turn]
+                self._known.move_to_end(turn)
+            while self._characters > REMEMBERED_CHARACTERS:
+                self._characters -= len(self._known.popitem(last=False)[0])
+        return ids
+
+    def batch(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, and not remembered."""
+        whole = [_SURROGATE.sub("\ufffd", text) for text in texts]  # no tokenizer takes half an emoji, as cut from JSON
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(whole, **options)["input_ids"] if whole else []
+
+    def _turns(self, text: str) -> list[str]:
+        starts = [0, *(match.start() for match in self._border.finditer(text))]
+        return [text[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True) if start != end]
+
+
+def _always_starts(token: Any, added: Iterable[Any]) -> bool:
+    """Whether a token begins wherever this one is spelled, whatever stands before it."""
+    spelling = token.content
+    starts = tuple(spelling[:length] for length in range(1, len(spelling)))
+    overlaps = any(spelling in other.content[1:] or other.content.endswith(starts) for other in added)
+    joins = re.match(r"\w", spelling)  # a single-word token before it would see a letter next to it
+    return not (token.lstrip or token.single_word or token.normalized or overlaps or joins)
