@@ -82,6 +82,8 @@ class Update:
     sequence_ratio: bool = False  # one importance ratio a reply: the geometric mean of its tokens'
     averages: tuple[str, float] | None = None  # an adapter that then moves this share of the way to `adapter`
     weighted_kl: bool = False  # each token's KL is multiplied by its own ratio, at the cost of a second head pass
+    # Replies from elsewhere, whose loss is −weight·advantage·log-prob: no ratio, no KL, and none for unlikely tokens.
+    distilled: Sequence[Example] = ()
 
 
 @dataclass

@@ -21,7 +21,7 @@ HEADINGS = {
 ANSWERING = (
     *("model", "method", "task", "env", "column", "init_*", "judge_*", "unsafe_code", "trust_run", "seed"),
     *("max_*_tokens", "max_turns", "template_arguments", "critique_template", "revision_template", "condition"),
-    *("eval_rounds", "eval_temperature", "top_p", "top_k"),
+    *("revision_context", "eval_rounds", "eval_temperature", "top_p", "top_k"),
     *("device", "dtype", "kernels", "cache_tokens", "decode_rows", "draft_tokens"),
 )
 EVALUATING = (

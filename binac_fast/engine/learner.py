@@ -20,6 +20,7 @@ from binac_kernels.transfer import upload
 
 LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others are read from the KV cache
 HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
+DISTILL_FLOOR = -5.0  # a distilled token with a lower log-prob is masked
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,7 @@ class Learner:
                     ref_logp = None if anchor is None else [anchor[item.index] for item in items]
                     chosen = [examples[item.index] for item in items]
                     totals.update(self._accumulate(items, chosen, ref_logp, update, adapter, live))
+                totals.update(self._distill(update, adapter))
                 return totals
             except torch.OutOfMemoryError:
                 if self.micro_batch_tokens == 1:
@@ -76,6 +78,22 @@ class Learner:
                     ) from None
             self.micro_batch_tokens //= 2
             self.prefill.chunk_tokens = max(self.prefill.chunk_tokens // 2, 64)
+
+    def _distill(self, update: Update, adapter: Adapter) -> Counter[str]:
+        """Add the gradient of `update.distilled`. Its tokens stay out of the sums over the policy's own."""
+        pairs = [(e.completion, scale) for e in update.distilled if (scale := e.weight * e.advantage(update.objective))]
+        totals = Counter(distilled=len(pairs), advantaged=len(pairs))
+        for items, live in self._micro_batches([reply for reply, _ in pairs], adapter):
+            scales = torch.tensor([pairs[item.index][1] for item in items for _ in item.reply.ids], dtype=torch.float32)
+            with torch.enable_grad():
+                logp = self._logp(self._hidden(items, adapter, recompute=live > self.micro_batch_tokens), items)
+                masked = logp.detach() < DISTILL_FLOOR
+                loss = -(upload(scales, logp.device).masked_fill(masked, 0) * logp).sum()
+                loss.backward()
+            value, nll, left_out = torch.stack([loss, -logp.sum(), masked.float().sum()]).detach().tolist()
+            totals.update(loss=value, distill_loss=value, distill_nll=nll, distill_masked=left_out, live_tokens=live)
+            totals.update(distill_tokens=len(scales), unpacked_tokens=sum(len(item.path) for item in items))
+        return totals
 
     def _micro_batches(
         self, replies: Sequence[Completion], adapter: Adapter | None

@@ -103,6 +103,9 @@ def update_columns(adapter: str, sums: Mapping[str, float], normaliser: float, w
         "clip_ratio/region_mean": (sums["clipped"], sums["tokens"]),
         "sampling/sampling_logp_difference/mean": (sums["gap"], sums["gap_tokens"]),
         "dropped_ratio": (sums["dropped"], sums["dropped"] + sums["examples"]),
+        "distill/loss": (sums["distill_loss"], normaliser if sums["distilled"] else 0),
+        "distill/nll": (sums["distill_nll"], sums["distill_tokens"]),
+        "distill/masked_ratio": (sums["distill_masked"], sums["distill_tokens"]),
     }
     return {metric_name(adapter, name): [part / whole] for name, (part, whole) in shares.items() if whole}
 

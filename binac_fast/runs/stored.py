@@ -41,6 +41,7 @@ OF_THE_TASK = {
 }
 # What a run from before these settings did.
 EARLIER = {"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0, "data_rules": 1}
+EARLIER_BY_METHOD = {"binac": {"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0}}
 
 
 def storable(config: Config) -> dict[str, Any]:
@@ -128,7 +129,8 @@ def _settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     for name, kind in {"model": str, "method": str, "task": str, "eval_split": str, "eval_size": int}.items():
         if not isinstance(stored.get(name), kind):
             raise UserError(f"the settings stored in {path} have no valid {name}")
-    return EARLIER | {name: value for name, value in stored.items() if name not in OF_ONE_START}
+    earlier = EARLIER | EARLIER_BY_METHOD.get(stored["method"], {})
+    return earlier | {name: value for name, value in stored.items() if name not in OF_ONE_START}
 
 
 def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any]) -> Config:

@@ -100,7 +100,7 @@ def apply_update(
     sums = total(assembly.world.gather({**engine.backward(update, sampled_by), "normaliser": update.normaliser}))
     columns = dict(update_columns(name, sums, sums["normaliser"], with_kl=update.objective.beta > 0))
     columns[metric_name(name, "learning_rate")] = [optimizer.rate(step)]
-    if not sums["examples"]:
+    if not sums["examples"] and not sums["distilled"]:
         return columns, sums
     _check_gap(sums, engine.sampler)
 

@@ -1,9 +1,8 @@
-"""The estimator on a game small enough to enumerate, and what each role may read."""
+"""The estimator under the paper's protocol, and what each role may read."""
 
 import itertools
 import math
 import re
-from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -11,87 +10,20 @@ import torch
 
 from binac_fast.methods._groups import leave_one_out
 from binac_fast.methods._templates import fill
-from binac_fast.methods.binac import Binac
-from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
-from binac_fast.types import Completion
-from tests.methods.staging import Policy, Staged, assert_same_update, scripted, stage
+from tests.methods.game import PROBLEM, REWARDS, Game, chance, estimate, method
+from tests.methods.staging import Staged, assert_same_update, scripted
 from tests.tiny import make_engine, peft_twin, twin_logp
-
-TEMPLATES = {"critique_template": "critique {diagnostics}", "revision_template": "revise {feedback}"}
-REWARDS = {"attempt 0": 0.2, "attempt 1": -0.2, "revision 0": -0.3, "revision 1": 1.0}
-PROBLEM = Problem("x", {"answer": "GOLD"})
-
-
-class Game(Policy):
-    """A policy with two replies in every state. It plays the choices that it is given, or that a problem spells."""
-
-    def __init__(self):
-        super().__init__()
-        generator = torch.Generator().manual_seed(0)
-        shapes = {"attempt": (2,), "feedback": (2, 2), "revision": (2, 3, 2)}  # the third feedback is "Try again."
-        self.logits = {
-            k: torch.randn(s, generator=generator, dtype=torch.float64).requires_grad_() for k, s in shapes.items()
-        }
-        with torch.no_grad():
-            for logits in self.logits.values():
-                logits *= 0.3
-            self.logits["revision"][:, 2] = torch.tensor([[2.0, -2.0], [-2.0, 2.0]])  # so that feedback matters
-        self.play([])
-
-    def play(self, choices):
-        self.choices, self.spelled, self.seen = iter(choices), {}, []
-
-    def state(self, messages):
-        if len(messages) == 1:
-            return "attempt", ()
-        attempt, request = int(messages[1]["content"][-1]), messages[2]["content"]
-        if request.startswith("critique"):
-            return "feedback", (attempt,)
-        return "revision", (attempt, 2 if "Try again" in request else int(request[-1]))
-
-    def logp(self, reply):
-        role, index = self.state(reply.messages)
-        return self.logits[role][index].log_softmax(0)[reply.ids[0]]
-
-    def reply(self, messages, adapter, params):
-        choice = next(self.spelled.get(messages[0]["content"], self.choices))
-        reply = Completion(messages, Context((), 0), [choice], f"{self.state(messages)[0]} {choice}", adapter)
-        self.seen.append(messages)
-        return replace(reply, logp=[self.logp(reply).item()])
-
-    def score(self, replies, adapter):
-        self.scored = len(replies)
-        return [[self.logp(reply).item()] for reply in replies]
-
-    def gradient(self, value):
-        return torch.cat(
-            [g.flatten() for g in torch.autograd.grad(value, list(self.logits.values()), materialize_grads=True)]
-        )
-
-
-def reward(completions, **_):
-    return [REWARDS[text] for text in completions]
-
-
-def method(game, i=2, j=2, k=2, reward=reward, **settings):
-    return stage(Binac, game, reward, **{"group_size": i, "feedbacks": j, "revisions": k} | TEMPLATES | settings)
 
 
 def expected_gradient(game, binac):
     """One step holds every tree that there is."""
-    config, factors = binac.config, defaultdict(float)
+    config = binac.config
     draws = config.group_size * (1 + config.feedbacks * (1 + config.revisions))
     game.spelled = {str(choices): iter(choices) for choices in itertools.product((0, 1), repeat=draws)}
     result = binac.collect(list(map(Problem, game.spelled)), step=1)
-    chances = {tree.problem.prompt: math.exp(sum(turn.logp[0] for turn in tree.turns)) for tree in result.trees}
-    assert sum(chances.values()) == pytest.approx(1)
-    for update in result.updates:
-        for example in update.examples:
-            reply = example.completion
-            factor = chances[reply.messages[0]["content"]] * example.weight * example.advantage(update.objective)
-            factors[*game.state(reply.messages), reply.ids[0]] += factor
-    return game.gradient(sum(f * game.logits[role][at].log_softmax(0)[n] for (role, at, n), f in factors.items()))
+    assert sum(map(chance, result.trees)) == pytest.approx(1)
+    return estimate(game, result)
 
 
 def exact_gradient(game):

@@ -37,7 +37,7 @@ const conversation = (messages, texts) =>
   messages.map(([role, text]) => html("div", { class: "message" }, html("small", {}, role), passage(texts[text])));
 
 function turnElement(turn, texts) {
-  const author = html("small", {}, `${turn.adapter ?? "base model"}, ${turn.tokens} tokens`);
+  const author = html("small", {}, turn.tokens === 0 ? "written by no model" : `${turn.adapter ?? "base model"}, ${turn.tokens} tokens`);
   const context = html("div", { class: "context", hidden: "" });
   const toggle = html("button", { class: "link", "aria-expanded": false }, "What it read");
   toggle.onclick = () => {

@@ -23,7 +23,12 @@ SCOPES = {
     "does not serve it. For that, train with --adapter-scope all.",
     "all": "Adapter scope all: ordinary LoRA, which PEFT, transformers and vLLM load.",
 }
-STEP_FIELDS = {"reward": "reward", "attempt_reward": "attempt", "completions/clipped_ratio": "cut off"}
+STEP_FIELDS = {
+    "reward": "reward",
+    "attempt_reward": "attempt",
+    "frac_critiqued": "critiqued",
+    "completions/clipped_ratio": "cut off",
+}
 
 
 class Display:

@@ -1,0 +1,59 @@
+"""What the critic and the revision read."""
+
+from dataclasses import replace
+
+from binac_fast.methods._configs.binac import BinacConfig
+from binac_fast.methods._configs.lengths import RETOKENISING
+from binac_fast.methods._templates import as_turn, fill, follow, quoted
+from binac_fast.problem import Messages, Problem
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion
+
+NO_FEEDBACK = "Try again."
+
+
+def critique_request(
+    config: BinacConfig, problem: Problem, answer: Completion, diagnostics: str, ctx: RolloutContext
+) -> Messages:
+    turn = _filled(config, config.critique_template, problem, answer, ctx, diagnostics=diagnostics)
+    return _after(config, problem, answer, turn, ctx)
+
+
+def revision_request(
+    config: BinacConfig, problem: Problem, answer: Completion, feedback: str, ctx: RolloutContext
+) -> Messages:
+    feedback = ctx.shorten(feedback, config.feedback_limit)
+    turn = _filled(config, config.revision_turn, problem, answer, ctx, feedback=feedback)
+    if config.revision_context == "attempt":
+        return _after(config, problem, answer, turn, ctx)
+    *history, question = problem.messages
+    return [*history, {**question, "content": turn}]
+
+
+def bare_request(problem: Problem, revision: Completion) -> Messages:
+    """The problem alone. It keeps its start of the reply only if the revision went on from that too."""
+    *history, question = problem.messages
+    continues = "prefill" in revision.messages[-1]
+    return [*history, {key: value for key, value in question.items() if key != "prefill" or continues}]
+
+
+def as_feedback(answer: Completion, diagnostics: str) -> Completion:
+    """The diagnostics as a turn. No model wrote it, so it has no tokens."""
+    context = replace(answer.context, opening="")
+    return Completion(answer.messages, context, (), diagnostics or NO_FEEDBACK, None, role="feedback", parent=answer)
+
+
+def feedback_text(feedback: Completion) -> str:
+    return quoted(feedback) if feedback.adapter else feedback.text
+
+
+def _filled(
+    config: BinacConfig, template: str, problem: Problem, answer: Completion, ctx: RolloutContext, **values: str
+) -> str:
+    attempt = ctx.shorten(quoted(answer), config.max_new_tokens + RETOKENISING) if "{attempt}" in template else ""
+    return fill(template, problem=problem.messages[-1]["content"], attempt=attempt, **values)
+
+
+def _after(config: BinacConfig, problem: Problem, answer: Completion, turn: str, ctx: RolloutContext) -> Messages:
+    """The problem and the answer come first in both roles' conversations, so their KV is shared."""
+    return follow(problem.messages, as_turn(answer, ctx, config.max_new_tokens + RETOKENISING), turn)

@@ -1,0 +1,219 @@
+"""Bi-NAC's estimators beyond the paper's: critiques of unsolved problems, a hidden attempt, distillation, no critic."""
+
+import itertools
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from binac_fast import UserError
+from binac_fast.problem import Problem
+from binac_fast.rewards import Score
+from binac_fast.rollout import RolloutContext
+from tests.methods.game import PROBLEM, REWARDS, Game, chance, estimate, method
+from tests.methods.staging import Staged, assert_same_update, descend, of_role, scripted
+from tests.tiny import make_engine, peft_twin, twin_logp
+
+Q = 0.25
+# The draws of two attempts on each side of Q, with their probabilities. One order will do: the attempts come in both.
+DRAWS = {(0.1, 0.2): Q**2, (0.1, 0.9): 2 * Q * (1 - Q), (0.8, 0.9): (1 - Q) ** 2}
+UNSOLVED = {"critique_on": "unsolved", "critique_share": 0}
+
+
+def verdicts(completions, **_):
+    """Attempt 0 and revision 1 are right."""
+    return [Score(REWARDS[text], correct=REWARDS[text] > 0) for text in completions]
+
+
+def echo(problems, replies):
+    return [f"note {1 - int(reply[-1])}" for reply in replies]
+
+
+def expected_gradient(game, binac, monkeypatch):
+    """Over every draw, and every tree of two attempts that can follow it."""
+    config, total, mass = binac.config, 0, 0
+    below = config.feedbacks * (config.revisions + (config.critic != "diagnostics"))
+    for draws, probability in DRAWS.items():
+        monkeypatch.setattr(RolloutContext, "rng", lambda _, d=draws: SimpleNamespace(random=lambda _: np.array(d)))
+        game.spelled = {}
+        for attempts in itertools.product((0, 1), repeat=2):
+            critiqued = sum(d < config.critique_share for d in draws) if 0 in attempts else config.max_critiqued or 2
+            for rest in itertools.product((0, 1), repeat=critiqued * below):
+                game.spelled[str(attempts + rest)] = iter(attempts + rest)
+        result = binac.collect(list(map(Problem, game.spelled)), step=1)
+        total, mass = total + probability * estimate(game, result), mass + probability * sum(map(chance, result.trees))
+    assert mass == pytest.approx(1)
+    return total
+
+
+def stated_gradient(game, config):
+    """What docs/methods.md says, for two attempts."""
+    attempt, feedback, revision = (logits.softmax(-1) for logits in game.logits.values())
+    first, final = (
+        torch.tensor([REWARDS[f"{role} {n}"] for n in "01"], dtype=torch.float64) for role in ("attempt", "revision")
+    )
+    if config.critic == "diagnostics":
+        feedback = 1 - torch.eye(2, dtype=torch.float64)
+    if config.revision_context == "problem":
+        revision = revision[[0, 0]]
+    pairs = torch.outer(attempt, attempt).detach()  # of an attempt and its sibling
+    if not config.critique_share:
+        pairs = pairs * torch.tensor([[0, 0], [0, 1]])
+    joint = torch.einsum("ys,yf,yfa->ysa", pairs, feedback, revision[:, :2])
+    advantage = final - ((first[:, None] + first) / 2)[..., None]
+    imitation = (joint.detach() * advantage * attempt.log()).sum()
+    return game.gradient(attempt @ first + (joint * final).sum() + config.distill_weight * imitation)
+
+
+@pytest.mark.parametrize(
+    ("j", "k", "settings"),
+    [
+        (2, 1, {"critique_share": 0, "max_critiqued": 1, "revision_context": "problem", "distill_weight": 0.3}),
+        (2, 2, {"critique_share": 0, "max_critiqued": 1, "revision_context": "problem", "critic": "shared"}),
+        (2, 1, {"critique_share": Q, "max_critiqued": 1, "distill_weight": 0.3}),
+        (2, 1, {"critique_share": Q, "critic": "diagnostics", "diagnose": echo, "distill_weight": 0.3}),
+    ],
+)
+def test_the_expected_gradient_is_the_stated_one(monkeypatch, j, k, settings):
+    game = Game()
+    binac = method(game, 2, j, k, verdicts, utility_weight=0, critique_on="unsolved", **settings)
+    expected = expected_gradient(game, binac, monkeypatch)
+    torch.testing.assert_close(expected, stated_gradient(game, binac.config), atol=1e-12, rtol=1e-9)
+
+
+def test_a_solved_problem_costs_no_feedback_and_its_attempts_keep_their_advantages():
+    game = Game()
+    game.play([0, 1, 1])
+    result = method(game, 3, reward=verdicts, **UNSOLVED, distill_weight=1).collect([PROBLEM], 1)
+    actor, critic = result.updates
+    assert [e.advantage(actor.objective) for e in actor.examples] == pytest.approx([0.4, -0.2, -0.2])
+    assert (len(game.seen), actor.distilled, critic.examples) == (3, [], [])
+    assert (result.metrics["frac_unsolved"], result.metrics["frac_critiqued"]) == ([0], [0, 0, 0])
+
+
+def test_the_share_is_drawn_for_each_attempt_and_seeded():
+    def critiqued(step, seed=0):
+        game = Game()
+        game.play(itertools.repeat(0))
+        binac = method(game, 8, 2, 1, verdicts, critique_on="unsolved", critique_share=Q, seed=seed)
+        return binac.collect([PROBLEM] * 50, step).metrics["frac_critiqued"]
+
+    assert critiqued(3, 1) != (first := critiqued(3)) == critiqued(3) != critiqued(4)
+    assert np.mean(first) == pytest.approx(Q, abs=0.06)  # three standard deviations
+    assert len({tuple(row) for row in np.reshape(first, (50, 8))}) > 20
+
+
+def test_the_utility_compares_a_revision_with_its_own_attempt_and_a_hidden_attempt_stays_hidden(monkeypatch):
+    monkeypatch.setattr(RolloutContext, "rng", lambda _: SimpleNamespace(random=lambda _: np.array([0.9, 0.1])))
+    game = Game()
+    game.play([0, 1, 0, 1, 1, 1])
+    settings = {"critique_on": "unsolved", "critique_share": Q, "revision_context": "problem", "utility_weight": 0.5}
+    actor, _ = method(game, 2, 2, 1, verdicts, **settings).collect([PROBLEM], 1).updates
+    logp = game.logits["revision"][0].log_softmax(-1).detach()
+    assert actor.objective.utility_weight == 0.5
+    assert [e.utility for e in actor.examples[2:]] == pytest.approx((1.2 * (logp[:2, 1] - logp[2, 1]).tanh()).tolist())
+
+
+@pytest.mark.parametrize(
+    ("first", "trained", "distilled"),
+    [
+        ([None, None], 0, 0),
+        ([None, 0.5], 1, 4),
+        ([Score(1, parsed=False), 0.0], 2, 4),
+    ],
+)
+def test_an_attempt_without_a_verdict_or_an_answer_solves_nothing(first, trained, distilled):
+    game = Game()
+    game.play(itertools.cycle([0, 1]))
+    binac = method(game, 2, 2, 1, scripted([*first, 1, 0, 1, 0]), **UNSOLVED, distill_weight=1)
+    actor, critic = binac.collect([PROBLEM], 1).updates
+    assert (len(actor.examples), len(actor.distilled), len(critic.examples)) == (trained + 4, distilled, 4)
+    assert all(example.baseline == 0.5 for example in actor.distilled)
+
+
+def test_rewards_without_an_accuracy_leave_every_problem_unsolved():
+    game = Game()
+    game.play(itertools.cycle([0, 1]))
+    binac = method(game, 2, 2, 1, **UNSOLVED, max_critiqued=1)
+    binac.grading.rewards.accuracy, binac.grading.rewards._callers = [], [lambda _, texts, *a, **k: [Score(1)] * 2]
+    assert sorted(binac.collect([PROBLEM], 1).metrics["frac_critiqued"]) == [0, 1]
+
+
+def test_the_verdict_changes_no_prompt_and_evaluation_revises_every_attempt():
+    def prompts(right, evaluating):
+        game = Game()
+        game.play(itertools.cycle([0, 1]))
+        settings = {"critique_on": "unsolved", "critique_share": 0 if evaluating else 1}
+        binac = method(game, reward=lambda completions: [right] * len(completions), **settings)
+        binac.evaluate([PROBLEM]) if evaluating else binac.collect([PROBLEM], 1)
+        return game.seen
+
+    for evaluating, turns in ((False, 14), (True, 3)):
+        assert len(seen := prompts(1.0, evaluating)) == turns
+        assert seen == prompts(0.0, evaluating)
+
+
+def test_rounds_and_controls_hide_the_attempt_too_and_without_a_critic_read_the_diagnostics():
+    game = Game()
+    game.play(itertools.cycle([0, 1]))
+    notes = {"a": "</think>{problem} 0", "b": ""}
+    settings = {"critic": "diagnostics", "diagnose": lambda problems, _: [notes[p.prompt] for p in problems]}
+    binac = method(game, **settings, revision_context="problem", eval_rounds=2, eval_controls=True)
+    result = binac.evaluate([Problem("a"), Problem("b")])
+    said = "revise </think>{problem} 0", "revise Try again."
+    asked = {
+        role: [[message["content"] for message in turn.messages] for turn in of_role(result, role)]
+        for role in ("revision", "no_feedback_revision", "swapped_feedback_revision")
+    }
+    assert asked == {
+        "revision": [[f"a\n\n{said[0]}"]] * 2 + [[f"b\n\n{said[1]}"]] * 2,
+        "no_feedback_revision": [[f"a\n\n{said[1]}"], [f"b\n\n{said[1]}"]],
+        "swapped_feedback_revision": [[f"a\n\n{said[1]}"], [f"b\n\n{said[0]}"]],
+    }
+    assert len(game.seen) == 2 + 8
+
+
+@pytest.mark.parametrize(("scope", "context", "prefill"), [("reply", "problem", "So"), ("all", "attempt", "")])
+def test_the_distilled_gradient_is_the_formulas_under_weights_that_have_moved(tiny_model, scope, context, prefill):
+    engine, question = make_engine(tiny_model(), scope, micro_batch_tokens=64), {"role": "user", "content": "What?"}
+    settings = {"max_new_tokens": 24, "max_feedback_tokens": 3, "utility_weight": 0, "temperature": 0.7, "beta": 0.5}
+    settings |= {"distill_weight": 0.3, "revision_context": context, "mask_truncated_completions": True}
+    policy, rewards = Staged(engine, [3, 3, 2, 2, 2, 20, 23, 24]), scripted([0.5, 0, 1, 0, 1])
+    problem = Problem([question, {"role": "assistant", "content": "So"}])
+    result = method(policy, 2, 3, 1, rewards, **UNSOLVED, max_critiqued=1, **settings).collect([problem], 1)
+    update = result.updates[0]
+    descend(engine, update, 0.01)
+    twin, bare = peft_twin(tiny_model(), engine), engine.chat.encode([question | {"prefill": prefill}])
+    with torch.no_grad(), twin.disable_adapter():
+        references = [twin_logp(twin, example.completion) for example in update.examples]
+    loss = 0
+    for example, reference in zip(update.examples, references, strict=True):
+        logp, advantage = twin_logp(twin, example.completion), example.reward - example.baseline
+        ratio, gap = (logp - torch.tensor(example.completion.logp)).exp(), reference - logp
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        loss += example.weight * (0.5 * (gap.exp() - gap - 1) - gain).sum()
+    moved = [twin_logp(twin, replace(turn, context=bare)) for turn in of_role(result, "revision")[:2]]
+    term = -0.3 / 3 * sum((r - 0.25) * logp[logp >= -5].sum() for r, logp in zip((1, 0), moved, strict=True))
+    sums = assert_same_update(engine, update, twin, (loss + term) / 24)
+    assert all(0 < (logp < -5).sum() < len(logp) for logp in moved)
+    assert sums["distill_loss"] == pytest.approx(term.item(), rel=1e-4)
+    assert (sums["distill_masked"], sums["distill_tokens"]) == ((torch.cat(moved) < -5).sum(), 43)
+    assert sums["tokens"] == 3 + 3 + 43
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"critique_share": 1.5}, "--critique-share 1.5"),
+        ({"distill_weight": -1}, "--distill-weight -1"),
+        ({"critic": "diagnostics", "init_critic": "folder"}, "--critic diagnostics has no adapter"),
+        ({"critic": "diagnostics", "actor": "frozen"}, "--actor frozen needs --critic learned"),
+        ({"critic": "frozen", "feedbacks": 1, "revisions": 1, **UNSOLVED}, "a lone revision teaches nothing"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        method(Game(), **settings)
