@@ -145,8 +145,10 @@ class Config(BaseModel):
             raise ValueError("--rollout-server needs --top-k 0 and --top-p 1: vLLM's log-probs would be truncated too")
         if self.eval_samples > 1 and self.eval_temperature == 0:
             raise ValueError("--eval-samples above 1 needs an --eval-temperature above 0")
-        if self.problems * self.group_size > MOST_REPLIES or self.eval_samples > MOST_REPLIES:
-            raise ValueError(f"--problems times --group-size, and --eval-samples, must not exceed {MOST_REPLIES:,}")
+        if self.most_problems * self.group_size > MOST_REPLIES or self.eval_samples > MOST_REPLIES:
+            raise ValueError(
+                f"a step's problems times --group-size, and --eval-samples, must not exceed {MOST_REPLIES:,}"
+            )
         if bad := [pair for pair in self.column if not all(pair.partition("="))]:
             raise ValueError(f"--column takes ROLE=NAME, not {bad[0]!r}")
         return self
@@ -159,6 +161,11 @@ class Config(BaseModel):
     def warmup(self) -> int:
         """In steps."""
         return self.warmup_steps or math.ceil(round(self.warmup_ratio * self.steps, 6))
+
+    @property
+    def most_problems(self) -> int:
+        """That one step may draw."""
+        return self.problems
 
     @property
     def upper_epsilon(self) -> float:

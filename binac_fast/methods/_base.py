@@ -39,6 +39,10 @@ class Method(ABC, Generic[C]):
         answers = [tree.turns[-1] for tree in trees]
         return mean_rewards(answers) | accuracy("accuracy", answers, ctx)
 
+    def further_problems(self, trees: Sequence[Tree], ctx: RolloutContext) -> int:
+        """How many more the step draws before `updates`. It is asked until it says 0, and all ranks must agree."""
+        return 0
+
     def follows(self, step: int) -> int:
         """The last step whose `updates` must have run before this step's rollouts start, whatever the staleness."""
         return 0

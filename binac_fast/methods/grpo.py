@@ -1,11 +1,12 @@
 """GRPO: an episode's advantage is its reward over its group's mean. The settings have TRL's names and meanings."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from binac_fast.methods._base import Method
 from binac_fast.methods._configs.grpo import GrpoConfig
-from binac_fast.methods._episodes import episode_evaluation, episode_metrics, episodes_of, play
+from binac_fast.methods._episodes import Episode, episode_evaluation, episode_metrics, episodes_of, play
 from binac_fast.methods._groups import Scores, deviation, groups, mean, mean_rewards
 from binac_fast.problem import Problem
 from binac_fast.rollout import RolloutContext
@@ -31,12 +32,38 @@ class Grpo(Method[GrpoConfig]):
             return episode_evaluation(trees, ctx)
         return await super().evaluation(trees, ctx)
 
+    def further_problems(self, trees: Sequence[Tree], ctx: RolloutContext) -> int:
+        """As many as should fill the step at its rate so far, and enough for half a batch."""
+        config = self.config
+        if not config.dynamic_sampling:
+            return 0
+        useful = ctx.gather([self._teaches(tree) for tree in trees])
+        drawn, found = len(useful), sum(useful)
+        ctx.metrics |= {"dynamic_sampling/drawn": [drawn], "dynamic_sampling/kept": [found]}
+        if found >= config.problems:
+            return 0
+        expected = (config.problems - found) * (drawn + 1) / (found + 1)
+        return min(math.ceil(max(expected, config.problems / 2)), config.most_problems - drawn)
+
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        kept = [tree for tree in trees if not self.config.dynamic_sampling or self._teaches(tree)]
+        return [self._update(kept, ctx)] * self.config.num_iterations
+
+    def _teaches(self, tree: Tree) -> bool:
+        """Whether an episode that is trained on has an advantage."""
+        episodes = episodes_of([tree])
+        centre = mean(episode.reward for episode in episodes)
+        return any(episode.reward not in (None, centre) and not self._masked(episode) for episode in episodes)
+
+    def _masked(self, episode: Episode) -> bool:
+        return self.config.mask_truncated_completions and any(turn.cut_off for turn in episode.turns)
+
+    def _update(self, trees: Sequence[Tree], ctx: RolloutContext) -> Update:
         """An episode's actions share its advantage, and count as one completion in the normaliser."""
         config, episodes, examples = self.config, episodes_of(trees), []
         for episode, advantage in zip(episodes, self._advantages([e.reward for e in episodes], ctx), strict=True):
             weight = 1 / sum(len(turn.ids) for turn in episode.turns) if config.loss_type == "grpo" else 1.0
-            if not (config.mask_truncated_completions and any(turn.cut_off for turn in episode.turns)):
+            if not self._masked(episode):
                 examples += [Example(turn, advantage, weight=weight) for turn in episode.turns]
         tokens = sum(len(example.completion.ids) for example in examples)
         normalisers = {"grpo": len(episodes), "dr_grpo": len(episodes) * config.max_new_tokens}
@@ -44,10 +71,7 @@ class Grpo(Method[GrpoConfig]):
         kind: Literal["cispo", "clip"] = "cispo" if config.loss_type == "cispo" else "clip"
         objective = Objective(epsilon=config.epsilon, epsilon_high=config.upper_epsilon, beta=config.beta, kind=kind)
         by_sequence = config.importance_sampling_level == "sequence"
-        update = Update(
-            "actor", examples, normaliser, objective, by_sequence, weighted_kl=config.use_bias_correction_kl
-        )
-        return [update] * config.num_iterations
+        return Update("actor", examples, normaliser, objective, by_sequence, weighted_kl=config.use_bias_correction_kl)
 
     def _advantages(self, scores: Scores, ctx: RolloutContext) -> list[float]:
         scaling = self.config.scale_rewards

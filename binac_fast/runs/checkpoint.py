@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
+from binac_fast.config import Config
 from binac_fast.errors import UserError
 from binac_fast.runs.adapter_files import WEIGHTS
 from binac_fast.runs.export import StoredAdapter
@@ -36,6 +37,7 @@ class Progress:
 
     step: int = 0
     drawn: int = 0  # training problems so far
+    reserved: list[int] = field(default_factory=list)  # where the next steps' first problems lie in the data's order
     oldest_weights: int = 0  # no reply is sampled by those of an earlier step: a checkpoint did not hold them
     generated_tokens: int = 0
     seconds: float = 0.0  # in steps
@@ -50,6 +52,10 @@ class Progress:
     idle_steps: int = 0  # in a row, without any advantage
     idle_counts: dict[str, int] = field(default_factory=dict)  # of their graded replies
     bad_updates: int = 0  # in a row, with a gradient that was not finite
+
+    def planned_steps_done(self, config: Config) -> int:
+        """Of `config.steps`. Under --epochs each stands for --problems problems, of which a step may draw more."""
+        return min([self.drawn, *self.reserved]) // config.problems if config.epochs else self.step
 
     def spent(self) -> dict[str, float]:
         """What training has cost so far, under the logs' names."""

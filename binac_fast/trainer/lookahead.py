@@ -2,6 +2,9 @@
 
 Step s is sampled, whole, by the weights after step s − 1 − staleness. So what it samples does not depend on when it
 runs, and a checkpoint needs no unfinished rollout: only the last few weights.
+
+Problems are taken from the data's order as they are needed. So a step's further draws lie behind the first problems of
+the steps that started beside it, whose places a checkpoint holds.
 """
 
 from collections.abc import Mapping
@@ -9,6 +12,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from binac_fast.model.lora import Adapter
+from binac_fast.problem import Problem
 from binac_fast.runs.checkpoint import Progress
 from binac_fast.tasks import draw
 from binac_fast.trainer.assembly import Assembly
@@ -19,6 +23,7 @@ class Lookahead:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly, self._adapters, self._depth = assembly, assembly.engine.adapters, assembly.config.max_staleness
         self._started: dict[int, Rollouts] = {}
+        self.reserved: list[int] = []  # `Progress.reserved`, once the step that was taken last is done
         self._oldest = 0  # the step of the oldest weights at hand
         # The weights of 1, 2, ... steps ago, for the checkpoint. Before the first step they are the starting ones.
         self.earlier: dict[str, Tensor] = {
@@ -32,21 +37,31 @@ class Lookahead:
         return min(self._depth, step - 1 - max(self._assembly.method.follows(step), self._oldest))
 
     def take(self, progress: Progress) -> Rollouts:
-        """The next step's rollouts, after starting all whose weights exist."""
+        """The next step's rollouts, with its further draws, after starting all whose weights exist."""
         config, step = self._assembly.config, progress.step + 1
         self._oldest = progress.oldest_weights
+        places, free = list(progress.reserved), progress.drawn + len(progress.reserved) * config.problems
+        while len(places) <= self._depth:  # also beyond --steps, which a resume may raise
+            places.append(free)
+            free += config.problems
         for later in range(step, min(step + self._depth, config.steps) + 1):
             age = self.staleness(later) - (later - step)
             if later not in self._started and age >= 0:
-                drawn = progress.drawn + (later - step) * config.problems
-                problems = draw(self._assembly.task.train, config.seed, drawn, config.problems)
+                problems = self._draw(places[later - step], config.problems)
                 self._started[later] = Rollouts(self._assembly, problems, "train", later, self._weights(age))
-        return self._started.pop(step)
+        rollouts, self.reserved = self._started.pop(step), places[1:]
+        while count := self._assembly.method.further_problems(rollouts.trees(), rollouts.ctx):
+            rollouts.add(self._draw(free, count))
+            free += count
+        return rollouts
 
     def before_update(self) -> None:
         for name, adapter in self._adapters.items():
             for age in range(self._depth, 0, -1):
                 self.earlier[_key(name, age)].copy_(self.earlier.get(_key(name, age - 1), adapter.weights))
+
+    def _draw(self, place: int, count: int) -> list[Problem]:
+        return draw(self._assembly.task.train, self._assembly.config.seed, place, count)
 
     def _weights(self, age: int) -> Mapping[str, Adapter]:
         if not self._depth:

@@ -100,7 +100,9 @@ class Trainer:
         first = progress.step
         while True:
             spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
-            last = spent or progress.step >= config.steps or progress.idle_steps >= config.patience
+            last = (
+                spent or progress.planned_steps_done(config) >= config.steps or progress.idle_steps >= config.patience
+            )
             told = callbacks.asks("should_training_stop")
             due = callbacks.asks("should_evaluate") or last or told or self._evaluation_due()
             if evaluating := due and bool(self.assembly.task.test) and progress.evaluated != progress.step:

@@ -1,5 +1,6 @@
 """The rollouts of one step, or of one part of an evaluation, from their start to their log lines."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from itertools import chain
@@ -43,18 +44,30 @@ class Rollouts:
     ) -> None:
         """`problems` are those of all ranks, and `first` is the number of the first in its step or evaluation."""
         self._assembly, self._stream, self._part = assembly, assembly.stream, part
-        own = assembly.world.share(list(enumerate(problems, first + 1)))
-        self.lane = Lane(step if mode == "train" else 0, max(len(own) // JOBS_A_STEP, 1))
+        self.lane = Lane(step if mode == "train" else 0, 1)
         self.weights = weights or assembly.engine.adapters
         self.ctx = RolloutContext(self._stream, self.lane, assembly.grading, assembly.world, self.weights, mode, step)
         self._seed: tuple[int, ...] = assembly.config.seed, step, get_args(Mode).index(mode)
+        self._first, self.problems = first, 0  # of all ranks, so far
+        self._trees: list[Tree] = []
+        self._goal: asyncio.Future[list[Tree]] | None = None
+        self._measured = len(assembly.world.share(problems))  # the trees whose metrics are logged
         self._stream.forget()
-        rollouts = {(*self._seed, number): assembly.method.rollout(problem, self.ctx) for number, problem in own}
+        self.add(problems)
+
+    def add(self, problems: Sequence[Problem]) -> None:
+        """Start more, once `trees` has returned. Their number depends on rewards, so their metrics are not logged."""
+        own = self._assembly.world.share(list(enumerate(problems, self._first + self.problems + 1)))
+        self.problems += len(problems)
+        self.lane.calls_a_job = max(len(own) // JOBS_A_STEP, 1)
+        rollouts = {(*self._seed, number): self._assembly.method.rollout(problem, self.ctx) for number, problem in own}
         self._goal = self._stream.start(self.lane, rollouts)
 
     def trees(self) -> list[Tree]:
         """This rank's. Every rank calls this."""
-        self._trees = self._stream.finish(self.lane, self._goal)
+        if self._goal is None:
+            return self._trees
+        self._trees, self._goal = self._trees + self._stream.finish(self.lane, self._goal), None
         if not all(isinstance(tree, Tree) and (tree.turns or self.ctx.training) for tree in self._trees):
             raise UserError(f"{type(self._assembly.method).__name__}.rollout must return a Tree with its turns")
         self._require_judge()
@@ -72,7 +85,7 @@ class Rollouts:
         ctx, world = self.ctx, self._assembly.world
         turns = [*chain.from_iterable(tree.turns for tree in self._trees), *ctx.turns]
         lines = sample_lines(turns, ctx.step, ctx.mode, f"{prefix}{world.rank}.")
-        metrics = merged([*(tree.metrics for tree in self._trees), ctx.metrics])
+        metrics = merged([*(tree.metrics for tree in self._trees[: self._measured]), ctx.metrics])
         gathered = world.gather((metrics, ctx.reward_metrics, lines, ctx.counts, ctx.errors))
         tables, logged, line_lists, counts, errors = zip(*gathered, strict=True)
         return Report(merged(tables), merged(logged), list(chain(*line_lists)), total(counts), total(errors))

@@ -64,7 +64,7 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], ahead: Loo
 
     samples, counts, errors = report.samples, report.counts, report.errors
     sums, local = total(update_sums for _, update_sums in applied), not config.rollout_server
-    progress.step, progress.drawn = step, progress.drawn + config.problems
+    progress.step, progress.drawn, progress.reserved = step, progress.drawn + rollouts.problems, ahead.reserved
     progress.generated_tokens += counts["generated"]
     progress.seconds += end - start
     metrics: Line = {"step": step, "step_time": end - start, "reward": None}
@@ -96,7 +96,7 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], ahead: Loo
 def apply_update(
     update: Update, assembly: Assembly, optimizer: Optimizer, sampled_by: Adapter, progress: Progress
 ) -> tuple[Columns, Counter[str]]:
-    engine, name, step = assembly.engine, update.adapter, progress.step + 1
+    engine, name, step = assembly.engine, update.adapter, progress.planned_steps_done(assembly.config) + 1
     sums = total(assembly.world.gather({**engine.backward(update, sampled_by), "normaliser": update.normaliser}))
     columns = dict(update_columns(name, sums, sums["normaliser"], with_kl=update.objective.beta > 0))
     columns[metric_name(name, "learning_rate")] = [optimizer.rate(step)]

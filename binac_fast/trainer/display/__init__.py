@@ -159,10 +159,11 @@ class Display:
 def _position(config: Config, progress: Progress) -> tuple[float, str]:
     """The share of the run that is done, and the same in words, by whichever limit is nearer."""
     step, tokens, budget = progress.step, progress.generated_tokens, config.token_budget
-    done = step / max(config.steps, 1)
+    planned = progress.planned_steps_done(config)
+    done = planned / max(config.steps, 1)
     if budget and tokens / budget > done:
         return tokens / budget, f"step {step}, {tokens:,}/{budget:,} tokens"
-    return done, f"step {step}/{config.steps}"
+    return done, f"step {step}/{config.steps}" if planned == step else f"step {step}, {min(done, 1):.0%} of the epochs"
 
 
 def _headline(line: Line) -> str:

@@ -33,6 +33,9 @@ def show_dry_run(given: Mapping[str, Any], out: Path | None, gpu_memory: float |
         display.setup(assembly)
         epochs = config.steps * config.problems / len(problems)
         display.say(f"{config.steps:,} steps of {config.problems:,} problems: {epochs:,.3g} epochs")
+        if config.most_problems > config.problems:
+            effect = "fewer steps" if config.epochs else "more epochs"
+            display.say(f"A step may draw up to {config.most_problems:,} problems, which makes for {effect}")
         (problem,) = draw(problems, config.seed, 0, 1)
         for role, context in prompts(assembly, problem).items():
             text = prepared.chat.tokenizer.decode(context.ids, clean_up_tokenization_spaces=False)
