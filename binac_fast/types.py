@@ -56,6 +56,14 @@ class Completion:
         return None if self.grade is None else self.grade.correct
 
 
+@dataclass(frozen=True)
+class SelfDistillation:
+    """A further loss term on a reply, in which a token's advantage is the teacher's log-prob less the policy's."""
+
+    turn: Completion  # the same tokens, in the teacher's context
+    weight: float
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
     """Every token of the completion is a loss row, with advantage reward + λ·utility − baseline."""
@@ -66,9 +74,14 @@ class Example:
     utility: float = 0.0
     weight: float = 1.0
     shaped: bool = False  # off-policy: the shaped term in place of the clipped ratio
+    self_distillation: SelfDistillation | None = None
 
     def advantage(self, objective: Objective) -> float:
         return self.reward + objective.utility_weight * self.utility - self.baseline
+
+    def teaches(self, objective: Objective) -> bool:
+        """Whether any of its tokens has an advantage."""
+        return bool(self.advantage(objective) or self.self_distillation)
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,8 @@ class Update:
     weighted_kl: bool = False  # each token's KL is multiplied by its own ratio, at the cost of a second head pass
     # Replies from elsewhere, whose loss is −weight·advantage·log-prob: no ratio, no KL, and none for unlikely tokens.
     distilled: Sequence[Example] = ()
+    teacher: str | None = None  # the adapter of the examples' self-distillation; None: the base model
+    self_distillation_cap: float = 2.0  # on that term's importance ratio
 
 
 @dataclass

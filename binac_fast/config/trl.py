@@ -50,6 +50,10 @@ _ADVICE = {
     "use_vllm vllm_*": "sampling is built in, or use rollout_server",
     "generation_kwargs min_p repetition_penalty": "sampling takes temperature, top_p and top_k only",
     "tools environment_factory": "use env",
+    "distillation_mode distillation_alpha distillation_topk distillation_add_tail": (
+        "SDPO distils on the sampled tokens only"
+    ),
+    "remove_thinking_from_demonstration": "SDPO's teacher never reads a sibling's thought; leave it out",
     "rollout_func": "give a Method of your own as method",
     "push_to_hub hub_*": "`binac export` writes a folder for the Hub",
     "exclude_modules layers_to_transform layers_pattern target_parameters": "use target_modules",
@@ -70,7 +74,7 @@ _ADVICE = {
     (
         "delta sapo_* vespo_* entropy_* *_entropy top_entropy_quantile off_policy_mask_threshold sync_ref_model "
         "ref_model_* multi_objective_aggregation router_aux_loss_coef trust_remote_code lr_scheduler_kwargs "
-        "model_init_kwargs reward_processing_classes *_config"
+        "model_init_kwargs reward_processing_classes *_config teacher_sync_steps use_teacher_server max_reprompt_len"
     ): "it has no counterpart here",
 }
 

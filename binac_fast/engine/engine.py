@@ -50,7 +50,8 @@ class Engine:
         older version, `sampled_by`, a few replies are scored again under it.
         """
         adapter = self.adapters[update.adapter]
-        sums = self.learner.backward(update, adapter, self.references.get(update.adapter))
+        teacher = self.adapters[update.teacher] if update.teacher else None
+        sums = self.learner.backward(update, adapter, self.references.get(update.adapter), teacher)
         if sampled_by is not None and sampled_by.label != adapter.label and sums["examples"]:
             stale = [e.completion for e in update.examples if e.completion.version == sampled_by.label]
             sums.update(self._gap(stale, sampled_by))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -14,7 +15,7 @@ from binac_fast.engine.prefill import Prefill
 from binac_fast.errors import UserError
 from binac_fast.model.lora import BASE, Adapter, Scope
 from binac_fast.types import Completion, Example, Update
-from binac_kernels.head import policy_loss, token_logprobs
+from binac_kernels.head import Objective, policy_loss, token_logprobs
 from binac_kernels.head.layout import MAX_LOG_RATIO
 from binac_kernels.transfer import upload
 
@@ -50,24 +51,28 @@ class Learner:
                 scores[item.index] = row.tolist()
         return scores
 
-    def backward(self, update: Update, adapter: Adapter, reference: Adapter | None = None) -> Counter[str]:
+    def backward(
+        self, update: Update, adapter: Adapter, reference: Adapter | None = None, teacher: Adapter | None = None
+    ) -> Counter[str]:
         """Set `adapter.grad` to the gradient of the summed loss, and return the sums that the metrics need.
 
-        The KL term pulls towards `reference`, by default the base model.
+        The KL term pulls towards `reference`, and self-distillation towards `teacher`: by default the base model.
         """
         objective = update.objective
-        examples = [e for e in update.examples if e.weight and (objective.beta or e.advantage(objective))]
+        examples = [e for e in update.examples if e.weight and (objective.beta or e.teaches(objective))]
         replies = [example.completion for example in examples]
+        turns = {example: example.self_distillation.turn for example in examples if example.self_distillation}
         while True:
             adapter.grad.zero_()
             try:
                 anchor = self.score(replies, reference) if objective.beta else None
+                taught = dict(zip(turns, self.score(list(turns.values()), teacher), strict=True))
                 totals = Counter(examples=len(examples), dropped=len(update.examples) - len(examples))
-                totals["advantaged"] = sum(bool(example.advantage(objective)) for example in examples)
+                totals["advantaged"] = sum(example.teaches(objective) for example in examples)
                 for items, live in self._micro_batches(replies, adapter):
                     ref_logp = None if anchor is None else [anchor[item.index] for item in items]
                     chosen = [examples[item.index] for item in items]
-                    totals.update(self._accumulate(items, chosen, ref_logp, update, adapter, live))
+                    totals.update(self._accumulate(items, chosen, ref_logp, taught, update, adapter, live))
                 totals.update(self._distill(update, adapter))
                 return totals
             except torch.OutOfMemoryError:
@@ -165,6 +170,7 @@ class Learner:
         items: list[_Item],
         examples: list[Example],
         ref_logp: list[list[float]] | None,
+        teacher_logp: dict[Example, list[float]],
         update: Update,
         adapter: Adapter,
         live: int,
@@ -196,10 +202,17 @@ class Learner:
                 owners = upload(owner, device)
                 sums = logp.new_zeros(len(replies)).index_add_(0, owners, logp - old_logp)
                 old_logp = logp - sums[owners] / per_reply(lengths.tolist())
-            result = policy_loss(
+            fused_loss = partial(
+                policy_loss,
                 hidden,
                 self.decoder.head,
-                self._targets(items),
+                temperature=replies[0].temperature,
+                softcap=self.decoder.spec.logit_softcap,
+                workspace_bytes=HEAD_WORKSPACE,
+                backend=self.decoder.runtime.backend,
+            )
+            result = fused_loss(
+                targets := self._targets(items),
                 old_logp,
                 signal * per_reply([example.reward for example in examples]),
                 utility=signal * per_reply([example.utility for example in examples]),
@@ -208,15 +221,18 @@ class Learner:
                 ref_logp=reference,
                 shaped=per_reply([example.shaped for example in examples], torch.bool),
                 objective=replace(objective, beta=0.0) if update.weighted_kl else objective,
-                temperature=replies[0].temperature,
-                softcap=self.decoder.spec.logit_softcap,
-                workspace_bytes=HEAD_WORKSPACE,
-                backend=self.decoder.runtime.backend,
             )
             loss, kl = result.loss, result.kl
             if update.weighted_kl and reference is not None:
                 kl = _times_ratio(kl, self._logp(hidden, items), sampled_logp, reference)
                 loss = loss + objective.beta * (weights * kl).sum()
+            if any(example.self_distillation for example in examples):
+                # cispo's term is the capped ratio times advantage times log-prob, and clips no gradient away.
+                teachers = per_token([teacher_logp.get(e) or [0.0] * len(e.completion.ids) for e in examples])
+                shares = per_reply([e.self_distillation.weight if e.self_distillation else 0.0 for e in examples])
+                capped = Objective(epsilon_high=update.self_distillation_cap, kind="cispo")
+                gain = teachers - result.logp
+                loss = loss + fused_loss(targets, sampled_logp, gain, row_weight=shares, objective=capped).loss
             loss.backward()
 
         sums_of = {"loss": loss.detach(), "entropy": result.entropy, "kl": kl.detach(), "clipped": result.clipped}

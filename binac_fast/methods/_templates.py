@@ -7,8 +7,12 @@ from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion
 
 
+def substitute(template: str, **values: str) -> str:
+    return FIELD.sub(lambda match: values.get(match[1], match[0]), template)
+
+
 def fill(template: str, **values: str) -> str:
-    return FIELD.sub(lambda match: values.get(match[1], match[0]), template).strip()
+    return substitute(template, **values).strip()
 
 
 def follow(messages: Messages, reply: str, request: str) -> Messages:

@@ -94,6 +94,7 @@ def test_the_prompts_are_those_that_training_sends(dry, tiny_model, tmp_path):
     [
         ({"method": "grpo", "task": "guess"}, {"action (actor)"}),
         ({"method": "golf"}, {"attempt (actor)", "refinement (actor)"}),
+        ({"method": "sdpo", "task": "secret"}, {"attempt (actor)", "teacher (teacher)"}),
         ({"method": "fcp"}, {"attempt (base model)", "attempt (actor)", "negative_attempt (actor)"}),
         ({"method": "grpo", "reward": ["judge"]}, {"attempt (actor)", "judge (base model)"}),
         (

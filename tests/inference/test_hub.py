@@ -32,6 +32,7 @@ def export(run, folder, *flags):
         ("fcp", "reply", "llama", []),
         ("golf", "all", "gemma", []),  # no chat template
         ("nlac", "all", "llama", []),
+        ("sdpo", "all", "llama", []),
     ],
 )
 def test_an_export_gives_the_runs_logits_and_replies_and_names_no_path(

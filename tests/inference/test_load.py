@@ -38,7 +38,9 @@ def test_a_batch_gives_what_peft_does_for_each_prompt_in_order(trained, scope):
     assert binac_fast.solve(questions[3], run, quiet=True) == solved[3]
 
 
-@pytest.mark.parametrize(("method", "scope"), [("grpo", "reply"), ("golf", "all"), ("fcp", "reply"), ("nlac", "all")])
+@pytest.mark.parametrize(
+    ("method", "scope"), [("grpo", "reply"), ("sdpo", "all"), ("golf", "all"), ("fcp", "reply"), ("nlac", "all")]
+)
 def test_every_other_method_answers_with_its_actor(trained, method, scope):
     run = trained(method, scope)
     for (turn,) in binac_fast.load(run).solve(["Why?", user("How?")]):

@@ -125,9 +125,9 @@ def test_a_late_request_joins_one_in_flight_and_a_caller_who_hangs_up_is_dropped
     assert len(long.ids) < 700 and not long.stopped
 
 
-@pytest.mark.parametrize("method", ["grpo", "golf", "fcp", "nlac"])
+@pytest.mark.parametrize("method", ["grpo", "sdpo", "golf", "fcp", "nlac"])
 def test_every_other_method_is_served(trained, method):
-    solver = binac_fast.load(trained(method, "all" if method in ("golf", "nlac") else "reply"))
+    solver = binac_fast.load(trained(method, "all" if method in ("sdpo", "golf", "nlac") else "reply"))
     ((turn,),) = solver.solve(["Why?"])
     with serving(solver) as client:
         assert ask(client).choices[0].message.model_dump(exclude_none=True) == {

@@ -13,13 +13,14 @@ from tests.runs.formats.make import logits, resume
 from tests.tiny import load_base
 
 ARCHIVES = Path(__file__).with_name("formats")
-STORED = [(1, method) for method in ("binac", "grpo", "golf", "fcp", "nlac")]
+STORED = [(1, method) for method in ("binac", "grpo", "golf", "fcp", "nlac")] + [(1, "sdpo")]
 
 
 @pytest.fixture(params=STORED, ids=lambda pair: "{}-{}".format(*pair))
 def run(request, tmp_path, monkeypatch):
     version, method = request.param
-    with tarfile.open(ARCHIVES / f"{version}.tar.xz") as tar:
+    own = ARCHIVES / f"{version}-{method}.tar.xz"
+    with tarfile.open(own if own.exists() else ARCHIVES / f"{version}.tar.xz") as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
         tar.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -56,6 +56,8 @@ def test_two_ranks_sample_and_learn_what_one_does(job, tiny_model, tmp_path, met
     alone = compared(tiny_model(), tmp_path, method, staleness).path
     shared = job[0] / alone.name
     assert turns(shared) == turns(alone)
+    if method == "grpo dynamic":
+        assert max(line["dynamic_sampling/drawn"] for line in read_log(shared, "metrics")) > 3
     ours, theirs = (load_file(run / "checkpoints/step-000003/optimizer.safetensors") for run in (shared, alone))
     for name in (name for name in theirs if name.endswith("exp_avg")):  # a weighted sum of the steps' gradients
         assert relative_error(ours[name], theirs[name]) < 1e-4

@@ -23,6 +23,8 @@ ADVANTAGES = {"spread": (1, -2, 0.5, 1), "one rank idle": (0, 0, 0.5, -1)}
 METHODS = {
     "binac": {},
     "grpo": {},
+    "grpo dynamic": {"method": "grpo", "dynamic_sampling": True, "group_size": 2},
+    "sdpo": {"group_size": 4},
     "golf": {},
     "fcp": {"offline_steps": 1},
     "nlac": {"replay_batch": 3, "minibatches": 2},
@@ -32,7 +34,9 @@ METHODS = {
 def compared(model, out, method, staleness):
     """A run that one rank repeats. Of its three problems a step, one rank has two."""
     sizes = {"steps": 3, "problems": 3, "eval_size": 3, "max_staleness": staleness, "quiet": True}
-    return binac_fast.train(**small(model, out / f"{method} {staleness}", method=method, **sizes | METHODS[method]))
+    return binac_fast.train(
+        **small(model, out / f"{method} {staleness}", **{"method": method} | sizes | METHODS[method])
+    )
 
 
 def first_moments(model, world):

@@ -82,7 +82,7 @@ def prompts(assembly: Assembly, problem: Problem) -> dict[str, Context]:
     requests = cast(_Sampler, assembly.engine.sampler).answered
     found: dict[str, Context] = {}
     for turn in turns:
-        if turn.adapter or turn.logp is not None:  # no model reads the context of any other
+        if turn.adapter or turn.logp is not None or turn.role == "teacher":  # no model reads the context of any other
             found.setdefault(f"{turn.role} ({turn.adapter or BASE})", turn.context)
     logged = {turn.context for turn in turns}
     for request in requests:

@@ -1,10 +1,12 @@
 """Stores a tiny run of each method in the present format, with what it must still mean when it is opened.
 
-Run `python -m tests.runs.formats.make` once for each new format. An archive that exists is never made again.
+Run `python -m tests.runs.formats.make` once for each new format, and with a method's name for one that came later. An
+archive that exists is never made again.
 """
 
 import json
 import shutil
+import sys
 import tarfile
 import tempfile
 from contextlib import chdir
@@ -27,6 +29,7 @@ COMMON = {
 RUNS = {
     "binac": {"lora_rank": 2},
     "grpo": {},
+    "sdpo": {"dynamic_sampling": True, "max_staleness": 1},
     "golf": {},
     "fcp": {"offline_steps": 1},
     "nlac": {"replay_batch": 2},
@@ -77,13 +80,13 @@ def expected(run):
     return {"held": held, "adapters": adapters}
 
 
-def store(archive):
+def store(archive, methods):
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1}
     save_model("model", "qwen2", head_dim=8, **sizes)
     Path("reward.py").write_text(REWARD)
     Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"What is {n}?"}) + "\n" for n in range(20)))
-    for method, settings in RUNS.items():
-        run = binac_fast.train(method=method, out=method, **COMMON | settings).path
+    for method in methods:
+        run = binac_fast.train(method=method, out=method, **COMMON | RUNS[method]).path
         for leftover in sorted((run / "checkpoints").iterdir())[:-1]:
             shutil.rmtree(leftover)
         for name in ("report.html", ".lock"):
@@ -92,11 +95,11 @@ def store(archive):
         for path in run.rglob("*.json"):  # relative paths let it open wherever it is unpacked
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "x:xz") as tar:
-        for name in ("model", "reward.py", "rows.jsonl", *RUNS):
+        for name in ("model", "reward.py", "rows.jsonl", *methods):
             tar.add(name, filter=lambda info: info.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False))
 
 
 if __name__ == "__main__":
-    target = Path(__file__).resolve().with_name(f"{FORMAT}.tar.xz")
+    target = Path(__file__).resolve().with_name("-".join([str(FORMAT), *sys.argv[1:]]) + ".tar.xz")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        store(target)
+        store(target, sys.argv[1:] or RUNS)
