@@ -111,7 +111,7 @@ def random_reward(completion_ids: Sequence[Sequence[int]], **_: object) -> list[
 def randomise(adapter: Adapter, name: str) -> Adapter:
     """B starts at zero, where A has no gradient and an ignored adapter would agree with anything."""
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    for key, tensor in adapter.tensors().items():
+    for key, tensor in adapter.views().items():
         if "lora_B" in key:
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.005)
     adapter.refresh()

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from copy import deepcopy
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
@@ -29,6 +30,13 @@ STRICT = (
     "<start_of_turn>{{ 'user' if m.role == 'user' else 'model' }}\n{{ m.content | trim }}<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
 )
+# Like Mistral's: no header but the end of the user's turn. Like Phi's: EOS where no reply is asked for.
+BRACKETS = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ m.content + eos_token if m.role == 'assistant' else '<start_of_turn>' + m.content + '<end_of_turn>:' }}"
+    "{% endfor %}"
+)
+CLOSED = CHATML.removesuffix("{% endif %}") + "{% else %}{{ eos_token }}{% endif %}"
 CONTROLS = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>"]
 WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA3_ROPE = {
@@ -55,6 +63,39 @@ FAMILIES = {
     ),
     "gemma3_text": (STRICT, {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA3_ROPE, **WINDOWS}),
 }
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3, 4, 6], "long_factor": [9] * 6}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.7,
+}
+# These run the code of one above but for a detail, and get only the tests that could show it.
+VARIANTS = {
+    "gemma3": FAMILIES["gemma3_text"],
+    "mistral": (BRACKETS, {"sliding_window": 7}),
+    "ministral": (BRACKETS, WINDOWS),
+    "smollm3": (CHATML, {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 7}),
+    "granite": (CHATML, {"rms_norm_eps": 0.05, "attention_bias": True, "mlp_bias": True, **MULTIPLIERS}),
+    "phi3": (
+        CLOSED,
+        {
+            "sliding_window": 7,
+            "partial_rotary_factor": 0.75,
+            "rope_parameters": LONG_ROPE,
+            "original_max_position_embeddings": 1024,
+            "max_position_embeddings": 32768,
+            "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+        },
+    ),
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 32,
+}
 CORPUS = "user assistant model system User: Assistant: What is the answer to the problem? Feedback again\nab\nab " * 3
 
 
@@ -72,13 +113,16 @@ def make_tokenizer(template):
 
 
 def save_model(folder, family, **overrides):
-    template, settings = FAMILIES[family]
+    template, settings = deepcopy((FAMILIES | VARIANTS)[family])
     tokenizer = make_tokenizer(template)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 2048}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     ids = {"vocab_size": len(tokenizer), "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 1}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | heads | ids | settings | overrides))
+    settings = sizes | heads | ids | settings | overrides
+    if family == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), trust_remote_code=False)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
@@ -93,7 +137,7 @@ def save_model(folder, family, **overrides):
 def perturb(adapter, seed=1, size=0.05):
     """B starts at zero, where an adapter that is ignored would pass every test."""
     generator = torch.Generator().manual_seed(seed)
-    for name, tensor in adapter.tensors().items():
+    for name, tensor in adapter.views().items():
         if "lora_B" in name:
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * size)
     adapter.refresh()
@@ -101,9 +145,17 @@ def perturb(adapter, seed=1, size=0.05):
 
 
 def make_engine(
-    folder, scope, backend="auto", device="cpu", cache_tokens=4096, micro_batch_tokens=4096, rows=64, drafts=0
+    folder,
+    scope,
+    backend="auto",
+    device="cpu",
+    cache_tokens=4096,
+    micro_batch_tokens=4096,
+    rows=64,
+    drafts=0,
+    dtype=None,
 ):
-    files, runtime = Pretrained(str(folder)), Runtime.on(device, backend)
+    files, runtime = Pretrained(str(folder)), Runtime.on(device, backend, dtype)
     adapters = {
         name: perturb(Adapter(files.spec, runtime, rank=4, alpha=6, seed=seed), seed)
         for seed, name in enumerate(["actor", "critic"])
@@ -145,6 +197,7 @@ def peft_twin(folder, engine, name="actor"):
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         target_modules="all-linear",
+        exclude_modules=".*vision_tower.*" if adapter.spec.tower else None,
         task_type="CAUSAL_LM",
         alora_invocation_tokens=header,
     )

@@ -15,8 +15,6 @@ from binac_fast.model.loading import Pretrained, RandomWeights
 from binac_fast.model.lora import Scope
 from binac_fast.model.runtime import Runtime, choose_device
 
-HEAD_SIZES = {"llama": 64, "qwen2": 128, "qwen3": 128}  # Gemma's is 256
-
 
 def doctor(model: str | None = None, device: str | None = None) -> None:
     runtime = Runtime.on(choose_device(device))
@@ -38,12 +36,10 @@ def doctor(model: str | None = None, device: str | None = None) -> None:
 
 def small_config(model_type: str) -> Any:
     """Two layers with the family's real head size, and a window short enough to matter."""
-    from transformers import AutoConfig
-
     sizes = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD_SIZES.get(model_type, 256)}
-    windows = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
-    return AutoConfig.for_model(model_type, **sizes, **heads, **(windows if FAMILIES[model_type].output_norms else {}))
+    sizes |= {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return FAMILIES[model_type].example_config(model_type, **sizes, **heads)
 
 
 def _models(model: str | None, runtime: Runtime) -> Iterator[tuple[str, Decoder, list[Context]]]:

@@ -106,6 +106,7 @@ class Learner:
         """Runs of neighbouring paths, and their live tokens. Only a lone path may exceed the token budget."""
         items = []
         for index, reply in enumerate(replies):
+            self.decoder.spec.require_same_rope(len(reply.context.ids) + len(reply.ids))
             start = 0 if adapter and self.scope == "all" else reply.context.header
             items.append(_Item(index, reply, Path.of([*reply.context.ids, *reply.ids[:-1]], start, LIVE), start))
         batch: list[_Item] = []

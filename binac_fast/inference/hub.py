@@ -122,7 +122,10 @@ def _merge(model: Pretrained, actor: StoredAdapter, chat: ChatFormat, dtype: tor
     merged = load_peft(base, actor.folder).merge_and_unload(safe_merge=True).to(dtype)
     ids: dict[str, Any] = {name: getattr(chat.tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
     merged.generation_config = GenerationConfig(eos_token_id=list(chat.stop_ids), **ids)  # greedy, as evaluation is
+    vars(merged.config).pop("auto_map", None)  # it names code that is not copied
     merged.save_pretrained(folder)
+    for path in model.processor_files():
+        shutil.copyfile(path, folder / path.name)
     for shard in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
         shutil.copymode(folder / "config.json", shard)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import chain, count, islice
 from typing import Any
@@ -26,6 +27,7 @@ THINK, END_THINK = "<think>", "</think>"
 CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one after another
 BATCH = 256  # conversations that are tokenised in one call
 
+_CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
@@ -53,6 +55,7 @@ class ChatFormat:
         self.stop_strings: tuple[str, ...] = ()
         if not tokenizer.chat_template:
             tokenizer.chat_template, self.stop_strings = PLAIN_TEMPLATE, PLAIN_STOPS
+        tokenizer.chat_template = _dated(tokenizer.chat_template, str(self.arguments["date_string"]))
 
         prompt, answered = self._render(_QUESTION), self._render([*_QUESTION, _ANSWER], reply=False)
         controls = {
@@ -76,6 +79,7 @@ class ChatFormat:
         self._turn_end = (turn_end or [tokenizer.eos_token_id])[0]
         self.header = self._find_header(prompt, answered)
         self._thought = THINK + prompt.rpartition(THINK)[2] if prompt.rstrip().endswith(THINK) else ""
+        self._word = self._ids("a")
         self._takes_system = bool(self._try([{"role": "system", "content": "Rules."}, *_QUESTION]))
 
     def encode(self, messages: Messages) -> Context:
@@ -98,9 +102,10 @@ class ChatFormat:
             text = f"\n{END_THINK}\n\n{text}"
         return (*self._reply_ids(text), self._turn_end)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """A reply's text, without whatever ended it."""
-        text = self._text(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+    def decode(self, ids: Sequence[int], continues: bool = False) -> str:
+        """A reply's text, without whatever ended it. One that `continues` a prefill keeps its first space."""
+        ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        text = self._text([*self._word, *ids]).removeprefix(self._text(self._word)) if continues else self._text(ids)
         for stop in self.stop_strings:
             text = text.partition(stop)[0]
         return text.strip() if self.stop_strings else text
@@ -192,6 +197,8 @@ class ChatFormat:
     def _find_header(self, prompt: str, answered: str) -> tuple[int, ...]:
         """The header's ids as they stand in a context, which is where PEFT looks for them."""
         history = self._render(_QUESTION, reply=False)
+        if not prompt.startswith(history):  # Phi's ends a conversation that asks for no reply
+            history = history.removesuffix(self.tokenizer.eos_token or "")
         header, ids = prompt.removeprefix(history).strip(), self._ids(prompt)
         if prompt == history:  # the template adds it unasked, so it is what follows the user's turn
             tail = prompt.rpartition(_QUESTION[0]["content"])[2]
@@ -222,6 +229,20 @@ class ChatFormat:
     def _text(self, ids: Sequence[int]) -> str:
         spoken = ids if self._silent.isdisjoint(ids) else [index for index in ids if index not in self._silent]
         return self.tokenizer.decode(np.array(spoken, np.int64))  # of a list, transformers checks each element
+
+
+def _dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:
+    """With the date in the place of each look at the clock, so that an exported template keeps it too."""
+    if isinstance(template, dict):
+        return {name: str(_dated(text, date)) for name, text in template.items()}
+
+    def literal(call: re.Match[str]) -> str:
+        try:
+            return repr(datetime.strptime(date, "%d %b %Y").strftime(call[2]))
+        except ValueError:
+            return repr(date)
+
+    return _CLOCK.sub(literal, template)
 
 
 def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from binac_fast.model.backends import choose_backend
 from binac_fast.model.backends.base import Angles, Attend, Store
-from binac_fast.model.families import ModelSpec, Rope
+from binac_fast.model.families import ModelSpec
 from binac_fast.model.layer import Layer, Weights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
@@ -33,8 +33,10 @@ class Decoder:
         self.first_norm = self.backend.constant(weights.read("model.layers.0.input_layernorm.weight", spec.hidden))
         self.layers = [Layer(index, weights, self.backend) for index in range(spec.layers)]
         self.slots = AdapterSlots([layer.linears for layer in self.layers])
-        self._frequencies = {rope: rope.frequencies.to(runtime.device) for rope in set(spec.ropes)}
-        self._embedding_scale = torch.tensor(spec.hidden**0.5, dtype=runtime.dtype).item()  # rounded as Gemma does
+        self._ropes = {rope: rope.to(runtime.device) for rope in set(spec.ropes)}
+        self._embedding_scale = spec.embedding_scale
+        if spec.rounds_embedding_scale:
+            self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=runtime.dtype).item()
 
     def __call__(
         self,
@@ -58,7 +60,7 @@ class Decoder:
             run = partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False) if recompute else layer
             rows = keep if layer is self.layers[-1] else None
             stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows)
-        return x
+        return self._for_head(x)
 
     def decode(
         self,
@@ -72,7 +74,8 @@ class Decoder:
     ) -> Tensor:
         """The fp32 logits after one more token a row, before the softcap. The last three are `decode_attention`'s."""
         (stream, x), angles = self._embed(tokens, False), self._layer_angles(positions)
-        return self._logits(self.backend.decode(self.layers, stream, x, angles, adapters, store, table, lengths, plan))
+        x = self.backend.decode(self.layers, stream, x, angles, adapters, store, table, lengths, plan)
+        return self._logits(self._for_head(x))
 
     def plain(self) -> "Decoder":
         """The same model on torch ops. The weights are shared where both back ends lay them out alike."""
@@ -87,15 +90,14 @@ class Decoder:
     def _embed(self, tokens: Tensor, requires_grad: bool) -> tuple[Tensor, Tensor]:
         """The residual stream and its norm."""
         stream = self.embedding[tokens]
-        if self.spec.family.gemma:
+        if self._embedding_scale != 1:
             stream *= self._embedding_scale
         return self.backend.add_norm(stream.requires_grad_(requires_grad), None, self.first_norm, None)
 
-    def _layer_angles(self, positions: Tensor) -> list[Angles]:
-        angles = {rope: self._angles(rope, positions) for rope in self._frequencies}
-        return [angles[rope] for rope in self.spec.ropes]
+    def _for_head(self, x: Tensor) -> Tensor:
+        """The head has no bias, so dividing its input divides the logits."""
+        return x if self.spec.logit_divisor == 1 else x / self.spec.logit_divisor
 
-    def _angles(self, rope: Rope, positions: Tensor) -> Angles:
-        turns = positions[:, None] * self._frequencies[rope]
-        cos, sin = turns.cos(), turns.sin()
-        return (cos, sin) if rope.gain == 1 else (cos * rope.gain, sin * rope.gain)
+    def _layer_angles(self, positions: Tensor) -> list[Angles]:
+        angles = {rope: on_device.angles(positions) for rope, on_device in self._ropes.items()}
+        return [angles[rope] for rope in self.spec.ropes]

@@ -11,7 +11,7 @@ from binac_fast.model.backends.base import Store as Store
 
 
 class Weights(Protocol):
-    """A checkpoint's tensors under transformers' names."""
+    """A checkpoint's tensors under the names of a transformers model that is only text."""
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -34,17 +34,19 @@ class Layer:
             weight = torch.cat([weights.read(f"{part}.weight", size, packing.inputs) for part, size in parts.items()])
             biased = any(f"{part}.bias" in weights for part in parts)
             bias = torch.cat([weights.read(f"{part}.bias", size) for part, size in parts.items()]) if biased else None
+            if packing.order is not None:
+                weight, bias = weight[packing.order], None if bias is None else bias[packing.order]
             return backend.linear(weight, bias, tuple(parts.values()))
 
         self.linears = {name: linear(name) for name in spec.packings}
         self.qk_norms: tuple[Tensor, Tensor] | None = None
-        if spec.family.qk_norm:
+        if spec.qk_norm:
             self.qk_norms = tuple(norm(f"{prefix}.self_attn.{x}_norm", spec.head_size) for x in "qk")  # type: ignore[assignment]
         following = norm(f"model.layers.{index + 1}.input_layernorm" if index + 1 < spec.layers else "model.norm")
         # After attention and after the MLP: the norm of the residual sum, and that of the update before it is added.
         self.attention_norms: tuple[Tensor, Tensor | None] = norm(f"{prefix}.post_attention_layernorm"), None
         self.mlp_norms: tuple[Tensor, Tensor | None] = following, None
-        if spec.family.output_norms:
+        if spec.output_norms:
             self.attention_norms = norm(f"{prefix}.pre_feedforward_layernorm"), self.attention_norms[0]
             self.mlp_norms = following, norm(f"{prefix}.post_feedforward_layernorm")
 

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,18 +16,25 @@ from torch import Tensor
 from binac_fast.errors import UserError, first_line
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.decoder import Decoder
-from binac_fast.model.families import ModelSpec, biased_modules, describe, require_family
+from binac_fast.model.families import ModelSpec, family_of, require_family
 from binac_fast.model.runtime import Runtime
 
 ALIASES = {
     **{f"gemma-{size}{it}": f"google/gemma-{size}{it}" for size in ("2b", "7b", "2-2b", "2-9b") for it in ("", "-it")},
-    **{f"gemma-3-{size}-it": f"google/gemma-3-{size}-it" for size in ("270m", "1b")},
+    **{f"gemma-3-{size}-it": f"google/gemma-3-{size}-it" for size in ("270m", "1b", "4b", "12b", "27b")},
     **{f"llama-3.2-{n}b": f"meta-llama/Llama-3.2-{n}B-Instruct" for n in ("1", "3")},
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
     **{f"qwen2.5-{n}b": f"Qwen/Qwen2.5-{n}B-Instruct" for n in ("0.5", "1.5", "3", "7")},
     **{f"qwen3-{n}b": f"Qwen/Qwen3-{n}B" for n in ("0.6", "1.7", "4", "8")},
     **{f"smollm2-{n}": f"HuggingFaceTB/SmolLM2-{n.upper()}-Instruct" for n in ("135m", "360m", "1.7b")},
+    "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
+    "mistral-7b": "mistralai/Mistral-7B-Instruct-v0.3",
+    "ministral-8b": "mistralai/Ministral-8B-Instruct-2410",
+    **{f"granite-3.3-{n}b": f"ibm-granite/granite-3.3-{n}b-instruct" for n in ("2", "8")},
+    **{f"phi-{n}-mini": f"microsoft/Phi-{n}-mini-instruct" for n in ("3.5", "4")},
+    "phi-4": "microsoft/phi-4",
 }
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -46,16 +53,15 @@ class Pretrained:
     """A model's files. The config is read and checked at once; the weights only by `decoder`."""
 
     def __init__(self, model: str) -> None:
-        from transformers import AutoConfig
-
         self.name = locate(model)
         settings = self._json("config.json")
         if settings is None:
             raise UserError(f"the model {self.name} has no config.json")
-        require_family(settings.get("model_type"))
+        family = require_family(model_type := settings.pop("model_type", None))
         with self._reading("config.json"):
-            self.config = AutoConfig.for_model(**settings)
-        self.spec: ModelSpec = describe(self.config)
+            self.config = family.make_config(model_type, **settings)
+        self._family = family_of(self.config)
+        self.spec: ModelSpec = self._family.describe()
 
     def chat(self, template_arguments: dict[str, Any] | None = None) -> ChatFormat:
         from transformers import AutoTokenizer
@@ -63,15 +69,16 @@ class Pretrained:
         if self._file("tokenizer.json") is None and self._file("tokenizer_config.json") is None:
             raise UserError(f"the model {self.name} has no tokenizer files")
         with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            # Where mistral-common is installed, Mistral's models would get its tokenizer, which has no chat template.
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False, mistral_format=False)
         if not tokenizer.chat_template:
             self._file("chat_template.jinja")  # raises if the Hub may have one that could not be fetched
-        ends = (self._json("generation_config.json") or {}).get("eos_token_id", self.config.eos_token_id)
+        ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._family.end_ids())
         return ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or [], template_arguments)
 
     def decoder(self, runtime: Runtime) -> Decoder:
-        weights = SafetensorsWeights(self.weight_files())
-        weights.require_biases(biased_modules(self.config))
+        weights = SafetensorsWeights(self.weight_files(), self._family.weight_name)
+        weights.require_biases(self._family.biased_modules())
         if self.spec.tied and not weights.tie(self.spec.vocabulary, self.spec.hidden):
             self.spec = replace(self.spec, tied=False)
         return Decoder(self.spec, weights, runtime)
@@ -90,6 +97,10 @@ class Pretrained:
                 return self._shards(name) if name.endswith(".json") else [path]
         missing = UserError(f"the model {self.name} has no {first}; only safetensors weights are read")
         raise failures[0] if failures else missing
+
+    def processor_files(self) -> list[Path]:
+        """What a model that also reads images needs beside its weights and tokenizer."""
+        return [path for name in PROCESSOR_FILES if self.spec.tower and (path := self._file(name))]
 
     def _shards(self, index: str) -> list[Path]:
         listing = self._json(index) or {}
@@ -142,13 +153,12 @@ class Pretrained:
 
 
 class SafetensorsWeights:
-    def __init__(self, files: list[Path]) -> None:
-        self._homes: dict[str, Path] = {}
-        self._aliases: dict[str, str] = {}
+    def __init__(self, files: list[Path], rename: Callable[[str], str]) -> None:
+        self._homes: dict[str, tuple[Path, str]] = {}  # a tensor's file, and its name there
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
-                    self._homes |= dict.fromkeys(file.keys(), path)
+                    self._homes |= {rename(stored): (path, stored) for stored in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
                 raise UserError(f"cannot read {path}: {first_line(error)}") from None
 
@@ -158,7 +168,7 @@ class SafetensorsWeights:
     def tie(self, *shape: int) -> bool:
         """Whether the embedding and the head are one table. As in transformers, two that differ stay apart."""
         if HEAD in self and EMBEDDING not in self:
-            self._homes[EMBEDDING], self._aliases[EMBEDDING] = self._homes[HEAD], HEAD
+            self._homes[EMBEDDING] = self._homes[HEAD]
         return HEAD not in self or torch.equal(self.read(HEAD, *shape), self.read(EMBEDDING, *shape))
 
     def require_biases(self, modules: set[str]) -> None:
@@ -174,8 +184,9 @@ class SafetensorsWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise UserError(f"the model's weights lack {name}")
-        with safe_open(self._homes[name], "pt") as file:  # opened each time, so that its pages are not kept mapped
-            tensor = file.get_tensor(self._aliases.get(name, name))
+        path, stored = self._homes[name]
+        with safe_open(path, "pt") as file:  # opened each time, so that its pages are not kept mapped
+            tensor = file.get_tensor(stored)
         if tensor.shape != shape:
             raise UserError(f"{name} has shape {tuple(tensor.shape)}, but the model's config implies {shape}")
         return tensor
@@ -185,7 +196,7 @@ class RandomWeights:
     """Weights of any shape without a download, for checks and benchmarks. A name always gives the same values."""
 
     def __init__(self, spec: ModelSpec, device: torch.device | str = "cpu") -> None:
-        self._unit = 0.0 if spec.family.gemma else 1.0
+        self._unit = 1 - spec.norm_offset
         self._device = device
 
     def __contains__(self, name: str) -> bool:

@@ -1,6 +1,6 @@
 """LoRA adapters on the packed projections. An adapter is passed to the decoder as data, and is never merged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import copy
 from itertools import accumulate, count, pairwise
 from typing import Literal
@@ -41,7 +41,7 @@ class Adapter:
         size = spec.layers * sum(Lora.size(packing, rank) for packing in spec.packings.values())
         self.weights = torch.zeros(size, device=runtime.device)
         self.grad = self.weights.grad = torch.zeros_like(self.weights)
-        self.layers = self._views()
+        self.layers = self._loras_in(self.weights, self.grad)
         generator = torch.Generator().manual_seed(seed)
         for lora in self._loras():
             bound = lora.a.shape[1] ** -0.5  # as PEFT starts: A uniform, B zero
@@ -57,7 +57,7 @@ class Adapter:
         frozen = copy(self)
         frozen.weights = (self.weights if weights is None else weights).clone()
         frozen.refresh()
-        frozen.layers = frozen._views()
+        frozen.layers = frozen._loras_in(frozen.weights, frozen.grad)
         return frozen
 
     def move_towards(self, other: "Adapter", share: float) -> None:
@@ -67,27 +67,44 @@ class Adapter:
     def randomise(self, std: float) -> None:
         """Give B, which starts at zero, the same noise each time: for checks that an adapter is really applied."""
         generator = torch.Generator(self.weights.device).manual_seed(0)
-        for name, tensor in self.tensors().items():
+        for name, tensor in self.views().items():
             if "lora_B" in name:
                 tensor.normal_(std=std, generator=generator)
         self.refresh()
 
-    def tensors(self, *, grad: bool = False) -> dict[str, Tensor]:
-        """Views of each projection's factors, or of their gradients, under PEFT's names."""
-        views = {}
-        for index, layer in enumerate(self.layers):
+    def views(self) -> dict[str, Tensor]:
+        """Each projection's factors under PEFT's names, to be changed in place. B's rows are in the decoder's order."""
+        return {name: view for name, view, _ in self._factors(self.layers)}
+
+    def tensors(self, *, grad: bool = False, weights: Tensor | None = None) -> dict[str, Tensor]:
+        """The factors as PEFT holds them, only to be read; or their gradients, or those in a copy of the weights."""
+        flat = self.grad if grad else self.weights if weights is None else weights
+        factors = self._factors(self._loras_in(flat, flat))
+        return {name: view if order is None else view[order.argsort()] for name, view, order in factors}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """The reverse of `tensors`. A factor that is not given becomes zero."""
+        self.weights.zero_()
+        for name, view, order in self._factors(self.layers):
+            if name in tensors:
+                view.copy_(tensors[name] if order is None else tensors[name][order])
+        self.refresh()
+
+    def _factors(self, layers: list[dict[str, Lora]]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """Each one's name, its view, and the order of its rows if that is not PEFT's."""
+        for index, layer in enumerate(layers):
             for name, packing in self.spec.packings.items():
                 lora = layer[name]
-                a, b = (lora.grad_a, lora.grad_b) if grad else (lora.a, lora.b)
                 for module, (rows, ranks) in zip(packing.outputs, lora.parts, strict=True):
-                    prefix = f"base_model.model.model.layers.{index}.{module}"
-                    views[f"{prefix}.lora_A.weight"], views[f"{prefix}.lora_B.weight"] = a[ranks], b[rows]
-        return views
+                    prefix = f"base_model.model.{self.spec.module_name(index, module)}"
+                    order = None if packing.order is None else packing.order[rows] - rows.start
+                    yield f"{prefix}.lora_A.weight", lora.a[ranks], None
+                    yield f"{prefix}.lora_B.weight", lora.b[rows], order
 
-    def _views(self) -> list[dict[str, Lora]]:
+    def _loras_in(self, weights: Tensor, grad: Tensor) -> list[dict[str, Lora]]:
         packings, rank = self.spec.packings, self.rank
         sizes = [Lora.size(packing, rank) for packing in packings.values()] * self.spec.layers
-        pieces = zip(self.weights.split(sizes), self.grad.split(sizes), strict=True)
+        pieces = zip(weights.split(sizes), grad.split(sizes), strict=True)
         return [
             {name: Lora(packing, rank, self.alpha / rank, *next(pieces)) for name, packing in packings.items()}
             for _ in range(self.spec.layers)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from binac_fast.errors import UserError
-from binac_fast.model.families import STATIC_ROPE, drops_softcap, require_family
+from binac_fast.model.families import drops_softcap, family_of, require_static_rope
 
 
 def causal_lm(model: nn.Module) -> Any:
@@ -41,7 +41,9 @@ def _check_adapter(config: Any) -> None:
 
 def _check_architecture(lm: Any) -> None:
     config = lm.config
-    require_family(config.model_type)
+    if (family := family_of(config)).tower:
+        raise UserError(f"the architecture {config.model_type!r} is not supported here: it also reads images")
+    family.layer_types()  # refuses windows on which transformers' masks and its attention's arguments disagree
     stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
     if not isinstance(lm, getattr(transformers, stock)):
         raise UserError(f"the model must be transformers' own {stock}, not {type(lm).__module__}.{type(lm).__name__}")
@@ -51,8 +53,7 @@ def _check_architecture(lm: Any) -> None:
         raise UserError('SDPA leaves out this model\'s attention softcap; load it with attn_implementation="eager"')
     rope = lm.model.rotary_emb.rope_type  # in Gemma 3, one for each type of layer
     for kind in rope.values() if isinstance(rope, dict) else [rope]:
-        if kind not in STATIC_ROPE:
-            raise UserError(f"the RoPE type {kind!r} is not supported; supported: {', '.join(STATIC_ROPE)}")
+        require_static_rope(kind)
 
 
 def _check_head(head: Any) -> None:

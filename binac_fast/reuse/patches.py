@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from binac_fast.errors import UserError
-from binac_fast.model.families import FAMILIES
+from binac_fast.model.families import family_of
 from binac_fast.reuse.checks import own_forward
 from binac_fast.reuse.packing import Packed
 from binac_kernels import token_logprobs, tree_attention, tree_layout
@@ -23,8 +23,8 @@ class ForestPass:
     """One pass over a forest. It reaches attention as a keyword argument, so a checkpoint keeps it for its replay."""
 
     def __init__(self, lm: Any, packed: Packed, temperature: float) -> None:
-        self.lm, self.packed, self.temperature = lm, packed, temperature
-        self.softcap = lm.config.final_logit_softcapping if FAMILIES[lm.config.model_type].output_norms else None
+        self.lm, self.packed, self.family = lm, packed, family_of(lm.config)
+        self.temperature, self.softcap = temperature * self.family.logit_divisor(), self.family.logit_softcap()
         self.layout = cache(partial(tree_layout, packed.forest))
         self.layers_attended = 0
         self._scores: Tensor | None = None
@@ -56,8 +56,8 @@ class ForestPass:
         config, head = self.lm.config, self.lm.get_output_embeddings()
         with _tree_attention(config), ExitStack() as stack:
             stack.enter_context(_swapped(head, own_forward(head), partial(self._score, head)))
-            if self.softcap is not None:
-                stack.enter_context(_swapped(config, "final_logit_softcapping", None))
+            for setting, neutral in self.family.plain_logits.items():  # the head applies them
+                stack.enter_context(_swapped(config, setting, neutral))
             for module in self.lm.modules():
                 for name in vars(module).keys() & CHECKPOINT_FUNCTIONS:
                     stack.enter_context(_swapped(module, name, partial(_checkpoint, config, getattr(module, name))))

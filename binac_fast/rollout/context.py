@@ -75,9 +75,10 @@ class RolloutContext:
             if not np.isfinite(sum(request.logp)):
                 raise UserError("the model's output is not finite; lower --lr, or try --kernels torch")
             self.counts.update(generated=len(request.ids), context=len(context.ids) - 1, prefilled=request.computed)
+            text = self._chat.decode(request.ids, continues=bool(context.opening))
             completions.append(
                 Completion(
-                    messages, context, request.ids, self._chat.decode(request.ids), adapter, params.temperature or 1.0,
+                    messages, context, request.ids, text, adapter, params.temperature or 1.0,
                     request.logp, not request.stopped, acting.label if acting else None, role, parent,
                 )
             )  # fmt: skip

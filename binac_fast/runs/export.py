@@ -11,7 +11,7 @@ from torch import Tensor
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import drops_softcap
+from binac_fast.model.families import ModelSpec, drops_softcap
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
@@ -38,10 +38,10 @@ def export_adapter(
     scope: Scope,
     chat: ChatFormat,
     base_model: str,
-    tensors: dict[str, Tensor] | None = None,
+    weights: Tensor | None = None,
 ) -> None:
-    """`tensors` is a copy of `adapter.tensors()`, to be written in their place."""
-    tensors = tensors or adapter.tensors()
+    """`weights` is a copy of `adapter.weights`, to be written in their place."""
+    tensors = adapter.tensors(weights=weights)
     adapted = {_module(name) for name, tensor in tensors.items() if tensor.any()}
     tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in adapted or not adapted}
     config = {
@@ -52,7 +52,7 @@ def export_adapter(
         "lora_alpha": adapter.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": _targets(tensors, adapter.spec.layers),
+        "target_modules": _targets(tensors, adapter.spec),
         "inference_mode": True,
     }
     if scope == "reply":
@@ -69,11 +69,16 @@ def _module(tensor_name: str) -> str:
     return tensor_name.removeprefix("base_model.model.").rpartition(".lora_")[0]
 
 
-def _targets(tensors: dict[str, Tensor], layers: int) -> list[str]:
-    """The projections' short names, or their full ones if some layers differ from others."""
+def _targets(tensors: dict[str, Tensor], spec: ModelSpec) -> list[str]:
+    """The projections' short names, or their full ones if layers differ or another tower has the same short names."""
     modules = list(dict.fromkeys(map(_module, tensors)))
     kinds = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
-    return kinds if len(modules) == len(kinds) * layers else modules
+    return kinds if len(modules) == len(kinds) * spec.layers and not spec.tower else modules
+
+
+def _is_idle(name: str, tensors: dict[str, Tensor]) -> bool:
+    """Whether it is a factor of a LoRA whose B is zero."""
+    return ".lora_" in name and not tensors[name.replace("lora_A", "lora_B")].any()
 
 
 class StoredAdapter:
@@ -108,17 +113,16 @@ class StoredAdapter:
         self._require_plain()
         if (self.rank, self.alpha) != (adapter.rank, adapter.alpha):
             raise UserError(f"the adapter {self.folder} needs --lora-rank {self.rank} --lora-alpha {self.alpha!r}")
-        stored, views = read_tensors(self.folder / WEIGHTS), adapter.tensors()
+        stored, views, tower = read_tensors(self.folder / WEIGHTS), adapter.views(), adapter.spec.tower
         self._require_whole(stored)
-        for name in views.keys() - stored.keys():
-            views[name].zero_()
-        for name, tensor in stored.items():
+        ours = {name: tensor for name, tensor in stored.items() if name in views or not _is_idle(name, stored)}
+        # PEFT's short names match in a vision tower too, where text leaves B at zero.
+        for name, tensor in (ours if tower and ours else stored).items():
             if name not in views or views[name].shape != tensor.shape:
                 raise UserError(f"the adapter {self.folder} does not fit this model's linear layers: see {name}")
-            views[name].copy_(tensor)
+        adapter.load(stored)
         if not adapter.weights.isfinite().all():
             raise UserError(f"the adapter {self.folder} holds values that are not finite")
-        adapter.refresh()
 
     def _require_plain(self) -> None:
         unusual = [name for name, value in self.config.items() if value and name not in PLAIN_SETTINGS]

@@ -28,13 +28,6 @@ class Saver:
         self._live = {**moments, **{name: adapter.weights for name, adapter in self._adapters.items()}}
         self._host = {name: _on_host(tensor) for name, tensor in self._live.items()}
         self._moments = {name: self._host[name] for name in moments}
-        self._factors = {  # the same views of the copy as the adapter has of its weights
-            place: {
-                name: self._host[place].as_strided(view.shape, view.stride(), view.storage_offset())
-                for name, view in adapter.tensors().items()
-            }
-            for place, adapter in self._adapters.items()
-        }
         self._lock, self._unsaved = threading.Lock(), False
 
     def keep(self, progress: Progress, method: Any) -> None:
@@ -57,7 +50,7 @@ class Saver:
     def _write_adapters(self, root: Path) -> None:
         scope, chat = self._engine.scope, self._engine.chat
         for place, adapter in self._adapters.items():
-            export_adapter(root / place, adapter, scope, chat, self._base_model, self._factors[place])
+            export_adapter(root / place, adapter, scope, chat, self._base_model, self._host[place])
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from binac_kernels.head import Objective
 from tests.tiny import (
     CONVERSATIONS,
     FAMILIES,
+    VARIANTS,
     make_engine,
     peft_twin,
     relative_error,
@@ -41,7 +42,7 @@ def check_against_twin(folder, engine, tolerance):
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("scope", SCOPES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_log_probs_and_gradients(tiny_model, family, scope, backend):
     folder = tiny_model(family)
     assert check_against_twin(folder, make_engine(folder, scope, backend), 1e-4) < 1e-4
@@ -56,7 +57,7 @@ def test_tight_budgets_evict_split_and_recompute(tiny_model, scope):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scope", SCOPES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_bf16_on_a_gpu(tiny_model, family, scope):
     folder = tiny_model(family)
     assert check_against_twin(folder, make_engine(folder, scope, device="cuda"), 1e-2) < 0.1

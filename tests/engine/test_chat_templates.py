@@ -1,11 +1,13 @@
 """Published chat templates, as TRL ships them, against what transformers makes of each conversation."""
 
+import string
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
+from transformers import LlamaTokenizer
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat
@@ -14,6 +16,7 @@ from binac_fast.rewards import choice_reward, math_reward
 from tests.tiny import CHATML, follow_up, make_tokenizer, user
 
 LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+MISTRAL_AND_PHI = ["[INST]", "[/INST]", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>", "<|im_sep|>"]
 ALWAYS_HEADER = (
     "{{ bos_token }}{% for m in messages %}"
     "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>{% endfor %}"
@@ -31,7 +34,9 @@ TOOL_TURNS = [
 
 def chat_of(template, special_tags=False):
     tokenizer = make_tokenizer(template)
-    tokenizer.add_tokens([*LLAMA, "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"], special_tokens=True)
+    tokenizer.add_tokens(
+        [*LLAMA, *MISTRAL_AND_PHI, "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"], special_tokens=True
+    )
     tags = [AddedToken(tag, special=special_tags, normalized=False) for tag in ("<think>", "</think>")]
     tokenizer.add_tokens(tags, special_tokens=special_tags)
     return ChatFormat(tokenizer)
@@ -142,3 +147,43 @@ def test_a_control_tokens_spelling_in_a_tool_stays_text():
 def test_a_template_that_would_leave_tools_out_is_refused(problem):
     with pytest.raises(UserError, match=r"leaves out a prompt's tool.* 'add'"):
         chat_of(CHATML).encode(problem.messages)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "end"),
+    [
+        *((name, "[/INST]", "<eos>") for name in ("mistral", "mistral_7b_v0_3", "mistral_nemo")),
+        *((name, "<|assistant|>\n", "<|end|>") for name in ("phi3", "phi3_5")),
+        ("phi4_mini", "<|assistant|>", "<|end|>"),
+        ("phi4", "<|im_start|>assistant<|im_sep|>", "<|im_end|>"),
+        ("smollm3", "<|im_start|>assistant\n<think>\n\n</think>\n", "<|im_end|>"),
+        ("gemma3", "<start_of_turn>model\n", "<end_of_turn>"),
+    ],
+)
+def test_a_familys_header_and_end_of_turn_are_found(name, header, end):
+    chat, messages = published(name), [{"role": "system", "content": "Rules."}, *follow_up("Sum?", "It is 7.", "Again")]
+    context = chat.encode(messages)
+    assert context.ids == theirs(chat, messages)
+    assert chat.tokenizer.decode(context.ids[context.header :]) == header
+    assert chat.tokenizer.decode(chat.encode_reply("7")[-1]) == end
+    assert chat.encode_reply("7")[-1] in chat.stop_ids
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [({}, "July 26, 2024"), ({"date_string": "3 Mar 2026"}, "March 03, 2026"), ({"date_string": "it's }}"}, "it's }}")],
+)
+def test_a_template_that_reads_the_clock_gets_the_fixed_date_also_once_exported(given, shown):
+    tokenizer = make_tokenizer("{{ 'Date: ' + strftime_now('%B %d, %Y') + '.' }}" + CHATML)
+    chat = ChatFormat(tokenizer, arguments=given)
+    assert tokenizer.decode(chat.encode(user("a")).ids).startswith(f"Date: {shown}.")
+    exported = make_tokenizer(tokenizer.get_chat_template())
+    assert exported.apply_chat_template(user("a"), tokenize=False).startswith(f"Date: {shown}.")
+
+
+def test_sentencepiece_keeps_the_space_between_a_prefill_and_its_reply():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "▁7", *string.printable.replace(" ", "")]
+    tokenizer = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[("▁", "7")])
+    tokenizer.chat_template = CHATML
+    chat, reply = ChatFormat(tokenizer), tokenizer.convert_tokens_to_ids(["▁7", "</s>"])
+    assert (chat.decode(reply), chat.decode(reply, continues=True)) == ("7", " 7")

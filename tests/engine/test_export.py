@@ -21,7 +21,7 @@ def exported(model, scope, folder):
 
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3", "mistral", "phi3"])
 def test_an_export_prompted_from_text_gives_our_greedy_replies(tiny_model, tmp_path, family, scope):
     engine = exported(tiny_model(family), scope, tmp_path)
     model, tokenizer = (

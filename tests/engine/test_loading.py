@@ -70,7 +70,7 @@ def test_what_cannot_be_run_is_refused_by_name(copied, changes, message):
 def test_a_setting_that_transformers_has_and_we_do_not_know_is_refused(copied, monkeypatch):
     folder = copied(pretraining_tp=2, a_key_that_transformers_ignores=True)
     Pretrained(str(folder))
-    monkeypatch.setattr(families, "KNOWN_SETTINGS", families.KNOWN_SETTINGS - {"pretraining_tp"})
+    monkeypatch.setattr(families.FAMILIES["llama"], "settings", ())
     with pytest.raises(UserError, match="sets pretraining_tp"):
         Pretrained(str(folder))
 

@@ -22,7 +22,7 @@ from tests.reuse.oracle import (
     twin,
     upstream,
 )
-from tests.tiny import FAMILIES, relative_error
+from tests.tiny import FAMILIES, relative_error, save_model
 
 BATCH = random_batch(0)
 
@@ -50,6 +50,12 @@ def test_values_and_gradients_are_those_of_the_padded_rows(tiny_model, family, l
     oracle, first = twin(model), 10 * list(FAMILIES).index(family) + 5 * lora
     for seed, temperature in enumerate([1.0, 0.6, 1.7, 0.8], first):
         assert_exact(model, random_batch(seed, holes=seed % 2), temperature, oracle=oracle)
+
+
+@pytest.mark.parametrize("family", ["mistral", "ministral", "smollm3", "granite", "phi3"])
+def test_the_variants_windows_ropes_and_multipliers(tiny_model, tmp_path, family):
+    folder = save_model(tmp_path, family, rope_parameters=None) if family == "phi3" else tiny_model(family)
+    assert_exact(load(folder, lora=True), random_batch(1, holes=True), 0.6)
 
 
 def test_padding_inside_a_row_takes_no_position_as_in_generate(tiny_model):

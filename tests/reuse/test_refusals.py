@@ -22,12 +22,17 @@ def configured(folder, **changes):
 
 
 # Scaled logits twice, attention sinks, ALiBi, recurrence and experts.
-@pytest.mark.parametrize("kind", ["cohere", "granite", "gpt_oss", "bloom", "mamba", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["cohere", "granitemoe", "gpt_oss", "bloom", "mamba", "qwen3_moe"])
 def test_other_architectures(kind):
     config = AutoConfig.for_model(kind)
     config.num_hidden_layers = 1
     with torch.device("meta"):
         refused(AutoModelForCausalLM.from_config(config), f"architecture '{kind}' is not supported")
+
+
+def test_a_vision_tower_and_a_window_that_only_the_mask_has(tiny_model):
+    refused(load(tiny_model("gemma3")), "'gemma3' is not supported here")
+    refused(configured(tiny_model("smollm3"), use_sliding_window=False), "needs use_sliding_window")
 
 
 def test_what_is_no_causal_lm(tiny_model):
@@ -41,6 +46,7 @@ def test_settings_under_which_a_prefix_depends_on_the_rest(tiny_model):
     both = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}, "full_attention": DYNAMIC}
     refused(configured(tiny_model("gemma3_text"), rope_parameters=both), "RoPE type 'dynamic'")
     refused(configured(tiny_model("gemma3_text"), use_bidirectional_attention=True), "bidirectional")
+    refused(load(tiny_model("phi3")), "RoPE type 'longrope'")
     model = load(tiny_model())
     model.config.is_causal = False
     refused(model, "bidirectional")

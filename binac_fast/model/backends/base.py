@@ -54,7 +54,7 @@ class ModelBackend(ABC):
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         self.spec, self.runtime = spec, runtime
-        self.norm_offset = float(spec.family.gemma)
+        self.norm_offset = spec.norm_offset
 
     def constant(self, tensor: Tensor) -> Tensor:
         """A norm's weight, as the ops take it."""

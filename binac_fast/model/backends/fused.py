@@ -28,7 +28,7 @@ class FusedBackend(ModelBackend):
     def saved_width(self) -> int:
         spec = self.spec
         q, kv, widening = spec.heads * spec.head_size, spec.kv_heads * spec.head_size, 4 // self.runtime.dtype.itemsize
-        normed = (4 if spec.family.output_norms else 2) * spec.hidden + spec.family.qk_norm * (q + 2 * kv)
+        normed = (4 if spec.output_norms else 2) * spec.hidden + spec.qk_norm * (q + 2 * kv)
         # Each projection's input, each norm's, q, k and v, and gate and up.
         fused = 2 * spec.hidden + q + spec.intermediate + normed + q + 2 * kv + 2 * spec.intermediate
         if self.runtime.backend != "torch":

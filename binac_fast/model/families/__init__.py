@@ -1,0 +1,62 @@
+"""The supported architectures. Each reads its transformers config into one kind of description."""
+
+from typing import Any
+
+from binac_fast.errors import UserError
+from binac_fast.model.families.family import Family
+from binac_fast.model.families.gemma import Gemma, Gemma2, Gemma3, Gemma3Text
+from binac_fast.model.families.granite import Granite
+from binac_fast.model.families.llama import Llama, SmolLM3
+from binac_fast.model.families.mistral import Ministral, Mistral
+from binac_fast.model.families.phi import Phi3
+from binac_fast.model.families.qwen import Qwen2, Qwen3
+from binac_fast.model.families.rope import require_static_rope
+from binac_fast.model.families.spec import Activation, ModelSpec, Packing
+
+__all__ = [
+    "FAMILIES",
+    "Activation",
+    "Family",
+    "ModelSpec",
+    "Packing",
+    "describe",
+    "drops_softcap",
+    "family_of",
+    "require_family",
+    "require_static_rope",
+]
+
+FAMILIES: dict[str, type[Family]] = {  # by model_type
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gemma": Gemma,
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3Text,
+    "gemma3": Gemma3,
+    "mistral": Mistral,
+    "ministral": Ministral,
+    "smollm3": SmolLM3,
+    "granite": Granite,
+    "phi3": Phi3,
+}
+
+
+def require_family(model_type: object) -> type[Family]:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(f"the architecture {model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+def family_of(config: Any) -> Family:
+    return require_family(config.model_type)(config)
+
+
+def describe(config: Any) -> ModelSpec:
+    return family_of(config).describe()
+
+
+def drops_softcap(config: Any) -> bool:
+    """Whether a transformers model runs under SDPA, which leaves out the attention softcap that its config sets."""
+    capped = config.model_type in FAMILIES and family_of(config).attention_softcap()
+    return bool(capped) and config._attn_implementation == "sdpa"
