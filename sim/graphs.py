@@ -41,10 +41,14 @@ class Graph:
     def __init__(self, keep_graph: bool = False) -> None:
         self.reset()
 
+    def __del__(self) -> None:
+        if self.captured and device.capturing is not None:
+            device.capturing.spoiled = True
+
     def reset(self) -> None:
         self.steps: list[tuple[Callable[..., object], Any]] = []
         self.memory: list[torch.UntypedStorage] = []  # allocated during the capture
-        self.captured = False
+        self.captured = self.spoiled = False
 
     def pool(self) -> tuple[int, int]:
         return 0, id(self)
@@ -58,6 +62,8 @@ class Graph:
 
     def capture_end(self) -> None:
         del device.captures[get_ident()]
+        if self.spoiled:
+            raise DeviceError("another graph was destroyed during the capture, perhaps by the garbage collector")
         self.captured = True
 
     def record(self, function: Callable[..., object], *arguments: object) -> None:

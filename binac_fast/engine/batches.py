@@ -1,5 +1,6 @@
 """Which batch a round runs on: its size, whether it drafts, and on a GPU its CUDA graph."""
 
+import gc
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ class Batches:
         if valid_for != self._valid_for:
             self._graphs, self._valid_for = {}, valid_for
             if self.decoder.runtime.fused:  # a memory pool ends with its last graph
+                gc.collect()  # torch reuses streams, and a graph that dies frees the cuBLAS workspace of its stream
                 self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         if (key := (_bucket(rows), span, truncates)) not in self._graphs:
             batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT), truncates)

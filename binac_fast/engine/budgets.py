@@ -1,5 +1,6 @@
 """How many tokens the KV cache and a micro-batch may hold, from the model's shape and the free memory."""
 
+import gc
 import os
 import resource
 import sys
@@ -31,6 +32,7 @@ class Budgets:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # an earlier run of this process leaves its model and cache in a reference cycle
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 

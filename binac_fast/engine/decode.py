@@ -1,5 +1,6 @@
 """The decode pass on buffers of a fixed shape. It never reads a value on the host, so a CUDA graph can hold it."""
 
+import gc
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -136,9 +137,14 @@ class DecodeBatch:
         with torch.cuda.stream(stream):
             self.step()  # compiles the kernels and makes this stream's cuBLAS workspace: a capture allows neither
         torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
-            self.step()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # to destroy an old graph now would void the capture
+        try:
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
+                self.step()
+        finally:
+            if collecting:
+                gc.enable()
         self._graph = graph
 
     def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,6 +83,12 @@ def test_a_kernel_compiled_in_a_capture():
         copy(source, target)
 
 
+def test_a_graph_destroyed_in_a_capture():
+    old = [captured(lambda: ones(2))]
+    with pytest.raises(DeviceError, match="destroyed"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        old.clear()
+
+
 def test_a_warm_up_on_another_stream_than_the_capture():
     x = ones(2, 2)
     with torch.cuda.stream(torch.cuda.Stream()):
