@@ -93,8 +93,8 @@ def _tree_keys(a: Any, values: Values) -> dict[str, float]:
 
 
 def _adds_low_rank(a: Any, _: Values) -> dict[str, float]:
-    """A kernel that takes SLOTS multiplies by every slot's B, and masks the rows that chose another."""
-    return {"flops": 2 * a.tokens * a.WIDTH * a.RANK * getattr(a, "SLOTS", 1)}
+    """A kernel that takes PARTS reads tiles: it multiplies by every slot's B, and masks rows that chose another."""
+    return {"flops": 2 * a.tokens * a.WIDTH * a.RANK * (a.SLOTS if hasattr(a, "PARTS") else 1)}
 
 
 def _qkv(a: Any, values: Values) -> dict[str, float]:

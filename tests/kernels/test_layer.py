@@ -111,7 +111,7 @@ def test_any_size(device, backend, name, size, tokens, rank, joined):
 def test_each_row_of_a_mixed_batch_has_its_own_adapter(device, backend, name):
     case = Case(name, 45, 19, device, torch.float32)
     linear, factors = make_linear(case.splits, 23, 5, 3, device, torch.float32)
-    x, choice = torch.randn(19, 23, device=device), torch.randint(-1, 3, (19,), dtype=torch.int32).to(device)
+    x, choice = torch.randn(19, 23, device=device), (torch.randperm(19) % 5 - 1).int().to(device)  # no slot is 3
     with torch.no_grad():
         ours = case.fused(linear(x, choice), *case.extra, backend=backend)
         rows = [unfused(linear, x.double(), *wide(*pair)) for pair in [*factors, ()]]

@@ -49,7 +49,7 @@ def _launch(
     if not tokens:
         return
     shared = projection_arguments(update or Projection(rows, (size,)))
-    del shared["PARTS"], shared["SLOTS"]
+    del shared["PARTS"]
     if update is None:
         shared |= {"y_ptr": None, "y_stride": None}
     width = triton.next_power_of_2(size)
@@ -85,14 +85,16 @@ def _norm_backward(pull, x, eps, SIZE: tl.constexpr):
 def add_norm_kernel(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, tokens,
     residual_ptr, residual_stride, total_ptr, normed_ptr, weight_ptr, update_weight_ptr, eps, offset,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
+    WIDTH: tl.constexpr, SLOTS: tl.constexpr, RANK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_H)
     real = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
     places = rows[:, None] * WIDTH + columns[None, :]
     x = tl.load(residual_ptr + rows[:, None] * residual_stride + columns[None, :], mask=real, other=0.0)
     if y_ptr is not None:
-        y = load_whole_rows(y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, rows < tokens, columns, WIDTH, RANK)
+        y = load_whole_rows(
+            y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, rows < tokens, columns, WIDTH, SLOTS, RANK
+        )
         if update_weight_ptr is not None:
             y *= inverse_rms(y * y, eps, WIDTH) * load_gain(update_weight_ptr, columns, columns < WIDTH, offset)
         x = (x.to(tl.float32) + y).to(x.dtype)  # the norm is that of the sum as it is stored
@@ -107,7 +109,7 @@ def add_norm_backward_kernel(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, tokens,
     d_total_ptr, d_total_stride, d_normed_ptr, total_ptr, d_sum_ptr, d_values_ptr,
     weight_ptr, update_weight_ptr, eps, offset,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, SUM_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, SLOTS: tl.constexpr, RANK: tl.constexpr, SUM_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_H)
@@ -122,7 +124,9 @@ def add_norm_backward_kernel(
     store(d_sum_ptr + rows[:, None] * SUM_COLUMNS + columns[None, :], grad, real)
     zero_extra(d_sum_ptr, rows, rows < tokens, WIDTH, SUM_COLUMNS)
     if y_ptr is not None:
-        y = load_whole_rows(y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, rows < tokens, columns, WIDTH, RANK)
+        y = load_whole_rows(
+            y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, rows < tokens, columns, WIDTH, SLOTS, RANK
+        )
         pull = grad * load_gain(update_weight_ptr, columns, columns < WIDTH, offset)
         store(d_values_ptr + rows[:, None] * COLUMNS + columns[None, :], _norm_backward(pull, y, eps, WIDTH), real)
         zero_extra(d_values_ptr, rows, rows < tokens, WIDTH, COLUMNS)

@@ -62,8 +62,9 @@ def load_tile(
 
 @triton.jit
 def load_whole_rows(
-    y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, columns, WIDTH: tl.constexpr, RANK: tl.constexpr
-):
+    y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, columns,
+    WIDTH: tl.constexpr, SLOTS: tl.constexpr, RANK: tl.constexpr,
+):  # fmt: skip
     """Finished fp32 rows of a projection of one part: too few for a tensor core, and with `choice` just one."""
     real_columns = (columns < WIDTH)[None, :]
     y_ptrs = y_ptr + rows[:, None] * y_stride + columns[None, :]
@@ -71,10 +72,10 @@ def load_whole_rows(
     if b_ptr is not None:
         chosen = real_rows
         if choice_ptr is not None:
-            slot = tl.load(choice_ptr + tl.program_id(0))
-            chosen = tl.load(choice_ptr + rows) >= 0
-            low_ptr += tl.maximum(slot, 0) * RANK
-            b_ptr += tl.maximum(slot, 0) * (RANK * WIDTH)
+            slot = tl.minimum(tl.maximum(tl.load(choice_ptr + tl.program_id(0)), 0), SLOTS - 1)
+            chosen = tl.load(choice_ptr + rows) == slot
+            low_ptr += slot * RANK
+            b_ptr += slot * (RANK * WIDTH)
         for rank in tl.range(RANK, loop_unroll_factor=16 if rows.shape[0] == 1 else 4):
             low = tl.load(low_ptr + rows * y_stride + rank, mask=chosen, other=0.0).to(tl.float32)
             b = tl.load(b_ptr + rank * WIDTH + columns[None, :], mask=real_columns, other=0.0).to(tl.float32)
