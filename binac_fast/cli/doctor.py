@@ -16,8 +16,8 @@ from binac_fast.model.lora import Scope
 from binac_fast.model.runtime import Runtime, choose_device
 
 
-def doctor(model: str | None = None, device: str | None = None) -> None:
-    runtime = Runtime.on(choose_device(device))
+def doctor(model: str | None = None, device: str | None = None, dtype: str | None = None) -> None:
+    runtime = Runtime.on(choose_device(device), dtype=dtype)
     runtime.require_support()
     packages = ["torch", "transformers"] + (["triton"] if runtime.fused else [])
     hardware = torch.cuda.get_device_name() if runtime.fused else f"CPU, {torch.get_num_threads()} threads"

@@ -12,7 +12,7 @@ from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.errors import UserError
 from binac_fast.model.backends.native import NativeBackend
 from binac_fast.model.families import describe
-from binac_fast.model.loading import Pretrained
+from binac_fast.model.loading import Pretrained, SafetensorsWeights
 from binac_fast.model.runtime import Runtime
 from binac_fast.model.slots import AdapterSlots
 from tests.tiny import make_engine
@@ -67,6 +67,16 @@ def test_triton_with_a_planted_fault_in_each_gradient_fails_just_those_at_bf16s_
 def test_bf16s_rounding_stays_far_below_the_limit(family):
     checks = list(compare_ops(describe(small_config(family)), Runtime.on("cpu", "torch", "bfloat16"), 16, 2))
     assert 0 < max(check.value / check.limit for check in checks) < 0.5
+
+
+def test_a_model_that_an_adapter_barely_moves_raises_no_alarm(tiny_model, monkeypatch):
+    files, read = Pretrained(str(tiny_model())), SafetensorsWeights.read
+
+    def louder(weights, name, *shape):
+        return read(weights, name, *shape) * (4096 if "embed" in name else 1)
+
+    monkeypatch.setattr(SafetensorsWeights, "read", louder)
+    require_agreement(files.decoder(Runtime.on("cpu", "auto", "bfloat16")), files.chat(), "reply")
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])

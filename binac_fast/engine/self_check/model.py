@@ -22,6 +22,7 @@ from binac_fast.types import Completion, SamplingParams
 REPLY_TOKENS = 12
 DRAFT_TOKENS = 1
 UPDATE_SIZES = 0.06 / 2.0 ** np.arange(4, -1, -1)  # of B's entries. Larger ones magnify rounding
+ROUNDING_SPREAD = 3  # a gap within this factor of those before the update is rounding, however little the update moved
 
 
 class _Endless:
@@ -51,16 +52,16 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
         ours, theirs = (list(chain(*filter(None, table))) for table in (rows, plain.score(replies, adapter)))
         return float(np.abs(np.subtract(ours, theirs)).mean())
 
-    yield Check(f"sampler log-probs with drafts, scope {scope}", gap(sample()), limit)
+    yield (drafted := Check(f"sampler log-probs with drafts, scope {scope}", gap(sample()), limit))
     sampler.batches.draft_tokens = 0
     before = sample()
-    yield Check(f"sampler log-probs, scope {scope}", gap(before), limit)
+    yield (undrafted := Check(f"sampler log-probs, scope {scope}", gap(before), limit))
     # B grows until a sampler that still ran the old weights would be well over the limit.
     for size in UPDATE_SIZES:
         adapter.randomise(size)
         if (moved := gap(before)) > 2 * limit:
             break
-    after = sample()
-    yield Check(f"sampler log-probs after an update, scope {scope}", gap(after), min(limit, moved / 2))
+    after, rounding = sample(), ROUNDING_SPREAD * max(drafted.value, undrafted.value)
+    yield Check(f"sampler log-probs after an update, scope {scope}", gap(after), min(limit, max(moved / 2, rounding)))
     yield Check(f"forward log-probs, scope {scope}", gap(after, fast.score(after, adapter)), limit)
     decoder.slots.release(adapter)
