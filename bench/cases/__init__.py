@@ -2,7 +2,20 @@
 
 from collections.abc import Callable
 
-from bench.cases import attention, forest, head, host, layer, passes, ragged, sampling, step, trl_update, update
+from bench.cases import (
+    attention,
+    drafts,
+    forest,
+    head,
+    host,
+    layer,
+    passes,
+    ragged,
+    sampling,
+    step,
+    trl_update,
+    update,
+)
 from bench.sheet import Sheet
 
 CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
@@ -22,11 +35,12 @@ CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
     "bfloat16": lambda sheet, model: step.measure_bfloat16(sheet, model()),
     "fastest": lambda sheet, model: step.measure_fastest(sheet, model()),
     "dropped": lambda sheet, model: step.measure_dropped(sheet, model()),
+    "drafts": lambda sheet, model: drafts.measure(sheet, model()),
     "ragged": lambda sheet, model: ragged.measure(sheet, model()),
     "host": lambda sheet, model: host.measure(sheet, model()),
     "memory": lambda sheet, model: step.measure_default_run(sheet, model()),
 }
-WHOLE_STEP = ("decode_1700m", "trl", "step", "bfloat16", "fastest", "dropped", "ragged", "host", "memory")
+WHOLE_STEP = ("decode_1700m", "trl", "step", "bfloat16", "fastest", "dropped", "drafts", "ragged", "host", "memory")
 # These also enter our time in pytest-benchmark's own records.
 ONE_HEADLINE = ("forest", "head", "attention128", "attention256", "decode", "sampling", "update")
 
