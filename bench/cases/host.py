@@ -52,7 +52,7 @@ def measure(sheet: Sheet, model: str) -> None:
     sheet.line("host.step", usual.value, Figure("limit", HOST_SECONDS))
     sheet.line("host.tenfold", tenfold.value, Figure("linear", 10 * usual.value))
 
-    ours = Ours.binac(sheet.work, model, prompts(1, trees.prompt))
+    ours = Ours.binac(sheet.work, model, prompts(1, trees.prompt), max_prompt_tokens=4 * trees.prompt)
     few, many = (_lookup(sheet, ours, entries) for entries in (sizes.entries // 100, sizes.entries))
     sheet.line("host.lookup", many.value, few)
     _start_up(sheet, ours, prompts(sizes.prompts, 3 * trees.prompt), tokenizer)

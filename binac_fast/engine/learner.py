@@ -1,7 +1,7 @@
 """Replies to log-probs and gradients: pack them into forests, run the decoder once over each, apply the fused loss."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -164,7 +164,10 @@ class Learner:
         return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.backend)[0]
 
     def _targets(self, items: list[_Item]) -> Tensor:
-        return upload(torch.tensor([token for item in items for token in item.reply.ids]), self.decoder.runtime.device)
+        return self._joined([item.reply.ids for item in items], np.int64)
+
+    def _joined(self, rows: Iterable[Sequence[float]], dtype: type[np.generic]) -> Tensor:
+        return upload(torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype)), self.decoder.runtime.device)
 
     def _accumulate(
         self,
@@ -182,7 +185,7 @@ class Learner:
         owner = torch.arange(len(replies)).repeat_interleave(lengths)
 
         def per_token(rows: Sequence[Sequence[float]]) -> Tensor:
-            return upload(torch.tensor(list(chain.from_iterable(rows)), dtype=torch.float32), device)
+            return self._joined(rows, np.float32)
 
         def per_reply(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
             return upload(torch.tensor(values, dtype=dtype)[owner], device)

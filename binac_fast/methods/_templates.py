@@ -26,4 +26,4 @@ def quoted(reply: Completion) -> str:
 
 def as_turn(reply: Completion, ctx: RolloutContext, limit: int) -> str:
     """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
-    return reply.context.opening + ctx.shorten(reply.text, limit)
+    return reply.context.opening + ctx.shorten(reply.text, limit, reply=True)

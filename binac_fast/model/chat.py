@@ -25,6 +25,7 @@ PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
 THINK, END_THINK = "<think>", "</think>"
 CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one after another
+CHARACTERS_A_TOKEN = 64  # at most, so that a flood need not be tokenised
 BATCH = 256  # conversations that are tokenised in one call
 
 _CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
@@ -78,6 +79,7 @@ class ChatFormat:
         self.stop_ids = tuple(sorted({*end_ids, *turn_end, tokenizer.eos_token_id} - {None}))
         self._turn_end = (turn_end or [tokenizer.eos_token_id])[0]
         self.header = self._find_header(prompt, answered)
+        self._header_text = tokenizer.decode(self.header)
         self._thought = THINK + prompt.rpartition(THINK)[2] if prompt.rstrip().endswith(THINK) else ""
         self._word = self._ids("a")
         self._takes_system = bool(self._try([{"role": "system", "content": "Rules."}, *_QUESTION]))
@@ -127,10 +129,17 @@ class ChatFormat:
 
     def shorten(self, text: str, limit: int) -> str:
         """The start of `text`, in at most `limit` tokens."""
-        text = text[: limit * 64]  # no need to tokenise a flood
+        text = text[: limit * CHARACTERS_A_TOKEN]
         while len(ids := self._text_ids(text)) > limit:
             text = text[: min(len(self._text(ids[:limit])), len(text) - 1)]
         return text
+
+    def shorten_reply(self, text: str, limit: int) -> str:
+        """The same for a reply that becomes a turn. Measured as that turn, it is tokenised only once."""
+        fits = len(text) <= limit * CHARACTERS_A_TOKEN and not self._control.search(text)
+        if fits and len(self._tokens.ids([self._header_text + text])) <= len(self.header) + limit:
+            return text
+        return self.shorten(text, limit)
 
     def _encode(self, messages: Messages) -> Context:
         pieces, prefill = self._render_context(messages)
@@ -144,7 +153,7 @@ class ChatFormat:
         if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        cut = _unused_character("".join(_strings([messages, tools])))
+        cut = _unused_character("".join(text for text in _strings([messages, tools]) if not text.isascii()))
         text = self._render([self._turn(message, cut) for message in messages], tools=_mark(tools, self._control, cut))
         self._require_tools(messages, tools or [], text.replace(cut, ""))
         return text.split(cut), prefill

@@ -16,7 +16,10 @@ class TokenCache:
 
     def __init__(self, tokenizer: Any, controls: Collection[int]) -> None:
         self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
-        apart = tokenizer.is_fast and not tokenizer.split_special_tokens
+        self._direct = apart = tokenizer.is_fast and not tokenizer.split_special_tokens
+        if self._direct:
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
         borders = [added[index].content for index in controls if apart and _always_starts(added[index], added.values())]
         self._border = re.compile("|".join(map(re.escape, borders)) or "(?!)")
         self._known: OrderedDict[str, array[int]] = OrderedDict()  # least recently used first
@@ -27,7 +30,7 @@ class TokenCache:
         turns, ids = [turn for text in texts for turn in self._turns(text)], array("i")
         with self._lock:
             new = [turn for turn in dict.fromkeys(turns) if turn not in self._known]
-            for turn, row in zip(new, self.batch(new), strict=True):
+            for turn, row in zip(new, self.batch(new) if new else (), strict=True):
                 self._known[turn], self._characters = array("i", row), self._characters + len(turn)
             for turn in turns:
                 ids += self._known[turn]
@@ -39,8 +42,10 @@ class TokenCache:
     def batch(self, texts: list[str]) -> list[list[int]]:
         """On all cores, and not remembered."""
         whole = [_SURROGATE.sub("\ufffd", text) for text in texts]  # no tokenizer takes half an emoji, as cut from JSON
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self._tokenizer(whole, **options)["input_ids"] if whole else []
+        if self._direct:  # without offsets, in half the time
+            rows = self._tokenizer.backend_tokenizer.encode_batch_fast(whole, add_special_tokens=False)
+            return [row.ids for row in rows]
+        return [self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in whole]
 
     def _turns(self, text: str) -> list[str]:
         starts = [0, *(match.start() for match in self._border.finditer(text))]

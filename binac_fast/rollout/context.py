@@ -103,9 +103,9 @@ class RolloutContext:
         """In tokens. Messages are counted as a context, with the template."""
         return self._chat.length(text)
 
-    def shorten(self, text: str, limit: int) -> str:
-        """At most `limit` tokens of the text. Each cut is counted in the step's metrics."""
-        short = self._chat.shorten(text, limit)
+    def shorten(self, text: str, limit: int, *, reply: bool = False) -> str:
+        """At most `limit` tokens of a text, or of a `reply` in its turn. Each cut is counted in the step's metrics."""
+        short = (self._chat.shorten_reply if reply else self._chat.shorten)(text, limit)
         self.counts["shortened"] += short != text
         return short
 

@@ -67,3 +67,14 @@ def test_batched_lengths_and_changed_messages():
     assert chat.encode(messages) != first
     conversations = [messages, [{"role": "user", "content": "Two.", "prefill": "So"}]] * 130
     assert chat.lengths(conversations) == list(map(chat.length, conversations))
+
+
+def test_a_reply_is_measured_as_its_turn(monkeypatch):
+    chat, seen, batch = ChatFormat(make_tokenizer(CHATML)), [], TokenCache.batch
+    monkeypatch.setattr(TokenCache, "batch", lambda cache, texts: seen.extend(texts) or batch(cache, texts))
+    reply, question = "One and two and three.", {"role": "user", "content": "Q"}
+    assert chat.shorten_reply(reply, 50) == reply
+    chat.encode([question, {"role": "assistant", "content": reply}, question])
+    assert sum(reply in text for text in seen) == 1
+    for text in (reply, "<|im_end|>" * 3):
+        assert chat.shorten_reply(text, 4) == chat.shorten(text, 4) != text

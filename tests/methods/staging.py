@@ -64,6 +64,8 @@ class Characters:
     def shorten(self, text, limit):
         return text[:limit]
 
+    shorten_reply = shorten
+
 
 def written(engine, messages, text, adapter):
     return Completion(messages, engine.chat.encode(messages), engine.chat.encode_reply(text), text, adapter)
