@@ -28,6 +28,7 @@ METHODS = {
     "golf": {},
     "fcp": {"offline_steps": 1},
     "nlac": {"replay_batch": 3, "minibatches": 2},
+    "binac selective": {"method": "binac", "critique_on": "unsolved", "max_critiqued": 1, "distill_weight": 0.5},
 }
 
 

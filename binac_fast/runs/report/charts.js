@@ -35,6 +35,8 @@ function smoothed(points, keep) {
 // A metric is drawn with its `attempt_` twin, which is dashed and gets no chart of its own.
 const hasValues = (split, name) => REPORT.runs.some((run) => Object.hasOwn(run[split].values, name));
 const hasTwin = (split, name) => hasValues(split, name) && hasValues(split, `attempt_${name}`);
+// Such a run trains on revisions of its hard problems, whose reward does not show its progress.
+const selective = (run) => run.settings.critique_on === "unsolved";
 const isTwin = (split, name) => name.startsWith("attempt_") && hasTwin(split, name.slice("attempt_".length));
 
 function seriesOf(split, name, attempt = false) {
@@ -129,7 +131,8 @@ function chart(split, name) {
   const plot = html("div", { class: "plot", style: `height:${HEIGHT}px` });
   charts.set(plot, () => drawChart(plot, split, name));
   resized.observe(plot);
-  const key = hasTwin(split, name) && html("small", { class: "key" }, "solid: revision, dashed: attempt");
+  const which = split === "train" && REPORT.runs.some(selective) ? " (critiqued attempts only)" : "";
+  const key = hasTwin(split, name) && html("small", { class: "key" }, `solid: revision${which}, dashed: attempt`);
   return html("figure", { class: "card" }, html("figcaption", {}, html("small", {}, split), " ", name, key), plot);
 }
 

@@ -24,7 +24,7 @@ function showSummary() {
   const rows = ROWS.map((run) => [
     runName(run),
     firstAndLast(run.eval, "accuracy"),
-    firstAndLast(run.train, "reward", 0.1),
+    selective(run) ? [firstAndLast(run.train, "attempt_reward", 0.1), " (attempts)"] : firstAndLast(run.train, "reward", 0.1),
     `${count(last(run, "step"))} of ${run.settings.steps}`,
     number(last(run, "generated_tokens")),
     duration(last(run, "train_time")),
