@@ -93,6 +93,7 @@ def test_the_prompts_are_those_that_training_sends(dry, tiny_model, tmp_path):
     ("settings", "roles"),
     [
         ({"method": "grpo", "task": "guess"}, {"action (actor)"}),
+        ({"critic": "diagnostics", "critique_on": "unsolved"}, {"attempt (actor)", "revision (actor)"}),
         ({"method": "golf"}, {"attempt (actor)", "refinement (actor)"}),
         ({"method": "sdpo", "task": "secret"}, {"attempt (actor)", "teacher (teacher)"}),
         ({"method": "fcp"}, {"attempt (base model)", "attempt (actor)", "negative_attempt (actor)"}),

@@ -250,14 +250,14 @@ def test_bad_input_gives_one_line_and_changes_nothing(tmp_path, monkeypatch, cap
 def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     samples = [
         turn(1, "0", reply=MARKUP, correct=False, reward=0, observation="<img> seen", diagnostics="<b>off"),
-        turn(1, "1", "0", "\ud800 odd", role="hint"),
+        turn(1, "1", "0", "\ud800 odd", role="hint", adapter=None, tokens=0),
     ]
     long = [step(1, reward=0.0), step(2, reward=1.0), step(3, edited=[MARKUP], **{MARKUP: 1, "constructor": 1})]
     scores = [step(number, accuracy=0.75, attempt_accuracy=0.25) for number in (0, 3)]
     runs = [
         make_run(tmp_path / "<i>", long, scores, samples=samples, task=MARKUP),
         make_run(tmp_path / "short", [step(1, reward=1.0), step(2, reward=0.0)], task=MARKUP, seed=1),
-        make_run(tmp_path / "empty", lr=0.2),
+        make_run(tmp_path / "empty", lr=0.2, critique_on="unsolved"),
     ]
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
@@ -279,6 +279,8 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     )
     assert float(final[0]) < float(attempt[0]) and "attempt_accuracy" not in shown.xpath("string(//*[@id='charts'])")
     assert shown.xpath("//*[@id='runs']//td[1]/span/text()") == ["<i>", "short", "empty"]
+    assert ["(attempts)" in cell.text_content() for cell in shown.xpath("//*[@id='runs']//td[3]")] == [0, 0, 1]
+    assert shown.xpath("//*[@class='turn']/*[@class='head']/small/text()") == ["written by no model"]
     assert shown.xpath("//*[@id='config']//td")  # the last thing that the script does
 
     def heights(kind):
