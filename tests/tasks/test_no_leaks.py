@@ -1,9 +1,12 @@
 """What a model can read must stay the same when only the secret changes."""
 
+from dataclasses import replace
+
 import pytest
 
 from binac_fast.errors import UserError
 from binac_fast.rewards import WeightedRewards
+from binac_fast.tasks import TaskOptions, load_task
 
 VISIBLE = "assert double(1) == 2"
 RIGHT, LUCKY, WRONG = (f"```python\ndef double(x):\n    return {body}\n```" for body in ("2 * x", "2", "0"))
@@ -34,6 +37,16 @@ def test_the_gold_answer_changes_no_prompt_and_there_are_no_diagnostics(load_one
     assert first.test[0].columns["answer"] != second.test[0].columns["answer"]
     assert first.test[0].prompt == second.test[0].prompt
     assert first.diagnose is None
+
+
+def test_the_commands_checker_knows_the_device_and_not_the_answer():
+    task = load_task("commands", TaskOptions(training=False))
+    lamps = [problem for problem in task.test if "lamp" in problem.prompt]
+    assert len({problem.columns["answer"].split()[0] for problem in lamps}) == 4
+    blind = [replace(problem, columns={}) for problem in lamps]
+    assert set(task.diagnose(blind, ["glow 12"] * len(lamps))) == {"Error: use blink, brighten, dim or stop."}
+    right = task.diagnose(lamps, [problem.columns["answer"] for problem in lamps])
+    assert set(right) == set(task.diagnose(lamps, ["dim 1"] * len(lamps))) == {"No errors."}  # so no verdict either
 
 
 def test_mbpp_shows_one_test_and_scores_on_all(load_one):

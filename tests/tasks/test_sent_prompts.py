@@ -1,5 +1,6 @@
 """What reaches the model in real runs, and what is logged of its replies. Only the replies' texts are scripted."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -37,7 +38,7 @@ CASES = {
         "Broken constraints:\n- In your entire response, refrain from the use of any commas.",
     ),
 }
-GENERATED = [name for name in TASKS if name not in {*CASES, "secret"} and not is_multi_turn(name)]
+GENERATED = [name for name in TASKS if name not in {*CASES, "secret", "commands"} and not is_multi_turn(name)]
 
 
 @pytest.fixture
@@ -86,6 +87,17 @@ def test_a_generated_task_tells_the_critic_nothing(play, task):
     run = play(task, "7")
     api.solve("What is 3 + 4?", run.path, quiet=True)
     assert play.notes() == {""}
+
+
+def test_the_commands_checker_speaks_in_training_evaluation_and_solve_and_only_to_the_critic(play):
+    run = play("commands", "jump 7", revision_template="{feedback}")
+    assert play.notes() and all(re.fullmatch(r"Error: use \w+, \w+, \w+ or \w+\.", note) for note in play.notes())
+    assert not any("Error" in messages[-1]["content"] for who, messages in play.sent if who == "actor")
+    worked = play.sent[0][1][:-1]
+    play.sent = []
+    api.solve("Switch off lamp 7.", run.path, quiet=True)
+    assert play.sent[0][1] == [*worked, {"role": "user", "content": "Switch off lamp 7."}]
+    assert play.notes() == {"Error: use blink, brighten, dim or stop."}
 
 
 def test_solve_gives_the_critic_what_training_did(play):
