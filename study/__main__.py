@@ -9,13 +9,13 @@ from typing import Any
 
 import study
 from binac_fast.cli import exit_status
-from binac_fast.cli.flags import accept_settings
 from binac_fast.config import flag, read_settings
 from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_bytes, write_json, writing
 from binac_fast.runs.folder import RunFolder, require_unused
 from study.chart import draw
 from study.design import SIZES, TASKS, Design, Trial
+from study.flags import parse_with_settings
 from study.page import fill_page, read_page
 from study.stages import Findings, conduct
 from study.tables import sections
@@ -43,10 +43,7 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     own.add_argument("--seeds", type=int, default=3, metavar="N", help="runs an arm [3]")
     own.add_argument("--jobs", type=int, metavar="N", help="runs at a time; one a GPU, or two on a CPU")
     own.add_argument("--page", type=Path, metavar="FILE.md", help="also refresh its marked tables, and FILE-curves.svg")
-    options, rest = own.parse_known_args(arguments)
-    shared = argparse.ArgumentParser(own.prog, own.usage, allow_abbrev=False)
-    accept_settings(shared)
-    return vars(options) | vars(shared.parse_args(rest))
+    return parse_with_settings(own, arguments)
 
 
 def _defaults(device: str) -> str:
