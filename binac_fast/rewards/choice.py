@@ -7,7 +7,7 @@ from typing import Any
 
 from binac_fast.rewards.columns import Texts, rows
 from binac_fast.rewards.cues import with_english_cues
-from binac_fast.rewards.math_answers import ends_inside_answer, find_boxes
+from binac_fast.rewards.math_answers import ends_inside_answer, find_boxes, without_denied_boxes
 from binac_fast.rewards.score import Failure, Results, Score
 
 _MARKUP = re.compile(r"\\(?:text[a-z]*|math[a-z]*)\b|\\[()\[\] ,]|[*_`${}\"“”]|'(?=[A-Z]')|(?<='[A-Z])'")
@@ -68,7 +68,7 @@ def _grade(reply: str, answer: Any) -> Score | Failure | None:
     gold = str(answer).strip(" ().").upper()
     if not re.fullmatch("[A-Z]", gold):
         return Failure(f"the gold answer {answer!r} is not a letter")
-    letters = {letter.upper() for letter in _choices(reply)}
+    letters = {letter.upper() for letter in _choices(without_denied_boxes(reply))}
     return Score(letters == {gold}, parsed=bool(letters))
 
 

@@ -15,6 +15,7 @@ from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
 _pool = Pool("binac_fast.rewards.math_check")
 _DECIMAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,4})?", re.A)
+_DECIMAL_COMMA = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d)(?!\d{3}(?!\d))(?!.*\.\d)")
 _FRACTION = re.compile(r"-?(?:\\[dt]?frac\{?\d+\}?\{?\d+\}?|\d+/\d+)")
 # Work that is left to do: math-verify would do it, and so pay for "3 + 4" or "\binom{5}{2}", the question repeated.
 _OPERATION = re.compile(
@@ -67,6 +68,8 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(all(_links(text) == _links(gold) for text in found))
     if any(BOUND.search(text) or units_differ(gold, text) for text in found):
         return Score(0.0)
+    if re.fullmatch(r"-?\d+\.\d+", gold):  # else 3,5 is two values
+        found = [_DECIMAL_COMMA.sub(".", text) if text.count(",") == 1 else text for text in found]
     whole = " or ".join(found)
     found = [part.strip() for text in found for part in _OR.split(text) if part and part.strip()] or found
     colons = [same_colons(gold.rpartition("=")[2], text.rpartition("=")[2]) for text in found]

@@ -17,6 +17,9 @@ _DENIAL = re.compile(
     r"\b(?:not|cannot|\w+n't) (?:be |equal |equal to )?[-$\\(]*\d[\d.,/]*\$?"
     r"|(?<![\d.,/])\d[\d.,/]*\$? is (?:wrong|incorrect|not (?:correct|right|the answer))\b"
 )
+# Round a box. Not "x cannot be", which answers a question such as "Which value is not in the domain?".
+_DENIED_BEFORE = re.compile(r"\banswer (?:is not|isn't|(?:cannot|can't) be):?[\s*$\\(\[]*\Z", re.I)
+_DENIED_AFTER = re.compile(r"[*$\\)\]]* (?:is not|isn't|(?:cannot|can't) be) the (?:right |correct |final )?answer\b")
 # Inside a sentence, as in "he must buy at least 7 packs", "at least" states a result.
 BOUND = re.compile(
     r"(?:^\W*(?:text\{)?at (?:least|most)|\b(?:more|less|greater|fewer) than(?: or equal to)?)"
@@ -48,7 +51,7 @@ _NEAR = 80  # characters; alternatives stand closer together than this
 
 def find_answers(reply: str) -> list[str]:
     """The last boxed answer; else the last marked one; else the value in the last sentence."""
-    reply = reply.replace("−", "-")
+    reply = without_denied_boxes(reply.replace("−", "-"))
     if ends_inside_answer(reply):
         return []
     if boxes := find_boxes(reply):
@@ -63,6 +66,16 @@ def find_answers(reply: str) -> list[str]:
         answers, end = _marked(rest[:1000]) + answers, marker.start()
     answers = answers or _unmarked(reply[-1000:])
     return [] if any(map(_is_open, answers)) else answers
+
+
+def without_denied_boxes(reply: str) -> str:
+    """A box that the reply says is not the answer is none."""
+    parts, done = [], 0
+    for start, end, _ in find_boxes(reply):
+        if _DENIED_BEFORE.search(reply, max(0, start - _NEAR), start) or _DENIED_AFTER.match(reply, end):
+            parts += [reply[done:start], "that"]
+            done = end
+    return "".join(parts) + reply[done:]
 
 
 def ends_inside_answer(reply: str) -> bool:

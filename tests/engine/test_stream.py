@@ -126,3 +126,19 @@ def test_it_runs_inside_a_notebooks_loop_and_a_rollout_may_sleep(tiny_model):
 
     (reply,), state = asyncio.run(notebook())
     assert (len(reply.ids), state) == (3, "alive")
+
+
+def test_a_steps_draws_do_not_depend_on_how_much_a_rank_has_sampled(tiny_model):
+    engine = make_engine(tiny_model(), "reply")
+
+    def draws(requests):
+        async def updates(ctx):
+            async def own(_):
+                return ctx.rng().random()
+
+            await asyncio.gather(*(ctx.generate(user("Why?"), "actor", SamplingParams(1)) for _ in range(requests)))
+            return [ctx.rng().random(), *await ctx.spread(own, "ab"), *await ctx.spread(own, "a"), ctx.rng().random()]
+
+        return run(engine, updates)
+
+    assert draws(0) == draws(3) and len(set(draws(0))) == 5

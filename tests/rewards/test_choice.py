@@ -3,6 +3,7 @@ import pytest
 from binac_fast.rewards import choice_reward
 
 CHOICES = [
+    (r"The answer is not $\boxed{B}$. It is C.", "C"),
     ("Answer: C, since I checked", "C"),
     ("Answer: C, since A is wrong", "C"),
     ("Answer: C. It is not A or B.", "C"),

@@ -195,8 +195,10 @@ def test_a_judge_that_thinks_past_its_limit_names_the_flag(server, content):
     endpoint = Endpoint(server.url, f"thinking{content}", max_tokens=20)
     endpoint.check()
     assert "--judge-max-tokens" in Judge(endpoint)(["?"], ["7"]).errors[0]
-    assert "--judge-max-tokens" in endpoint.outage(endpoint([ask("long " * 9)] * 2))
-    assert not endpoint.outage(endpoint([ask("long " * 9), ask("short")]))
+    long, short = ask("long " * 9), ask("short")
+    for batch in [long] * 7, [long, short], [long] * 4, [long] * 3:  # an answer starts the count again
+        assert not endpoint.outage(endpoint(batch))
+    assert "--judge-max-tokens" in endpoint.outage(endpoint([long]))
 
 
 def test_a_verdict_in_a_reply_that_was_cut_off_does_not_count(server):
