@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -16,6 +16,7 @@ from binac_fast.inference.solver import Solver
 from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
+from binac_fast.runs.seen import without_seen
 from binac_fast.runs.settings import given_settings
 from binac_fast.runs.start import Start, fresh, resumed, trained
 from binac_fast.runs.trackers import require_trackers
@@ -31,9 +32,14 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Run:
+    """It stands for its folder wherever a path is taken."""
+
     path: Path
-    metrics: list[Line]  # the lines of metrics.jsonl
-    evaluations: list[Line]  # and of eval.jsonl
+    metrics: list[Line] = field(repr=False)  # the lines of metrics.jsonl
+    evaluations: list[Line] = field(repr=False)  # and of eval.jsonl
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 @overload
@@ -124,6 +130,7 @@ def evaluate(
     task = read_task(start.config, training=False)
     if not task.test:
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
+    task = without_seen(task, start)
     assembly, display = assemble(start.config, task, world, start.adapters), Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)
@@ -156,7 +163,9 @@ def solve(
 
 
 def opened(run: Location | None, config: Location | None, settings: Mapping[str, Any]) -> Start:
-    """What a command that uses a run starts from."""
+    """What a command that uses a run starts from. It trains nothing, so a temperature is meant for its replies."""
+    if "temperature" in (settings := dict(settings)):
+        settings.setdefault("eval_temperature", settings.pop("temperature"))
     return _opened(run, _given_for_use(config, settings))
 
 

@@ -1,9 +1,12 @@
 """What a run was made from, known by content: so a moved file is the same file, and an edited one is not."""
 
+import dis
 import hashlib
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -126,11 +129,22 @@ def _code_content(name: str) -> str | None:
 
 
 def _source_digest(value: Any) -> str | None:
-    """None where Python has no source, as for a class in a notebook."""
-    try:
-        return hashlib.sha256(inspect.getsource(unwrapped(getattr(value, "kind", value))).encode()).hexdigest()
-    except (OSError, TypeError):
-        return None
+    """With the numbers and texts that it has captured. None where Python has neither, as for a class in a notebook."""
+    parts = [repr(pair) for pair in _captured(value) if isinstance(pair[1], int | float | str)]
+    with suppress(OSError, TypeError):
+        parts.append(inspect.getsource(unwrapped(getattr(value, "kind", value))))
+    return hashlib.sha256("".join(parts).encode()).hexdigest() if parts else None
+
+
+def _captured(function: Any) -> list[tuple[Any, Any]]:
+    """A partial's arguments and a closure's variables, less those that it assigns to, such as a count of calls."""
+    if isinstance(function, partial):
+        return [*enumerate(function.args), *sorted(function.keywords.items()), *_captured(function.func)]
+    with suppress(TypeError, ValueError):  # not a function, or a variable without a value
+        variables = inspect.getclosurevars(function).nonlocals
+        assigned = {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_DEREF"}
+        return [pair for pair in variables.items() if pair[0] not in assigned]
+    return []
 
 
 def _weights_digest(paths: list[Path]) -> str:

@@ -14,6 +14,7 @@ from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.tasks._own import TaskDefinition, own_task, with_own_task
 from binac_fast.tasks._shuffle import draw, fingerprint
+from binac_fast.tasks._split import fingerprint as wording
 from binac_fast.tasks._split import set_aside, wordings
 from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 
@@ -32,6 +33,7 @@ __all__ = [
     "set_aside",
     "task_defaults",
     "with_own_task",
+    "wording",
     "wordings",
 ]
 

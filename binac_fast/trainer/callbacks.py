@@ -43,7 +43,10 @@ class _OnLog:
         self._function = function
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Line, **_: Any) -> None:
-        control.should_training_stop |= self._function(logs) is True
+        result = self._function(logs)
+        if getattr(result, "ndim", None) == 0:  # as NumPy and torch compare
+            result = result.item()
+        control.should_training_stop |= result is True
 
 
 class Callbacks:

@@ -5,6 +5,7 @@ import json
 import sys
 from functools import partial
 
+import numpy as np
 import pandas
 import pytest
 import torch
@@ -18,7 +19,7 @@ from binac_fast.rewards import math_reward
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.runs.stored import storable
-from binac_fast.tasks import fingerprint
+from binac_fast.tasks import fingerprint, wording
 from binac_fast.trainer.assembly import read_task
 from tests import commands
 from tests.api.scripts import SYSTEM, rows, settings, weights
@@ -117,8 +118,8 @@ def test_a_built_in_grader_is_stored_by_its_name():
 
 def test_a_run_on_objects_resumes_evaluates_and_solves(tiny_model, tmp_path):
     whole = binac_fast.train(**settings(tiny_model(), tmp_path / "whole", steps=3))
-    out = binac_fast.train(**settings(tiny_model(), tmp_path / "run")).path
-    again = {"out": out, "resume": True, "steps": 3, "quiet": True}
+    out = (run := binac_fast.train(**settings(tiny_model(), tmp_path / "run"))).path
+    again = {"out": run, "resume": True, "steps": 3, "quiet": True}
 
     with pytest.raises(UserError, match=r"give data=\.\.\. and reward=varied again"):
         binac_fast.train(**again)
@@ -136,6 +137,49 @@ def test_a_run_on_objects_resumes_evaluates_and_solves(tiny_model, tmp_path):
     assert binac_fast.evaluate(out, eval_data=rows(3, 50), reward=varied, quiet=True).metrics["problems"] == 3
     assert [turn["role"] for turn in binac_fast.solve("What is 1 + 1?", out, quiet=True)] == ["attempt"]
     assert main(["export", str(out), "--output", str(tmp_path / "export"), "--no-merge"]) == 0
+
+
+@pytest.mark.parametrize("method", ["grpo", "fcp"])
+def test_problems_that_were_trained_on_are_not_held_out_of_other_data(tiny_model, tmp_path, method):
+    def key(row):
+        return wording(row["prompt"])
+
+    more = {"offline_steps": 0} if method == "fcp" else {}
+    run = binac_fast.train(**settings(tiny_model(), tmp_path / "run", data=rows(20), method=method, **more))
+    logged = str([line["messages"] for line in read_log(run.path, "samples") if line["split"] == "train"])
+    seen = [row for row in rows(20) if row["prompt"] in logged]
+    # Of these 20, the two with the lowest hashes are held out: the run's own first, and one that it trained on.
+    first, lowest = min(rows(20), key=key), min(seen, key=key)
+    changed = [first, lowest, *[row for row in rows(200, 100) if key(row) > key(lowest)][:18]]
+    evaluate = partial(binac_fast.evaluate, run, reward=varied, quiet=True)
+
+    assert len(seen) == 4 and len(problems(changed).test) == 2
+    result = evaluate(data=changed)
+    assert result.metrics["problems"] == 1 and first["prompt"] in result.samples[0]["messages"][-1]["content"]
+    assert evaluate(data=rows(20)).metrics["problems"] == 2
+    with pytest.raises(UserError, match="trained on every problem"):
+        evaluate(data=seen)
+    assert evaluate(eval_data=seen).metrics["problems"] == 4
+
+
+def test_a_value_that_a_reward_has_captured_is_part_of_it(tiny_model, tmp_path):
+    def scaled(factor):
+        calls = 0
+
+        def reward(completions, offset=0):
+            nonlocal calls
+            calls += 1
+            return [factor * score + offset for score in varied(completions)]
+
+        return reward
+
+    def edited(steps, reward):
+        given = settings(tiny_model(), tmp_path / "run", reward=reward, steps=steps, eval_size=0, resume=True)
+        return binac_fast.train(**given).metrics[-1].get("edited")
+
+    rewards = [first := scaled(1), first, scaled(1), scaled(2), partial(scaled(2), offset=1)]
+    changed = ["<python>:reward"]
+    assert [edited(*pair) for pair in enumerate(rewards, 1)] == [None, None, None, changed, changed]
 
 
 def test_a_stored_module_is_code_that_needs_trust(tiny_model, tmp_path, monkeypatch):
@@ -196,7 +240,7 @@ def test_a_callback_sees_each_step_and_evaluation_and_steers_the_run(tiny_model,
     assert len(list((run.path / "checkpoints").iterdir())) == 4
     assert (recorder.args.output_dir, recorder.args.num_generations, recorder.state.epoch) == (str(run.path), 3, 1.5)
 
-    resumed = binac_fast.train(**given, resume=True, callbacks=lambda logs: logs["step"] == 4)
+    resumed = binac_fast.train(**given, resume=True, callbacks=lambda logs: np.mean(logs["step"]) == 4)
     assert [line["step"] for line in resumed.metrics] == [1, 2, 3, 4]
 
 

@@ -103,12 +103,12 @@ def test_a_bad_prompt_is_named(solver, prompts, error):
 
 
 def test_sampling_differs_between_prompts_and_calls_and_repeats_with_the_seed(trained):
-    def replies():
-        with binac_fast.load(trained(), eval_temperature=1.0) as solver:
+    def replies(**temperature):
+        with binac_fast.load(trained(), **temperature) as solver:
             assert solver.solve([]) == []
             found = [turns[0]["reply"] for _ in range(2) for turns in solver.solve(["Why?"] * 2)]
         with pytest.raises(UserError, match="closed"):
             solver.solve(["Why?"])
         return found
 
-    assert len(set(first := replies())) == 4 and replies() == first
+    assert len(set(first := replies(eval_temperature=1.0))) == 4 and replies(temperature=1.0) == first
