@@ -84,7 +84,7 @@ def ledger(
     if step:
         result["step"] = whole_step(spec, sizes.trees, H100)
     if peer:
-        result["peer"] = {name: _summary(each) for name, each in count_peer(config, sizes).items()}
+        result["peer"] = {name: _summary(each) for name, each in count_peer(config.get_text_config(), sizes).items()}
     return result | {"assumed_rates": asdict(H100)}
 
 
