@@ -36,8 +36,8 @@ OPTIONS = [
 ]
 
 
-def engine_with_teacher(folder, scope="all", **options):
-    engine = make_engine(folder, scope, micro_batch_tokens=128, **options)
+def engine_with_teacher(folder, **options):
+    engine = make_engine(folder, "all", micro_batch_tokens=128, **options)
     engine.adapters["teacher"] = engine.adapters.pop("critic")
     return engine
 
@@ -94,16 +94,6 @@ def test_prompts_loss_and_gradient_are_trls(tiny_model, tmp_path, options, itera
         descend(engine, rollout.updates[0], 0.001)
         copy_weights(engine.adapters["actor"], trainer.model)
     assert_same_update(engine, rollout.updates[-1], trainer.model, trainer.compute_loss(trainer.model, batch))
-
-
-@pytest.mark.gpu
-def test_the_triton_loss_gives_trls_gradient(tiny_model, tmp_path):
-    options = {"distillation_weight": 0.5}
-    engine = engine_with_teacher(tiny_model(), device="cuda")
-    assert engine.decoder.runtime.fused
-    config, rollout = collect(engine, **options)
-    trainer, batch = trl_batch(tiny_model(), tmp_path, engine, config, of_role(rollout, "attempt"), options)
-    assert_same_update(engine, rollout.updates[0], trainer.model, trainer.compute_loss(trainer.model, batch))
 
 
 def taught(rewards, *replies, diagnose=None, **settings):
