@@ -2,6 +2,7 @@ import functools
 import multiprocessing
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,6 +79,13 @@ def state_stays_out_of_the_home(tmp_path_factory):
     """Training keeps a key of the user's there."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def the_default_precision_is_the_same_on_every_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("binac_fast.model.runtime.cpu", SimpleNamespace(has_bfloat16=lambda: False))
         yield
 
 

@@ -110,7 +110,7 @@ class Config(BaseModel):
 
     device: Literal["cpu", "cuda"] = setting("cuda", "cuda where there is a GPU, unless given")
     dtype: Literal["float32", "bfloat16"] | None = setting(
-        None, "the activations' precision; by the device unless given"
+        None, "the activations' precision; unless given, bfloat16 on a GPU and on a CPU with instructions for it"
     )
     kernels: Literal["auto", "torch", "triton"] = setting("auto", "torch: plain torch ops, with no CUDA graphs")
     cache_tokens: Count | None = setting(None, "the KV cache's size; from the free memory unless given")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from binac_fast.errors import UserError
+from binac_kernels import cpu
 from binac_kernels.backend import Backend
 
 
@@ -15,8 +16,9 @@ def choose_device(asked: str | None) -> str:
     return asked or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def default_dtype(device: str) -> str:
-    return "bfloat16" if device == "cuda" else "float32"
+def default_dtype(device: str, backend: Backend = "auto") -> str:
+    """bf16 wherever the kernels multiply it directly."""
+    return "bfloat16" if device == "cuda" or (backend == "auto" and cpu.has_bfloat16()) else "float32"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Runtime:
     @classmethod
     def on(cls, device: str | torch.device, backend: Backend = "auto", dtype: str | None = None) -> "Runtime":
         device = torch.device(device)
-        return cls(device, getattr(torch, dtype or default_dtype(device.type)), backend)
+        return cls(device, getattr(torch, dtype or default_dtype(device.type, backend)), backend)
 
     def require_support(self) -> None:
         if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):

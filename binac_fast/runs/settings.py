@@ -99,7 +99,8 @@ def make_config(given: Mapping[str, Any]) -> Config:
     device = given.get("device") or choose_device(None)
     defaults = default_settings(given, device)
     _require_playable(defaults["task"], given)
-    resolved = {"device": device, "dtype": given.get("dtype") or default_dtype(device), "task": defaults["task"]}
+    dtype = given.get("dtype") or default_dtype(device, given.get("kernels", "auto"))
+    resolved = {"device": device, "dtype": dtype, "task": defaults["task"]}
     try:
         return with_own_task(kind.model_validate(overlaid(defaults, given) | resolved))
     except ValidationError as error:

@@ -15,7 +15,7 @@ from binac_fast.model.loading import Pretrained, locate
 from binac_fast.model.runtime import Runtime
 from tests.tiny import CONVERSATIONS, load_base, make_engine, relative_error, sample, twin_logp
 
-CPU = Runtime.on("cpu")
+CPU = Runtime.on("cpu", dtype="float32")
 
 
 @pytest.fixture
