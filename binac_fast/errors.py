@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from importlib.util import find_spec
 
 # Control characters, the marks that reorder a line, and halves of a surrogate pair, which no stream can encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -12,6 +13,12 @@ class UserError(Exception):
 
     def __str__(self) -> str:
         return one_line(super().__str__())
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """`modules` are those of the extra that are about to be imported; by default the one of its name."""
+    if missing := [name for name in modules or [extra] if not find_spec(name)]:
+        raise UserError(f"{purpose} needs {missing[0]}: pip install 'binac-fast[{extra}]'")
 
 
 def printable(text: str) -> str:

@@ -3,12 +3,11 @@
 import os
 from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from binac_fast.cli.command import RUN_HELP, Command
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, require_extra
 
 if TYPE_CHECKING:
     from binac_fast.runs.start import Start
@@ -43,8 +42,7 @@ def _serve_arguments(parser: ArgumentParser) -> None:
 
 
 def _serve(run: str | None, host: str, port: int, name: str | None, api_key: str | None, **settings: Any) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError("binac serve needs FastAPI and uvicorn: pip install 'binac-fast[serve]'")
+    require_extra("serve", "binac serve", "fastapi", "uvicorn")
     key = os.environ.get("BINAC_API_KEY") if api_key is None else api_key
     if key is not None and not key.strip():  # as from a shell variable that was not set
         raise UserError("the API key is empty; give one, or leave out --api-key and unset BINAC_API_KEY")

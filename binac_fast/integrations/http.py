@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, require_extra
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -31,6 +31,7 @@ def read_key(variable: str) -> str:
 
 def open_client(url: str, key: str) -> "OpenAI":
     """Left to itself, the library would send this server whatever the user's OPENAI_* variables hold."""
+    require_extra("openai", f"the server at {url}")
     import openai
 
     class Client(openai.OpenAI):

@@ -1,10 +1,9 @@
 """The instruction-following grader."""
 
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any
 
-from binac_fast.errors import UserError
+from binac_fast.errors import require_extra
 from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.score import Failure, Results, Score, Verdict
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
@@ -33,8 +32,7 @@ def ifeval_diagnostics(
 
 
 def require_checker() -> None:
-    if not all(map(find_spec, ("lm_eval", "langdetect", "immutabledict", "nltk"))):
-        raise UserError("the IFEval grader needs its checker: pip install 'lm-eval[ifeval]'")
+    require_extra("ifeval", "the IFEval grader", "lm_eval", "langdetect", "immutabledict", "nltk")
 
 
 def _grade(reply: str, names: Any, arguments: Any, prompt: Any) -> Score | Failure | None:

@@ -1,6 +1,5 @@
 """Copies of metrics.jsonl and eval.jsonl in TensorBoard and Weights & Biases."""
 
-import importlib
 import os
 import time
 import uuid
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, get_args
 
 from binac_fast.config import Config
-from binac_fast.errors import UserError, first_line
+from binac_fast.errors import first_line, require_extra
 from binac_fast.runs.files import read_json, write_json
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
@@ -23,10 +22,7 @@ def require_trackers(names: Iterable[str]) -> None:
     for name in names:
         if name == "wandb":
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            raise UserError(f"--report-to {name} needs its package: pip install {name}") from None
+        require_extra(name, f"--report-to {name}")
 
 
 class Tracker(Protocol):

@@ -69,7 +69,7 @@ def test_bad_constraints_are_errors():
 
 
 def test_a_missing_checker_is_named(monkeypatch):
-    monkeypatch.setattr(ifeval, "find_spec", lambda name: None)
+    monkeypatch.setattr("binac_fast.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install"):
         ifeval_reward(["Hi"], [["punctuation:no_comma"]], [[{}]])
     with pytest.raises(UserError, match="pip install"):

@@ -112,7 +112,7 @@ def test_wandb_gets_no_text_path_or_command_line(resumed, tiny_model):
 def test_a_missing_package_is_named_before_the_model_is_read(tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    with pytest.raises(UserError, match=f"^--report-to {name} needs its package: pip install {name}$"):
+    with pytest.raises(UserError, match=rf"^--report-to {name} needs {name}: pip install .binac-fast\[{name}]"):
         binac_fast.train(**small(tmp_path, tmp_path / "run"), report_to=[name])
     assert list(tmp_path.iterdir()) == []
 

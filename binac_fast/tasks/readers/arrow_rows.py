@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, require_extra
 from binac_fast.tasks.readers.table import Row, TypedFloat, check_source
 
 BATCH = 1000
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
+    require_extra("datasets", f"reading {path}", "pyarrow")
     import pyarrow as pa
     import pyarrow.parquet as pq
 

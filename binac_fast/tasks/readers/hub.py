@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, require_extra
 from binac_fast.tasks.readers.arrow_rows import dataset_rows
 from binac_fast.tasks.readers.files import TEXT_READERS, file_rows, kind_of
 from binac_fast.tasks.readers.rules import first_rules
@@ -20,6 +20,7 @@ _USUAL_SPLITS = {"train", "test", "validation", "dev"}
 
 
 def hub_rows(source: str, default_split: str) -> Iterator[Row]:
+    require_extra("datasets", f"{source} is no local file, and reading it from the Hub")
     import datasets
 
     repository, config, split = _parse(source)

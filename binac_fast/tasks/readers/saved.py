@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from binac_fast.errors import UserError, first_line
+from binac_fast.errors import UserError, first_line, require_extra
 from binac_fast.tasks.readers.arrow_rows import dataset_rows
 from binac_fast.tasks.readers.table import Row
 
@@ -15,6 +15,7 @@ def is_saved(folder: Path) -> bool:
 
 
 def saved_rows(folder: Path, default_split: str) -> Iterator[Row]:
+    require_extra("datasets", f"reading {folder}")
     import datasets
 
     try:
