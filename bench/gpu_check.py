@@ -77,7 +77,7 @@ def report(machine: str, outcomes: Sequence[Outcome], records: Sequence[Record])
     rows = [[outcome.part, outcome.status, f"{outcome.seconds:.0f} s"] for outcome in outcomes]
     texts = ["### binac-fast gpu-check", machine, markdown(["Part", "Result", "Time"], rows)]
     if records:
-        texts += [ratios("gpu", records, every_line=False), TINY * any(record.tiny for record in records)]
+        texts += [ratios("gpu", records), TINY * any(record.tiny for record in records)]
     remarks = [note for record in records for note in record.notes if "Hub kernels" in note]
     remarks += [note for record in records if record.case == "ledger" for note in record.notes]
     remarks += [f"{name} did not run: {why}" for record in records for name, why in record.skipped.items()]

@@ -8,22 +8,19 @@ from typing import get_args
 from bench.architectures import model_config
 from bench.chart import draw
 from bench.ledger.ledger import ledger
-from bench.ledger.recorded import recorded
-from bench.ledger.tables import by_model, summary
+from bench.ledger.tables import summary
 from bench.lines import load
 from bench.sheet import Record
-from bench.tables import details, machines, phases, ratios
+from bench.tables import machines, ratios
 from bench.workloads import Table
 from binac_fast.model.families import describe
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
-def sections(table: Table, records: list[Record]) -> dict[str, str]:
-    tried = "\n".join(map(details, records))
-    folded = f"<details><summary>Commands, and every setting tried</summary>\n\n{tried}\n\n</details>"
-    parts = machines(records), ratios(table, records, every_line=True), folded
-    return {table: "\n\n".join(parts), f"{table} phases": phases(records)}
+def section(table: Table, records: list[Record]) -> str:
+    commands = " and ".join(f"`{command}`" for command in dict.fromkeys(record.command for record in records))
+    return f"{machines(records)}\nBy {commands}.\n\n{ratios(table, records)}"
 
 
 def fill(page: Path, texts: dict[str, str]) -> None:
@@ -40,19 +37,19 @@ def refresh(folder: Path, page: Path) -> None:
         raise SystemExit(f"{folder} holds no results; run `pytest bench/ --whole-step` first")
     for table, records in results.items():
         if records:
-            fill(page, sections(table, records))
+            fill(page, {table: section(table, records)})
     draw(results, page.with_suffix(".svg"))
 
 
 def refresh_ledger(page: Path) -> None:
     config = model_config("gemma-2b")
-    fill(page, {"ledger": summary(ledger(config, describe(config))), "counts": by_model(recorded())})
+    fill(page, {"ledger": summary(ledger(config, describe(config)))})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("bench-results"), help="the folder of the JSON files")
-    parser.add_argument("--ledger", action="store_true", help="rewrite the ledger's tables instead")
+    parser.add_argument("--ledger", action="store_true", help="rewrite the ledger's table instead")
     options = parser.parse_args()
     if options.ledger:
         refresh_ledger(PAGE)

@@ -23,7 +23,7 @@ def valid_ratio(key: str, record: Record | None) -> float | None:
     return None
 
 
-def ratios(table: Table, records: Sequence[Record], *, every_line: bool) -> str:
+def ratios(table: Table, records: Sequence[Record]) -> str:
     by_case, rows = {record.case: record for record in records}, []
     for key, line in lines_of(table).items():
         record, target = by_case.get(case_of(key)), line.targets[table]
@@ -36,8 +36,6 @@ def ratios(table: Table, records: Sequence[Record], *, every_line: bool) -> str:
         elif record:
             reason = "failed" if record.errors else "skipped" if record.finished else "did not finish"
             rows.append([line.title, line.against, "", "", reason, goal])
-        elif every_line:
-            rows.append([line.title, line.against, "", "", "not measured", goal])
     return markdown(["Case", "Against", "Ours", "Theirs", "Ratio", "Target"], rows)
 
 
@@ -70,7 +68,7 @@ def machines(records: Sequence[Record]) -> str:
 
 
 def terminal_report(records: Sequence[Record]) -> str:
-    table = ratios(records[0].table, records, every_line=False)
+    table = ratios(records[0].table, records)
     parts = ["\n".join(map(details, records)), phases(records), machines(records), table]
     if records[0].machine["kind"] not in thresholds():
         parts.append("No thresholds are recorded for this kind of device, so no ratio fails.")

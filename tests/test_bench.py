@@ -213,8 +213,7 @@ def test_the_page_shows_only_results_that_agreed(tmp_path):
     assert ["Head and loss", "faster of TRL and Liger", "2 s", "2.5 s", "1.25×", "1.35×, missed"] in rows
     assert ["Bi-NAC update", "transformers + PEFT", "", "", "failed", "3×"] in rows
     assert ["Whole GRPO step", "TRL's GRPOTrainer", "", "", "did not finish", "4×"] in rows
-    assert ["Sampling", "transformers `generate`", "", "", "not measured", "4×"] in rows
-    assert not any("vLLM" in row for row in rows)  # a line of the GPU's table, for which there are no results
+    assert not any("Sampling" in row or "vLLM" in row for row in rows)  # these have no results
     assert page.with_suffix(".svg").read_text(encoding="utf-8").count("1.25×") == 1
     report.refresh(tmp_path, page)
     assert page.read_text(encoding="utf-8") == text

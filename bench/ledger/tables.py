@@ -52,15 +52,6 @@ def by_op(ledger: dict[str, Any]) -> str:
     return "\n\n".join(table(title, ledger[name]) for name, title in titles(ledger).items())
 
 
-def by_model(ledgers: dict[str, Any]) -> str:
-    def row(decode: dict[str, int], update: dict[str, int]) -> list[str]:
-        launches = decode["launches"], decode["launches_per_layer"], update["launches"]
-        return [*(f"{count:,}" for count in launches), *(f"{update[key] / 1e9:.1f}" for key in ("bytes", "peak_bytes"))]
-
-    header = ["Model", "Decode launches", "A layer", "Update launches", "Update GB", "Update's peak GB"]
-    return markdown(header, [[model, *row(each["decode"], each["update"])] for model, each in ledgers.items()])
-
-
 def _steps(steps: dict[str, Any]) -> str:
     def row(name: str, step: dict[str, Any]) -> list[str]:
         counts = (f"{step[key]:,.0f}" for key in ("decode_passes", "live_rows", "padded_rows", "prefills"))

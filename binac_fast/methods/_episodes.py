@@ -101,7 +101,7 @@ async def _act(method: Method[Any], problem: Problem, session: Session, ctx: Rol
 
 
 async def _step(session: Session, action: str, ctx: RolloutContext) -> Outcome | Failure:
-    result = await ctx.call(session.step, action)
+    result: Outcome | Messages | Failure = await ctx.call(session.step, action)
     while isinstance(result, list):  # a question for the judge's model
         (reply,) = await ctx.ask_judge([result])
         result = await ctx.call(session.answer, reply)
