@@ -25,6 +25,7 @@ class Config(BaseModel):
         "max_diagnostic_tokens": 96,
         "eval_size": 64,
         "lr": 5e-4,
+        "max_staleness": 0,
     }
 
     model: str = setting("gemma-2b", "an alias, a Hub id or a folder")
@@ -117,7 +118,7 @@ class Config(BaseModel):
     micro_batch_tokens: Count | None = setting(None, "tokens in one backward pass; from the free memory unless given")
     decode_rows: Count | None = setting(None, "replies sampled at once, here or on a server; 256 on a GPU, 64 on a CPU")
     max_staleness: Annotated[int, Field(ge=0, le=8)] = setting(
-        0, "by how many steps' updates a reply may lag; above 0, later steps are sampled beside this one"
+        1, "by how many steps' updates a reply may lag; above 0, later steps are sampled beside this one"
     )
     draft_tokens: Annotated[int, Field(ge=0, le=31)] = setting(
         7, "the longest draft in speculative decoding, which changes no reply; 0 for none"

@@ -8,6 +8,8 @@ import torch
 
 import binac_fast
 from binac_fast.engine.scheduler import Scheduler
+from binac_fast.methods import METHODS as METHODS_BUILT_IN
+from binac_fast.runs.settings import make_config
 from binac_fast.trainer.lookahead import Lookahead
 from tests.commands import small
 from tests.runs.test_resume import outcome, untimed
@@ -90,3 +92,9 @@ def test_the_staleness_may_change_on_a_resume(train, tmp_path, monkeypatch, befo
         assert [torch.equal(sampling[step], weights) for weights in present] == [n == step - age for n in range(STEPS)]
     for step in (2, 3):
         assert outcome(train(rewound(whole, step, tmp_path / str(step)), **settings).path) == outcome(whole.path)
+
+
+def test_it_is_the_default_where_this_process_samples_on_a_gpu():
+    given = [{"device": "cuda"}, {"device": "cpu"}, {"device": "cuda", "rollout_server": "http://127.0.0.1:8000"}]
+    for method in METHODS_BUILT_IN:
+        assert [make_config(each | {"method": method}).max_staleness for each in given] == [1, 0, 0]

@@ -75,7 +75,7 @@ def run(request, tmp_path_factory):
     settings |= SIZES | {"task": "numbers", "reward": [f"{__file__}:chance"]} | changes
     dtype, staleness = changes.get("dtype", "bfloat16"), changes.get("max_staleness", 0)
     del settings["device"]  # it must be found
-    settings["dtype"] = changes.get("dtype")
+    settings |= {"dtype": changes.get("dtype"), "max_staleness": staleness}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "backward", noting)
         patch.setattr(device, "launches", {})
