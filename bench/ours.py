@@ -12,8 +12,8 @@ from binac_fast.engine.ranks import World
 from binac_fast.engine.request import Request, run_all
 from binac_fast.model.chat import Context
 from binac_fast.problem import Messages, Problem
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.settings import make_config
+from binac_fast.runs.state import Progress
 from binac_fast.tasks import Task
 from binac_fast.trainer.assembly import assemble
 from binac_fast.trainer.lookahead import Lookahead

@@ -15,9 +15,9 @@ from binac_fast.model.chat import ChatFormat
 from binac_fast.model.families import drops_softcap
 from binac_fast.model.loading import Pretrained
 from binac_fast.problem import Messages, Problem
-from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.start import Start
+from binac_fast.runs.state import checkpoints
 from binac_fast.runs.stored import run_of
 from binac_fast.tasks import Task
 

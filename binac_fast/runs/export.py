@@ -15,7 +15,8 @@ from binac_fast.model.families import ModelSpec, drops_softcap
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
-from binac_fast.runs.files import read_json, read_tensors, write_bytes, write_json, write_tensors
+from binac_fast.runs.files import read_json, write_bytes, write_json
+from binac_fast.runs.tensor_files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from peft import PeftModel

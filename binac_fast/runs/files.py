@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
-from torch import Tensor
 
 from binac_fast.errors import UserError, first_line
 
@@ -32,10 +30,6 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    write_bytes(path, save({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, {"format": "pt"}))
-
-
 def copy_folder(source: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
@@ -54,23 +48,18 @@ def sync_folder(folder: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with _reading(path):
+    with reading(path):
         return dict(json.loads(path.read_bytes()))
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    with _reading(path):
-        return load_file(path)
 
 
 def tensor_names(path: Path) -> list[str]:
     """Raises if the file is not as long as its header says."""
-    with _reading(path), safe_open(path, "pt") as file:
+    with reading(path), safe_open(path, "numpy") as file:
         return list(file.keys())
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, TypeError, SafetensorError) as error:

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from binac_fast.config import Config, short_name
 from binac_fast.errors import UserError
-from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.files import writing
+from binac_fast.runs.state import read_progress
 
 RUNS = Path("runs")
 LOGS = ("metrics", "eval", "samples")
@@ -54,9 +54,9 @@ def _holds_no_result(run: Path) -> bool:
     if not (_holds_only(run, ENTRIES) and _holds_only(run / "checkpoints", {".partial", "step-000000"})):
         return False
     with suppress(UserError):
-        state = Checkpoint(run / "checkpoints/step-000000").state
-        unevaluated = state.config.get("eval_size") and state.progress.evaluated is None
-        return not _size(run / "metrics.jsonl") and bool(state.config.get("steps") or unevaluated)
+        progress, config = read_progress(run / "checkpoints/step-000000")
+        unevaluated = config.get("eval_size") and progress.evaluated is None
+        return not _size(run / "metrics.jsonl") and bool(config.get("steps") or unevaluated)
     return False
 
 

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from binac_fast.types import Completion
+if TYPE_CHECKING:  # a report needs no torch
+    from binac_fast.types import Completion
 
 Line = dict[str, Any]
 Columns = Mapping[str, Sequence[float | None]]  # None: not graded
@@ -13,7 +14,7 @@ Columns = Mapping[str, Sequence[float | None]]  # None: not graded
 MOST_DIAGNOSTIC_CHARACTERS = 8000
 
 
-def sample_lines(samples: Sequence[Completion], step: int, split: str, prefix: str) -> list[Line]:
+def sample_lines(samples: Sequence["Completion"], step: int, split: str, prefix: str) -> list[Line]:
     """`prefix` makes the ids unique within the step and split."""
     ids = {id(sample): f"{prefix}{index}" for index, sample in enumerate(samples)}
     lines = []

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from binac_fast.engine.engine import Engine
-from binac_fast.runs.checkpoint import Progress, State, save_checkpoint
+from binac_fast.runs.checkpoint import State, save_checkpoint
 from binac_fast.runs.export import export_adapter
 from binac_fast.runs.folder import RunFolder
+from binac_fast.runs.state import Progress
 
 
 class Saver:

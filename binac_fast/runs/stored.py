@@ -13,12 +13,13 @@ from binac_fast.config.code import is_object, is_own
 from binac_fast.errors import UserError
 from binac_fast.model.loading import locate
 from binac_fast.model.runtime import choose_device
-from binac_fast.runs.checkpoint import Checkpoint, Damaged, State, checkpoints, last_whole, read_as, require_adapters
+from binac_fast.runs.checkpoint import Checkpoint, State, last_whole, require_adapters
 from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.files import read_json
 from binac_fast.runs.folder import never_saved
 from binac_fast.runs.origin import CODE, STARTS, Origin, content, same_code
 from binac_fast.runs.settings import make_config, normalised, overlaid, settings_class
+from binac_fast.runs.state import Damaged, checkpoints, read_as
 from binac_fast.runs.trust import require_trust, require_trusted_classes
 from binac_fast.tasks import task_defaults
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.records import total
+from binac_fast.runs.state import Progress
 
 SHORTEST_REAL_RUN = 5  # a shorter one is a smoke test: it may learn nothing, and only says so
 

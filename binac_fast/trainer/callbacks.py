@@ -8,9 +8,9 @@ from typing import Any
 from binac_fast.config.code import name_of
 from binac_fast.config.trl import RENAMED
 from binac_fast.errors import UserError
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
+from binac_fast.runs.state import Progress
 from binac_fast.trainer.assembly import Assembly
 
 EVENTS = (

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from binac_fast.errors import Interrupted, UserError
-from binac_fast.runs.checkpoint import Checkpoint, Progress, State
+from binac_fast.runs.checkpoint import Checkpoint, State
 from binac_fast.runs.folder import RunFolder
 from binac_fast.runs.origin import Origin
 from binac_fast.runs.records import Line, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
+from binac_fast.runs.state import Progress
 from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
 from binac_fast.runs.verdict import verdict

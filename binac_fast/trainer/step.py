@@ -11,7 +11,6 @@ from binac_fast.engine.budgets import GIB, peak_memory
 from binac_fast.engine.request import Sampler
 from binac_fast.errors import UserError
 from binac_fast.model.lora import Adapter
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.records import (
     Columns,
     Line,
@@ -23,6 +22,7 @@ from binac_fast.runs.records import (
     total,
     update_columns,
 )
+from binac_fast.runs.state import Progress
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer

@@ -21,9 +21,9 @@ from binac_fast.methods.nlac import Nlac
 from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics
 from binac_fast.rollout import RolloutContext
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
+from binac_fast.runs.state import Progress
 from binac_fast.tasks import pose
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.optimizer import Optimizer

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import binac_fast
-from binac_fast.runs.checkpoint import FORMAT
 from binac_fast.runs.folder import read_log
+from binac_fast.runs.state import FORMAT
 from tests.runs.formats.make import logits, resume
 from tests.tiny import load_base
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tracemalloc
 
 import lxml.html
@@ -291,3 +292,12 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     assert second == [top, bottom]
     assert heights("main") == [[(bottom + top) / 2] * 2]
     assert top < bottom
+
+
+def test_the_command_loads_no_torch(tiny_model, tmp_path):
+    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=1, eval_size=0), quiet=True).path
+    written = content(run / "report.html")
+    (run / "report.html").unlink()
+    code = "import sys; sys.modules['torch'] = None; from binac_fast.cli import main; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", code, "report", run], cwd=ROOT, check=True)
+    assert content(run / "report.html") == written

@@ -18,8 +18,9 @@ import pytest
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
-from binac_fast.runs.checkpoint import Checkpoint, checkpoints
+from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.folder import RunFolder, read_log
+from binac_fast.runs.state import checkpoints
 from binac_fast.trainer import loop
 from tests.commands import as_flags, small
 

@@ -11,8 +11,8 @@ import pytest
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
-from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
+from binac_fast.runs.state import checkpoints
 from binac_fast.trainer.loop import Trainer
 from tests.commands import as_flags, small
 

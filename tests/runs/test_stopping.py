@@ -15,8 +15,8 @@ import pytest
 import binac_fast
 from binac_fast import UserError
 from binac_fast.engine.scheduler import Scheduler
-from binac_fast.runs.checkpoint import checkpoints
 from binac_fast.runs.folder import read_log
+from binac_fast.runs.state import checkpoints
 from binac_fast.trainer import signals, step
 from tests.commands import small, varied
 from tests.runs.test_resume import exit_code, outcome

@@ -9,8 +9,8 @@ import torch
 
 import binac_fast
 from binac_fast.engine.ranks import World, join_world
-from binac_fast.runs.checkpoint import Progress
 from binac_fast.runs.settings import make_config
+from binac_fast.runs.state import Progress
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.step import apply_update

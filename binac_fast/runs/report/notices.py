@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from binac_fast.errors import UserError
-from binac_fast.runs.checkpoint import Checkpoint, checkpoints
 from binac_fast.runs.files import tensor_names
 from binac_fast.runs.records import Line
 from binac_fast.runs.report.figures import Logs, finite
+from binac_fast.runs.state import checkpoints, read_progress
 from binac_fast.runs.verdict import verdict
 
 OFTEN = 0.5  # of the replies
@@ -26,12 +26,13 @@ def _learning(run: Logs) -> list[str]:
     if not (paths := list(checkpoints(run.folder).values())):
         return []
     try:
-        state, moments = Checkpoint(paths[-1]).state, tensor_names(paths[-1] / "optimizer.safetensors")
+        progress, config = read_progress(paths[-1])
+        moments = tensor_names(paths[-1] / "optimizer.safetensors")
     except UserError:  # a run that is still being written may just have removed it
         return ["The last checkpoint cannot be read."]
     trained = [name.removesuffix(".exp_avg") for name in moments if name.endswith(".exp_avg")]
-    has_accuracy = len(state.config.get("reward") or ()) < 2 or any("accuracy" in line for line in run.evaluations)
-    return verdict(state.progress, state.config.get("patience", sys.maxsize), trained, has_accuracy).notes
+    has_accuracy = len(config.get("reward") or ()) < 2 or any("accuracy" in line for line in run.evaluations)
+    return verdict(progress, config.get("patience", sys.maxsize), trained, has_accuracy).notes
 
 
 def _incidents(run: Logs) -> Iterator[str]:

@@ -10,9 +10,9 @@ from rich.console import Console
 from binac_fast.config import Config
 from binac_fast.config.code import short_name
 from binac_fast.errors import printable
-from binac_fast.runs.checkpoint import Progress, checkpoints
 from binac_fast.runs.records import Line
 from binac_fast.runs.start import Start, kl_references
+from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.display.bar import Bar
 from binac_fast.trainer.display.transcript import example, passages

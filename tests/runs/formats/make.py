@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 
 import binac_fast
-from binac_fast.runs.checkpoint import FORMAT
+from binac_fast.runs.state import FORMAT
 from binac_fast.trainer import loop
 from tests.tiny import load_base, save_model
 

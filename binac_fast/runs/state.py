@@ -1,0 +1,89 @@
+"""Where a stored run stands. Nothing here loads torch, so that a report is quick."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from binac_fast.config import Config
+from binac_fast.errors import UserError
+from binac_fast.runs.files import read_json
+
+FORMAT = 1  # every later version must open it
+
+T = TypeVar("T")
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the seed, `step` fixes the random numbers and the schedule, and `drawn` the data."""
+
+    step: int = 0
+    drawn: int = 0  # training problems so far
+    reserved: list[int] = field(default_factory=list)  # where the next steps' first problems lie in the data's order
+    oldest_weights: int = 0  # no reply is sampled by those of an earlier step: a checkpoint did not hold them
+    generated_tokens: int = 0
+    seconds: float = 0.0  # in steps
+    processor_seconds: float = 0.0  # of all ranks' threads, in steps
+    evaluated: int | None = None  # the step of the last evaluation
+    evaluated_tokens: int = 0  # generated until then
+    best_step: int | None = None  # on the validation split
+    best_accuracy: float = -1.0  # or the mean reward, in a run without an accuracy
+    kept_step: int | None = None  # a checkpoint that an earlier version chose on the test split, and kept
+    edited: list[str] = field(default_factory=list)  # files that changed before a resume, for the next step's line
+    updates: dict[str, int] = field(default_factory=dict)  # optimiser steps with an advantage, by adapter
+    idle_steps: int = 0  # in a row, without any advantage
+    idle_counts: dict[str, int] = field(default_factory=dict)  # of their graded replies
+    bad_updates: int = 0  # in a row, with a gradient that was not finite
+
+    def planned_steps_done(self, config: Config) -> int:
+        """Of `config.steps`. Under --epochs each stands for --problems problems, of which a step may draw more."""
+        return min([self.drawn, *self.reserved]) // config.problems if config.epochs else self.step
+
+    def spent(self) -> dict[str, float]:
+        """What training has cost so far, under the logs' names."""
+        times = {"train_time": self.seconds, "processor_time": self.processor_seconds}
+        return {"generated_tokens": self.generated_tokens} | times
+
+
+class Damaged(UserError):
+    """A checkpoint's file is missing, cut short or not what was written."""
+
+
+def read_as(kind: type[T], stored: Any, path: Path) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"cannot read {path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise Damaged(str(error)) from None
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    with as_damage():
+        stored = read_json(checkpoint / "state.json")
+    if (version := stored.pop("format", None)) != FORMAT:
+        raise UserError(f"the checkpoint {checkpoint} has format {version}; this binac-fast reads format {FORMAT}")
+    return stored
+
+
+def read_progress(checkpoint: Path) -> tuple[Progress, dict[str, Any]]:
+    """With the run's settings."""
+    state, path = read_state(checkpoint), checkpoint / "state.json"
+    return read_as(Progress, state.get("progress"), path), read_as(dict, state.get("config"), path)
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    paths = (run / "checkpoints").glob("step-*")
+    return dict(sorted((int(path.name[5:]), path) for path in paths if path.name[5:].isdecimal()))
