@@ -238,7 +238,7 @@ def default_budgets(model, card_gib):
         config = make_config({"device": "cuda"})
     longest = config.longest(config.max_prompt_tokens, lambda text: 40)
     adapter = 4 * spec.layers * sum(Lora.size(packing, config.lora_rank) for packing in spec.packings.values())
-    taken = GIB + weight_bytes(spec, runtime) + 2 * 4 * adapter  # two adapters, with gradients and AdamW's moments
+    taken = GIB + weight_bytes(spec, runtime) + 2 * 8 * adapter  # two, with gradients, moments and stale copies
     budgets = plan_budgets(spec, runtime, card_gib * GIB - taken, longest)
     return spec, budgets, longest, taken + budgets.cache_tokens * Work(spec).kv_bytes(2)
 

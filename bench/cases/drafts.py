@@ -1,6 +1,7 @@
 """Speculative decoding against none: on replies that repeat their tree, and on replies that repeat nothing."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from bench.inputs import prompts
@@ -10,6 +11,7 @@ from bench.timing import Stopwatch, repeats
 from binac_fast.config import Config
 from binac_fast.model.loading import Pretrained
 from binac_fast.rollout.context import Mode
+from binac_fast.runs.settings import make_config
 from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.types import Completion
 
@@ -19,7 +21,7 @@ DRAFT_TOKENS = Config.model_fields["draft_tokens"].default
 
 
 def measure(sheet: Sheet, model: str) -> None:
-    work = sheet.work
+    work = replace(sheet.work, precision=make_config({"device": sheet.work.device}).dtype)
     conversations, limit = prompts(sheet, model, PROBLEMS)[0], 4 * work.trees.attempt
     ours = Ours.binac(work, model, conversations, max_new_tokens=limit)
     context = ours.engine.chat.encode(conversations[0])

@@ -26,7 +26,7 @@ def draft_texts(requests: Sequence[Request]) -> list[np.ndarray]:
     related = {id(text): text for request in requests for text in request.related}
     arrays = {key: np.array([*text, NO_TOKEN]) for key, text in related.items()}
     return [
-        np.concatenate([*(arrays[id(text)] for text in r.related if text is not r.ids), [*r.context.ids, *r.ids]])
+        np.concatenate([*(arrays[id(text)] for text in r.related if text is not r.ids), r.context.followed_by(r.ids)])
         for r in requests
     ]
 

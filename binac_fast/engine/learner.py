@@ -108,7 +108,7 @@ class Learner:
         for index, reply in enumerate(replies):
             self.decoder.spec.require_same_rope(len(reply.context.ids) + len(reply.ids))
             start = 0 if adapter and self.scope == "all" else reply.context.header
-            items.append(_Item(index, reply, Path.of([*reply.context.ids, *reply.ids[:-1]], start, LIVE), start))
+            items.append(_Item(index, reply, Path.of(reply.context.followed_by(reply.ids[:-1]), start, LIVE), start))
         batch: list[_Item] = []
         live = cached = rows = 0
         for item in sorted(items, key=lambda item: (item.reply.temperature, item.path.key)):

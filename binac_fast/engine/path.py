@@ -16,9 +16,9 @@ class Path:
     keys: np.ndarray  # int64: each token's label above its id
 
     @classmethod
-    def of(cls, tokens: Sequence[int], start: int, label: int) -> "Path":
+    def of(cls, tokens: Sequence[int] | np.ndarray, start: int, label: int) -> "Path":
         """The base model acts before `start`, and the adapter with this label from there on."""
-        keys = np.fromiter(tokens, np.int64, len(tokens))
+        keys = np.array(tokens, np.int64)
         keys[start:] += label << TOKEN_BITS
         return cls(keys)
 

@@ -117,7 +117,7 @@ class Scheduler:
         """All but the last token, which the next decode pass feeds."""
         start = request.context.header if self.scope == "reply" else 0
         return Path.of(
-            [*request.context.ids, *request.ids][:-1], start, request.adapter.label if request.adapter else BASE
+            request.context.followed_by(request.ids)[:-1], start, request.adapter.label if request.adapter else BASE
         )
 
     def _load(self, rows: list[_Row], span: int) -> DecodeBatch:

@@ -40,6 +40,13 @@ class Context:
     header: int  # the offset of the last assistant header, which ends the context but for a prefill
     opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
 
+    def followed_by(self, ids: Sequence[int]) -> np.ndarray:
+        return np.concatenate([self._array, np.fromiter(ids, np.int64, len(ids))])
+
+    @cached_property
+    def _array(self) -> np.ndarray:
+        return np.fromiter(self.ids, np.int32, len(self.ids))
+
 
 @dataclass(frozen=True)
 class _Conversation:

@@ -45,11 +45,15 @@ def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def shape_of(tensor: Tensor) -> list[Any]:
+    return shown(tensor.shape)
+
+
+def shown(sizes: Sequence[int]) -> list[Any]:
     """For a message only: under `torch.compile` it fixes each dynamic size to its present value."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, guard_scalar
 
     # The two guards disagree on a size that depends on the data, which has no value yet and stays a symbol.
-    return [guard_scalar(n) if guard_or_false(n == 1) == guard_or_true(n == 1) else n for n in tensor.shape]
+    return [guard_scalar(n) if guard_or_false(n == 1) == guard_or_true(n == 1) else n for n in sizes]
 
 
 def check_positive(**arguments: float | None) -> None:

@@ -178,7 +178,9 @@ def test_a_gpu_that_is_only_named_by_its_size(dry, weightless, tmp_path):
     weights, *others, total = map(float, re.findall(r"(?m)^ *([\d.]+) GiB", sections["Planned memory"]))
     assert weights == pytest.approx(8.54e9 * 2 / GIB, abs=0.01)
     assert total == pytest.approx(weights + sum(others), abs=0.02) and 25 < total < 39
-    assert "the model and its adapters need 17" in dry(1, model=model, gpu_memory=16)["error"]
+    for staleness, needed in ((0, "17.4"), (1, "18.9")):  # four more copies of two adapters of 50 million parameters
+        error = dry(1, model=model, gpu_memory=16, max_staleness=staleness)["error"]
+        assert f"the model and its adapters need {needed}" in error
 
 
 @pytest.mark.parametrize(

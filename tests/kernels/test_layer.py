@@ -224,20 +224,11 @@ def test_a_whole_block_compiles_under_autocast(device, backend):
         assert_near(compiled, eager, 1e-3)
 
 
-X, W, TURNS = torch.zeros(3, 8), torch.ones(8), torch.zeros(3, 1)
+X, TURNS = torch.zeros(3, 8), torch.zeros(3, 1)
 LINEAR = LoraLinear(torch.zeros(8, 8), splits=(6, 2), rank=2)
 POOL, SLOTS = torch.zeros(5, 1, 2), torch.arange(3)
 REFUSALS = {
-    r"update must have parts of sizes \[8\]": lambda: add_norm(X, X[:, :4], W),
-    "update has 2 rows": lambda: add_norm(X, X[:2], W),
-    r"residual must be .* \[T, features\]": lambda: add_norm(X[None], None, W),
-    r"weight must be .* \[8\]": lambda: add_norm(X, X, W[:4]),
-    "weight gets no gradient": lambda: add_norm(X, X, torch.nn.Parameter(W)),
-    "activation must be": lambda: gated_activation(X, "relu"),
     r"gate_up must have parts of sizes \[4, 4\], not \[6, 2\]": lambda: gated_activation(LINEAR(X), "silu"),
-    r"not \[7\]": lambda: gated_activation(X[:, :7], "silu"),
-    "columns are not 3": lambda: qkv_rotary(X, TURNS, TURNS, 3, 1),
-    "cos and sin must be": lambda: qkv_rotary(X, X, X, 2, 1),
     "k_cache and v_cache must be": lambda: qkv_rotary(X, TURNS, TURNS, 2, 1, store=(POOL, POOL.half(), SLOTS)),
     "slots must be int32 or int64": lambda: qkv_rotary(X, TURNS, TURNS, 2, 1, store=(POOL, POOL, SLOTS[:2])),
     "no gradient when store": lambda: qkv_rotary(torch.nn.Parameter(X), TURNS, TURNS, 2, 1, store=(POOL, POOL, SLOTS)),

@@ -22,6 +22,9 @@ VALID = {
     "head_logits": {"hidden": zeros(3, 8), "weight": zeros(20, 8)},
     "sample_tokens": {"logits": zeros(2, 5), "uniform": zeros(2), "temperature": 1.0},
     "rotary": {"x": zeros(3, 2, 8), "cos": zeros(3, 4), "sin": zeros(3, 4)},
+    "qkv_rotary": {"qkv": zeros(3, 16), "cos": zeros(3, 2), "sin": zeros(3, 2), "heads": 2, "kv_heads": 1},
+    "add_norm": {"residual": zeros(3, 8), "update": zeros(3, 8), "weight": ones(8)},
+    "gated_activation": {"gate_up": zeros(3, 8), "activation": "silu"},
     "pack_forest": {"sequences": zeros(2, 3).long()},
     "tree_layout": {"forest": FOREST, "queries": LIVE, "slots": SLOTS, "device": "cpu"},
     "tree_attention": {"q": zeros(4, 6, 8), "k": zeros(4, 2, 8), "v": zeros(4, 2, 8), "context": (POOL, POOL)}
@@ -77,6 +80,23 @@ MISTAKES = {
         ({"x": zeros(2, 3, 8)}, r"for x \[T, heads, D\] \[2, 3, 8\], not \[3, 4\]"),
         ({"cos": zeros(3, 8)}, r"cos and sin must be \[T, D/2\]"),
         ({"sin": zeros(3, 4).bfloat16()}, "cos and sin must be fp32"),
+    ],
+    "qkv_rotary": [
+        ({"heads": 2.0}, "heads must be an integer"),
+        ({"cos": zeros(3, 4)}, r"cos and sin must be \[T, D/2\]"),
+        ({"weights": (ones(4), ones(8))}, r"each of weights must be fp32, bf16 or fp16 \[4\]"),
+        ({"heads": 3}, "not 3 . 2 × 1 heads"),
+    ],
+    "add_norm": [
+        ({"residual": zeros(2, 3, 8)}, r"residual must be fp32, bf16 or fp16 \[T, features\]"),
+        ({"update": zeros(2, 8)}, "update has 2 rows, and residual 3"),
+        ({"update": zeros(3, 6)}, r"update must have parts of sizes \[8\]"),
+        ({"weight": ones(7)}, r"weight must be fp32, bf16 or fp16 \[8\]"),
+        ({"weight": ones(8, requires_grad=True)}, "weight gets no gradient"),
+    ],
+    "gated_activation": [
+        ({"activation": "relu"}, "activation must be silu or gelu_tanh"),
+        ({"gate_up": zeros(3, 7)}, r"gate_up must have parts of sizes \[4, 4\]"),
     ],
     "pack_forest": [
         ({"sequences": zeros(2, 3)}, "sequences must be rows of integers"),

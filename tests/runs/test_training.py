@@ -76,7 +76,7 @@ def test_a_whole_step_through_the_triton_kernels(tiny_model, tmp_path, triton_de
         settings = small(
             tiny_model("gemma2"), tmp_path / kernels, kernels=kernels, adapter_scope=scope, **sizes | short
         )
-        run = binac_fast.train(**settings, dtype="float32")  # in bf16 the two runs may sample different replies
+        run = binac_fast.train(**settings)  # in fp32, or the two runs might sample different replies
         assert run.metrics[0]["grad_norm"] > 0
         moments[kernels] = load_file(run.path / "checkpoints/step-000001/optimizer.safetensors")
     for name in ("actor.exp_avg", "critic.exp_avg"):

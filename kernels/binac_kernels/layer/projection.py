@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from binac_kernels.autocast import without_autocast
-from binac_kernels.checks import FLOATS, check_kind, shape_of
+from binac_kernels.checks import FLOATS, check_kind, shape_of, shown
 
 
 class Projection(NamedTuple):
@@ -54,7 +54,7 @@ def check_rows(name: str, x: Tensor) -> None:
 def check_parts(name: str, projection: Projection, *sizes: int) -> None:
     """One LoRA may cover all the parts, or each part may have its own."""
     if projection.splits != sizes and projection.splits != (sum(sizes),):
-        raise ValueError(f"{name} must have parts of sizes {list(sizes)}, not {list(projection.splits)}")
+        raise ValueError(f"{name} must have parts of sizes {shown(sizes)}, not {shown(projection.splits)}")
 
 
 def check_norm_weight(name: str, weight: Tensor, size: int, device: torch.device) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from binac_kernels.backend import Backend, check_backend, uses_triton
-from binac_kernels.checks import check_kind, same_sizes, shape_of
+from binac_kernels.checks import check_kind, same_sizes, shape_of, shown
 from binac_kernels.layer import reference
 from binac_kernels.layer.projection import Projection, as_projection, check_norm_weight, check_parts
 from binac_kernels.rotary import check_angles
@@ -38,6 +38,7 @@ def qkv_rotary(
     check_backend(backend)
     width = sum(projection.splits)
     if min(heads, kv_heads) < 1 or width % (2 * (heads + 2 * kv_heads)):
+        width, heads, kv_heads = shown((width, heads, kv_heads))
         raise ValueError(f"qkv's {width} columns are not {heads} + 2 × {kv_heads} heads of an even size")
     size = width // (heads + 2 * kv_heads)
     check_parts("qkv", projection, heads * size, kv_heads * size, kv_heads * size)
