@@ -102,7 +102,7 @@ def test_training_names_every_setting_in_short_groups(shown):
     assert max(len(entries(group)) for group in text.split("\n\n")) <= 24
 
 
-@pytest.mark.parametrize("command", LISTED.keys() - {"train"} & COMMANDS.keys())
+@pytest.mark.parametrize("command", sorted(LISTED.keys() - {"train"} & COMMANDS.keys()))
 def test_other_commands_list_no_training_flag_and_still_take_one(shown, command):
     words = set(re.findall(r"--[\w-]+", shown(command, "--help")))
     training = {"--lr", "--steps", "--beta", "--resume", "--out", "--feedbacks", "--loss-type", "--dry-run"}

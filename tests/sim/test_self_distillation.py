@@ -2,16 +2,14 @@
 
 import pytest
 
-from binac_fast.model import runtime
 from tests.methods.staging import assert_same_update, of_role
 from tests.methods.test_sdpo import collect, engine_with_teacher, trl_batch
 
 pytestmark = pytest.mark.sim
 
 
-def test_the_loss_and_gradient_are_trls(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "default_dtype", lambda _: "float32")  # as TRL's twin is
-    engine = engine_with_teacher(tiny_model(), device="cuda")
+def test_the_loss_and_gradient_are_trls(tiny_model, tmp_path):
+    engine = engine_with_teacher(tiny_model(), device="cuda", dtype="float32")  # as TRL's twin is
     assert engine.decoder.runtime.fused
     config, rollout = collect(engine, distillation_weight=0.5)
     trainer, batch = trl_batch(tiny_model(), tmp_path, engine, config, of_role(rollout, "attempt"), {})

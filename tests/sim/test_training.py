@@ -72,10 +72,10 @@ def run(request, tmp_path_factory):
         return sums
 
     settings = small(model, path, lr=0.003, lora_rank=16, save_every=1, keep_checkpoints=STEPS + 1)
-    settings |= SIZES | {"task": "numbers", "reward": [f"{__file__}:chance"]} | changes
+    settings |= SIZES | {"task": "numbers", "reward": [f"{__file__}:chance"]}
     dtype, staleness = changes.get("dtype", "bfloat16"), changes.get("max_staleness", 0)
-    del settings["device"]  # it must be found
-    settings |= {"dtype": changes.get("dtype"), "max_staleness": staleness}
+    del settings["device"], settings["dtype"]  # they must be found
+    settings |= changes | {"max_staleness": staleness}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engine, "backward", noting)
         patch.setattr(device, "launches", {})
