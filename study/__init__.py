@@ -1,1 +1,1 @@
-"""Does learned feedback earn its cost? Bi-NAC and its ablations against GRPO at equal generated tokens."""
+"""Does learned feedback earn its cost? Forms of Bi-NAC against GRPO and SDPO, at equal tokens and equal time."""

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_bytes, write_json, writing
 from binac_fast.runs.folder import RunFolder, require_unused
 from study.chart import draw
-from study.design import SIZES, TASKS, Design, Trial
+from study.design import SIZES, TASKS, Design
+from study.findings import Findings, collect
 from study.flags import parse_with_settings
 from study.page import fill_page, read_page
-from study.stages import Findings, conduct
 from study.tables import sections
-from study.trial import Result, read_result
+from study.trial import read_result
 from study.workers import count_jobs, run_all
 
 OUT = "runs/study"
@@ -36,8 +37,7 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         usage="%(prog)s [flags]",
         description=study.__doc__,
         epilog="Flags of `binac train`, such as --model and --data, apply to every run, unless the study varies them. "
-        f"Its own defaults: {_defaults('cpu')} on a CPU; {_defaults('cuda')} on a GPU; --out {OUT}. "
-        "--lr is the middle of the rates that are tried.",
+        f"Its own defaults: {_defaults('cpu')} on a CPU; {_defaults('cuda')} on a GPU; --out {OUT}.",
         allow_abbrev=False,
     )
     own.add_argument("--seeds", type=int, default=3, metavar="N", help="runs an arm [3]")
@@ -47,7 +47,8 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _defaults(device: str) -> str:
-    return " ".join(f"{flag(name)} {value}" for name, value in ({"task": TASKS[device]} | SIZES[device]).items())
+    sizes = " ".join(f"{flag(name)} {value}" for name, value in SIZES[device].items())
+    return f"the tasks {' and '.join(TASKS[device])} with {sizes}"
 
 
 def _study(seeds: int, jobs: int | None, page: Path | None, config: str | None, **flags: Any) -> None:
@@ -56,18 +57,13 @@ def _study(seeds: int, jobs: int | None, page: Path | None, config: str | None, 
     if page:
         read_page(page)
     design = Design.given(settings, seeds)
-    at_once = count_jobs(design.common["device"], jobs)
-
-    def perform(title: str, trials: Sequence[Trial]) -> list[Result]:
-        print(title, flush=True)
-        run_all(out, trials, at_once)
-        return [read_result(out, trial) for trial in trials]
-
+    at_once = count_jobs(design.device, jobs)
     if not (out / RECORD).exists():
         require_unused(out)
     with closing(RunFolder(out)):
         _require_same(out, design)
-        _report(conduct(design, perform), out, page)
+        run_all(out, design.trials(), at_once)
+        _report(collect(design, partial(read_result, out)), out, page)
 
 
 def _require_same(out: Path, design: Design) -> None:
@@ -81,7 +77,7 @@ def _require_same(out: Path, design: Design) -> None:
             raise UserError(f"{out} holds a study with {flag(name)} {theirs.get(name, 'unset')}; give another --out")
 
 
-def _report(findings: Findings, out: Path, page: Path | None) -> None:
+def _report(findings: Sequence[Findings], out: Path, page: Path | None) -> None:
     tables = sections(findings)
     text = "\n\n".join(f"## {name.capitalize()}\n\n{table}" for name, table in tables.items())
     print(f"\n{text}\n\nThe tables, the curves and every run are in {out}")

@@ -1,4 +1,4 @@
-"""Held-out accuracy against tokens and against time: the mean of an arm's seeds, in a band from worst to best."""
+"""The attempts' reward in training, against tokens and time: the mean of an arm's seeds, from worst to best."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,47 +8,42 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from study.design import BINAC, GRPO, TUNED_TREE
-from study.stages import Findings
+from study.findings import Findings
 from study.trial import Result
 
-ANSWERS = {"attempt_accuracy": "Accuracy of the attempt", "accuracy": "Accuracy of the last answer"}
 COSTS = {
     "generated_tokens": "Tokens generated in training",
     "processor_time": "Processor seconds in training",
     "train_time": "Seconds in training",
 }
+POINTS = 8
 
 
-def draw(findings: Findings, path: Path) -> None:
+def draw(findings: Sequence[Findings], path: Path) -> None:
     with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "binac"}):
-        figure = Figure(figsize=(9, 7), layout="constrained")
-        panels = figure.subplots(2, 2, sharex="col", sharey=True)
-        for row, answer in zip(panels, ANSWERS, strict=True):
-            for panel, cost in zip(row, ("generated_tokens", findings.design.time), strict=True):
-                _panel(panel, findings, cost, answer)
+        figure = Figure(figsize=(9, 3.2 * len(findings)), layout="constrained")
+        panels = figure.subplots(len(findings), 2, sharey="row", squeeze=False)
+        for row, found in zip(panels, findings, strict=True):
+            for panel, cost in zip(row, ("generated_tokens", found.time), strict=True):
+                _panel(panel, found, cost)
+            row[0].set_ylabel(f"{found.task}: reward of the attempts")
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _panel(panel: Axes, findings: Findings, cost: str, answer: str) -> None:
-    for index, (name, runs) in enumerate(findings.arms.items()):
-        costs, accuracies = points(runs, cost, answer)
-        colour, main = colormaps["tab10"](index), name in (GRPO, BINAC, TUNED_TREE)
-        style = "--" if name.startswith(GRPO) else "-"
-        panel.plot(costs, accuracies.mean(0), style, color=colour, lw=2.2 if main else 1, marker="o", ms=3, label=name)
-        panel.fill_between(
-            costs, accuracies.min(0), accuracies.max(0), color=colour, alpha=0.18 if main else 0.05, lw=0
-        )
-    panel.set(xlabel=COSTS[cost], ylabel=ANSWERS[answer], ylim=(0, 1))
+def _panel(panel: Axes, found: Findings, cost: str) -> None:
+    for index, (name, runs) in enumerate(found.arms.items()):
+        (costs, rewards), colour = points(runs, cost), colormaps["tab10"](index)
+        panel.plot(costs, rewards.mean(0), color=colour, marker="o", ms=3, label=name)
+        panel.fill_between(costs, rewards.min(0), rewards.max(0), color=colour, alpha=0.12, lw=0)
+    panel.set_xlabel(COSTS[cost])
     panel.spines[["top", "right"]].set_visible(False)
-    panel.label_outer()
     panel.grid(alpha=0.2)
 
 
-def points(runs: Sequence[Result], cost: str, answer: str) -> tuple[np.ndarray, np.ndarray]:
-    """The mean cost [points] and each seed's accuracy [seeds, points]. GRPO's attempt is its last answer."""
-    count = min(len(run.curve) for run in runs)  # a step longer than the interval passes two points at once
-    curves = [[*run.curve[: count - 1], run.curve[-1]] for run in runs]
-    costs = np.array([[line[cost] for line in curve] for curve in curves])
-    return costs.mean(0), np.array([[line.get(answer, line["accuracy"]) for line in curve] for curve in curves])
+def points(runs: Sequence[Result], cost: str) -> tuple[np.ndarray, np.ndarray]:
+    """The mean cost [points] and each seed's reward [seeds, points], over equal shares of a run's steps."""
+    count = min(POINTS, *(len(run.steps) for run in runs))
+    curves = [np.array([[s[cost], s.get("attempt_reward", s["reward"])] for s in run.steps], float) for run in runs]
+    means = np.array([[np.nanmean(part, 0) for part in np.array_split(curve, count)] for curve in curves])
+    return means[..., 0].mean(0), means[..., 1]

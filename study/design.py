@@ -1,10 +1,10 @@
-"""What is run: a tuning grid for each method, the arms, and the arms that are repeated on fresh seeds."""
+"""What is run: every arm on every task, for several seeds. Nothing in it depends on a result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from binac_fast.config import flag
+from binac_fast.config import flag, short_name
 from binac_fast.errors import UserError
 from binac_fast.methods import method_class
 from binac_fast.runs.settings import make_config
@@ -14,70 +14,57 @@ from binac_fast.trainer.assembly import read_task
 Settings = dict[str, Any]
 
 SIZES: dict[str, Settings] = {
-    "cpu": {"token_budget": 12_000, "eval_size": 300, "lr": 3e-4},
-    "cuda": {"token_budget": 4_000_000, "eval_size": 500, "lr": 5e-5},
+    "cpu": {"token_budget": 12_000, "eval_size": 200, "lr": 3e-4, "adapter_scope": "reply"},
+    "cuda": {"token_budget": 4_000_000, "eval_size": 500, "lr": 5e-5, "adapter_scope": "reply"},
 }
-TASKS = {"cpu": "largest", "cuda": "math"}
-REPLIES_A_STEP = 64  # with the feedbacks, so that every shape takes about as many optimiser steps
-CURVE_POINTS = 3  # after the start
-RATE_FACTORS = (1 / 3, 1, 3)
-# The first shape of each method, at the factor 1, is its untuned setting.
-SHAPES: dict[str, dict[str, Settings]] = {
-    "grpo": {f"group of {size}": {"group_size": size} for size in (8, 4, 16)},
-    "binac": {
-        f"{i}×{j}×{k}": {"group_size": i, "feedbacks": j, "revisions": k}
-        for i, j, k in ((2, 2, 2), (4, 2, 1), (8, 2, 1))
+# A task with dense reward and no checker's message, and one with such a message.
+TASKS = {"cpu": ("largest", "commands"), "cuda": ("math", "mbpp")}
+GRPO = "GRPO, dynamic sampling"
+SPARING: Settings = {
+    **{"method": "binac", "problems": 6, "group_size": 4, "feedbacks": 2, "revisions": 1, "critic": "learned"},
+    **{"critique_on": "unsolved", "max_critiqued": 1, "critique_share": 0.02},
+    **{"revision_context": "problem", "distill_weight": 1.0},
+}
+# The problems a step give all arms a similar number of optimiser steps.
+ARMS: dict[str, Settings] = {
+    GRPO: {"method": "grpo", "problems": 4, "group_size": 4, "dynamic_sampling": True, "max_oversampling": 4},
+    "Bi-NAC, paper": {
+        **{"method": "binac", "problems": 4, "group_size": 2, "feedbacks": 2, "revisions": 2, "critic": "learned"},
+        **{"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0},
     },
-}
-METHODS: dict[str, Settings] = {
-    "grpo": {"adapter_scope": "all"},
-    "binac": {"adapter_scope": "reply", "critic": "learned", "utility": "influence", "utility_weight": 0.1},
-}
-GRPO, BINAC, TUNED_TREE = "GRPO", "Bi-NAC", "Bi-NAC, tuned tree"
-ARMS: dict[str, tuple[str, Settings]] = {
-    GRPO: ("grpo", {}),
-    "GRPO, scope reply": ("grpo", {"adapter_scope": "reply"}),
-    BINAC: ("binac", {}),
-    TUNED_TREE: ("binac", {}),
-    "Bi-NAC, frozen critic": ("binac", {"critic": "frozen"}),
-    "Bi-NAC, λ = 0": ("binac", {"utility_weight": 0.0}),
-    "Bi-NAC, λ = 1": ("binac", {"utility_weight": 1.0}),
-    "Bi-NAC, gain": ("binac", {"utility": "gain"}),
-    "Bi-NAC, scope all": ("binac", {"adapter_scope": "all"}),
+    "Bi-NAC, unsolved": SPARING,
+    "Bi-NAC, raw message": SPARING | {"critic": "diagnostics"},
+    "SDPO": {"method": "sdpo", "problems": 12, "group_size": 4},
 }
 SET_BY_THE_STUDY = {
-    *METHODS["binac"],
-    *("method", "seed", "steps", "problems", "group_size", "feedbacks", "revisions", "actor", "patience", "resume"),
-    *("eval_split", "eval_every", "eval_every_tokens", "eval_controls", "lr_schedule", "rollout_server"),
+    *(name for arm in ARMS.values() for name in arm),
+    *("seed", "steps", "epochs", "actor", "patience", "resume", "lr_schedule", "warmup_ratio", "rollout_server"),
+    *("eval_split", "eval_every", "eval_every_tokens", "eval_controls"),
 }
 # A stored run does not bring these to its evaluation, and they may change when the study is continued.
 OF_THE_MACHINE = ("kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "unsafe_code")
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A point of a method's tuning grid."""
+class Leg:
+    """A run is trained up to a budget, and then evaluated."""
 
-    method: str
-    shape: str
-    lr: float
-
-    def __str__(self) -> str:
-        return f"{self.shape}, lr {self.lr:.2g}"
+    token_budget: int
+    evaluation: Settings
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str  # its folder's
     settings: Settings  # of binac_fast.train
-    final: Settings | None  # of the evaluation that follows, if any
+    legs: tuple[Leg, ...]
 
 
 @dataclass(frozen=True)
 class Design:
-    common: Settings  # what all runs share: the model, the task and the sizes
+    tasks: dict[str, Settings]  # what the runs on a task share: the model, the data and the sizes
     seeds: int  # for each arm
-    validation: int  # problems set aside in tuning
+    device: str
 
     @classmethod
     def given(cls, settings: Mapping[str, Any], seeds: int) -> "Design":
@@ -86,79 +73,63 @@ class Design:
         if seeds < 2:
             raise UserError("--seeds must be at least 2: one run has no spread")
         config = make_config(settings)  # Bi-NAC's, so a setting of GRPO's alone is refused
-        task = {} if settings.keys() & {"data", "eval_data", "env"} else {"task": TASKS[config.device]}
-        common = SIZES[config.device] | task | dict(settings)
-        config = make_config(common)
-        problems = read_task(config, training=True)
-        if len(problems.test) < 2:
-            raise UserError("the study needs at least 2 test problems: one control gives a problem another's feedback")
-        checked = config.model_dump(mode="json") | storable(config) | {"eval_size": len(problems.test)}
-        validation = max(1, min(len(problems.test) * 2 // 3, len(problems.train) // 10))
-        return cls({name: checked[name] for name in ("model", "task", "device", *common)}, seeds, validation)
+        names = [config.task] if settings.keys() & {"task", "data", "eval_data", "env"} else TASKS[config.device]
+        tasks = {short_name(name): _checked(SIZES[config.device] | {"task": name} | dict(settings)) for name in names}
+        return cls(tasks, seeds, config.device)
 
     @property
     def identity(self) -> Settings:
         """What must stay the same for results to share a table."""
-        return {name: value for name, value in self.common.items() if name not in OF_THE_MACHINE} | {
+        each = [{k: v for k, v in task.items() if k not in OF_THE_MACHINE} for task in self.tasks.values()]
+        return {name: " and ".join(dict.fromkeys(str(task[name]) for task in each)) for name in each[0]} | {
             "seeds": self.seeds
         }
 
     @property
-    def rates(self) -> list[float]:
-        return [self.common["lr"] * factor for factor in RATE_FACTORS]
-
-    @property
     def time(self) -> str:
         """The log's name for it. Runs that share a CPU hold each other up, which processor time leaves out."""
-        return "processor_time" if self.common["device"] == "cpu" else "train_time"
+        return "processor_time" if self.device == "cpu" else "train_time"
 
-    def grid(self, method: str) -> list[Choice]:
-        return [Choice(method, shape, rate) for shape in SHAPES[method] for rate in self.rates]
-
-    def untuned(self, method: str) -> Choice:
-        return Choice(method, next(iter(SHAPES[method])), self.common["lr"])
+    def trials(self) -> list[Trial]:
+        """Seed after seed, so that a slow hour of the machine falls on all arms alike."""
+        runs = [self.arm(task, arm, seed) for seed in self.arm_seeds for task in self.tasks for arm in ARMS]
+        return [*map(self.untrained, self.tasks), *runs]
 
     @property
     def arm_seeds(self) -> range:
-        """Tuning has seed 0."""
+        """Seed 0 is left for pilot runs."""
         return range(1, 1 + self.seeds)
 
-    @property
-    def fresh_seeds(self) -> range:
-        return range(1 + self.seeds, 1 + 2 * self.seeds)
+    def arm(self, task: str, arm: str, seed: int) -> Trial:
+        """It is evaluated after half of its tokens, and at its end. Only the critics that learn get the controls."""
+        budget, test = self.tasks[task]["token_budget"], self._evaluation(task)
+        controls = {"eval_controls": True} if ARMS[arm].get("critic") == "learned" else {}
+        legs = Leg(max(1, budget // 2), test), Leg(budget, test | controls)
+        return Trial(_folder(task, arm, "seed", seed), self._settings(task, arm) | {"seed": seed}, legs)
 
-    def tuning(self, choice: Choice) -> Trial:
-        """It sees validation problems only."""
-        validation = {"eval_split": "validation", "eval_size": self.validation}
-        return Trial(_folder("tuning", choice.method, choice), self._settings(choice, 0) | validation, None)
+    def untrained(self, task: str) -> Trial:
+        settings = self._settings(task, "Bi-NAC, paper") | {"steps": 0}
+        return Trial(_folder(task, "untrained"), settings, (Leg(1, self._evaluation(task)),))
 
-    def arm(self, name: str, choice: Choice, seed: int) -> Trial:
-        """Its curve is on a third of the test problems, and its last adapters are evaluated on them all."""
-        curve = {
-            "eval_size": max(2, self.common["eval_size"] // 3),
-            "eval_every_tokens": max(1, self.common["token_budget"] // CURVE_POINTS),
-        }
-        settings = self._settings(choice, seed) | ARMS[name][1] | curve
-        return Trial(_folder(name, choice, "seed", seed), settings, self._final(choice.method))
-
-    def untrained(self) -> Trial:
-        settings = self._settings(self.untuned("binac"), 0) | {"steps": 0, "eval_size": 0}
-        return Trial("untrained", settings, self._final("binac"))
-
-    def _settings(self, choice: Choice, seed: int) -> Settings:
-        shape, fields = SHAPES[choice.method][choice.shape], method_class(choice.method).Config.model_fields
-        replies = shape["group_size"] * (1 + shape.get("feedbacks", 0) * (1 + shape.get("revisions", 0)))
+    def _settings(self, task: str, arm: str) -> Settings:
+        common, fields = self.tasks[task], method_class(ARMS[arm]["method"]).Config.model_fields
         # A step generates at least one token, so only the budget ends a run, also one that has stopped learning.
-        limits = dict.fromkeys(("steps", "patience"), self.common["token_budget"])
-        own = {"method": choice.method, "lr": choice.lr, "seed": seed, "problems": round(REPLIES_A_STEP / replies)}
-        shared = {name: value for name, value in self.common.items() if name in fields}
-        return shared | METHODS[choice.method] | shape | limits | own
+        limits = dict.fromkeys(("steps", "patience"), common["token_budget"])
+        return {name: value for name, value in common.items() if name in fields} | ARMS[arm] | limits | {"eval_size": 0}
 
-    def _final(self, method: str) -> Settings:
-        repeated = {name: self.common[name] for name in ("eval_size", "device", *OF_THE_MACHINE) if name in self.common}
-        return repeated | ({"eval_controls": True} if method == "binac" else {})
+    def _evaluation(self, task: str) -> Settings:
+        common = self.tasks[task]
+        return {name: common[name] for name in ("eval_size", "device", *OF_THE_MACHINE) if name in common}
+
+
+def _checked(settings: Settings) -> Settings:
+    config = make_config(settings)
+    problems = read_task(config, training=True)
+    if len(problems.test) < 2:
+        raise UserError("the study needs at least 2 test problems: one control gives a problem another's feedback")
+    checked = config.model_dump(mode="json") | storable(config) | {"eval_size": len(problems.test)}
+    return {name: checked[name] for name in ("model", "device", "dtype", *settings)}
 
 
 def _folder(*parts: object) -> str:
-    words = " ".join(map(str, parts)).lower().replace("λ =", "lambda").replace("×", "x").replace(",", "")
-    return "-".join(words.split())
+    return "-".join(" ".join(map(str, parts)).lower().replace(",", "").replace(":", " ").split())

@@ -1,78 +1,64 @@
 """The findings as Markdown tables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 
-from study.design import BINAC, GRPO, METHODS, SHAPES, TUNED_TREE
-from study.stages import REFERENCES, Findings, Runs, lead, reference
+from study.design import GRPO
+from study.findings import Findings, lead
 from study.trial import Result
 
-VERDICTS = {1: "**above**", 0: "overlaps", -1: "**below**"}
-SECTIONS: dict[str, Callable[[Findings], str]] = {
-    "arms": lambda found: accuracies(found.arms, found.design.time, found.untrained),
-    "controls": lambda found: controls(found.arms | {"Untrained": [found.untrained]}),
-    "tuning": lambda found: tuning(found),
-    "fresh seeds": lambda found: accuracies(found.fresh, found.design.time),
-}
+VERDICTS = {1: ": **above**", 0: "", -1: ": **below**"}
+SECTIONS = ("arms", "controls")
 
 
-def sections(findings: Findings) -> dict[str, str]:
-    return {name: write(findings) for name, write in SECTIONS.items()}
+def sections(findings: Sequence[Findings]) -> dict[str, str]:
+    differences = ["Revised − attempt", "− no feedback", "− another's feedback"]
+    head = ["Task", "Arm", *differences, "Fixed", "Broken", "Repeated", "Different feedbacks"]
+    return {
+        "arms": "\n\n".join(map(accuracies, findings)),
+        "controls": table(head, (row for found in findings for row in controls(found))),
+    }
 
 
-def accuracies(arms: Runs, time: str, untrained: Result | None = None) -> str:
-    rows = []
-    for name, runs in arms.items():
-        others = {GRPO: [], BINAC: [GRPO], TUNED_TREE: [GRPO, BINAC]}.get(name, [reference(name)])
-        revises = "attempt_accuracy" in runs[0].final
-        rows.append(
-            [
-                name,
-                spread(column(runs, "attempt_accuracy" if revises else "accuracy")),
-                spread(column(runs, "accuracy")) if revises else "",
-                ", ".join(f"{accuracy:.2f}" for accuracy in column(runs, "accuracy")),
-                ", ".join(f"{VERDICTS[lead(runs, arms[other])]} {other}" for other in others),
-                f"{fmean(column(runs, 'generated_tokens')):,.0f}",
-                f"{fmean(column(runs, time)):,.0f}",
-            ]
-        )
-    if untrained:
-        start = [f"{untrained.final[name]:.3f}" for name in ("attempt_accuracy", "accuracy")]
-        rows.append(["Untrained", *start, "", "", "0", "0"])
-    return table(["Arm", "Attempt", "Revised", "Last answer, by seed", "Its seeds", "Tokens", "Seconds"], rows)
-
-
-def controls(arms: Runs) -> str:
-    def less(runs: Sequence[Result], name: str) -> str:
-        return spread((run.final["accuracy"] - run.final[name] for run in runs), sign="+")
-
-    gains = ("attempt_accuracy", "no_feedback_accuracy", "swapped_feedback_accuracy")
-    shares = ("wrong_in_substance", "fixed", "broken", "repeated")
+def accuracies(found: Findings) -> str:
     rows = [
         [
             name,
-            *(less(runs, gain) for gain in gains),
-            *(f"{fmean(column(runs, share)):.0%}" for share in shares),
-            ", ".join(map(str, column(runs, "different_feedbacks"))),
+            f"{fmean(run.points[0]['accuracy'] for run in runs):.3f}",
+            spread(column(runs, "attempt_accuracy")),
+            spread(column(runs, "accuracy")) if _revises(runs) else "",
+            ", ".join(f"{last:.2f}" for last in column(runs, "accuracy")) + VERDICTS[lead(runs, found.arms[GRPO])],
+            f"{fmean(map(found.at_equal_time, runs)):.3f}",
+            f"{fmean(column(runs, 'generated_tokens')):,.0f}",
+            f"{fmean(column(runs, found.time)):,.0f}",
         ]
-        for name, runs in arms.items()
-        if "attempt_accuracy" in runs[0].final
+        for name, runs in found.arms.items()
     ]
-    differences = ["Revised − attempt", "− no feedback", "− another's feedback"]
-    return table(["Arm", *differences, "Wrong", "Fixed", "Broken", "Repeated", "Different feedbacks"], rows)
+    start = [f"{found.untrained.final[name]:.3f}" for name in ("attempt_accuracy", "accuracy")]
+    head = [f"`{found.task}`", "Last answer, half way", "Attempt", "Revised", "Last answer, by seed"]
+    return table(
+        [*head, f"Attempt at {found.equal_time:,.0f} s", "Tokens", "Seconds"],
+        [*rows, ["Untrained", "", *start, "", "", "0", "0"]],
+    )
 
 
-def tuning(findings: Findings) -> str:
-    rows = []
-    for method in METHODS:
-        for shape in SHAPES[method]:
-            cells = [
-                ("**{:.3f}**" if choice == findings.chosen[method] else "{:.3f}").format(findings.tuning[choice])
-                for choice in findings.design.grid(method)
-                if choice.shape == shape
+def controls(found: Findings) -> Iterator[list[str]]:
+    def less(runs: Sequence[Result], name: str) -> str:
+        return spread((r.final["accuracy"] - r.final[name] for r in runs), sign="+") if name in runs[0].final else ""
+
+    for name, runs in found.arms.items():
+        if _revises(runs):
+            yield [
+                f"`{found.task}`",
+                name,
+                *(less(runs, f"{other}_accuracy") for other in ("attempt", "no_feedback", "swapped_feedback")),
+                *(f"{fmean(column(runs, share)):.0%}" for share in ("fixed", "broken", "repeated")),
+                ", ".join(map(str, column(runs, "different_feedbacks"))),
             ]
-            rows.append([f"{REFERENCES[method]}, {shape}", *cells])
-    return table(["Shape", *(f"lr {rate:.2g}" for rate in findings.design.rates)], rows)
+
+
+def _revises(runs: Sequence[Result]) -> bool:
+    return "repeated" in runs[0].final
 
 
 def column(runs: Sequence[Result], name: str) -> list[float]:
@@ -82,7 +68,7 @@ def column(runs: Sequence[Result], name: str) -> list[float]:
 def spread(values: Iterable[float], sign: str = "") -> str:
     """The mean, and the seeds' standard deviation."""
     numbers = list(values)
-    return f"{fmean(numbers):{sign}.3f}" + (f" ± {stdev(numbers):.3f}" if len(numbers) > 1 else "")
+    return f"{fmean(numbers):{sign}.3f} ± {stdev(numbers):.3f}"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

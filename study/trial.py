@@ -13,44 +13,58 @@ from binac_fast.runs.records import Line
 from binac_fast.trainer.evaluation import Evaluation
 from study.design import Settings, Trial
 
-RESULT = "test.json"  # the last evaluation with its transcripts; empty in tuning
+COSTS = ("generated_tokens", "processor_time", "train_time")
 
 
 @dataclass(frozen=True)
 class Result:
-    curve: list[Line]  # the lines of eval.jsonl
-    final: Line  # the last evaluation, with what its transcripts show
+    steps: list[Line]  # the lines of metrics.jsonl
+    points: list[Line]  # each evaluation, with the training's cost so far and what its transcripts show
+
+    @property
+    def final(self) -> Line:
+        return self.points[-1]
 
 
 def is_done(out: Path, trial: Trial) -> bool:
-    return (out / trial.name / RESULT).exists()
+    return _files(out, trial)[-1].exists()
 
 
 def complete(out: Path, trial: Trial) -> None:
-    """Continues from the run's last checkpoint. The result is written last, and marks the trial as done."""
-    settings: Settings = {"keep_checkpoints": 1} | trial.settings
-    run = binac_fast.train(out=out / trial.name, resume=True, quiet=True, **settings)
-    test = Evaluation({}, [], {}) if trial.final is None else binac_fast.evaluate(run.path, quiet=True, **trial.final)
-    with writing(run.path):
-        write_json(run.path / RESULT, asdict(test))
-        shutil.rmtree(run.path / "checkpoints")  # most of a run's size; its adapters and logs stay
+    """Continues from the run's last checkpoint. A leg's evaluation is written last, and marks it as done."""
+    path = out / trial.name
+    for leg, file in zip(trial.legs, _files(out, trial), strict=True):
+        if not file.exists():
+            settings: Settings = {"keep_checkpoints": 1} | trial.settings | {"token_budget": leg.token_budget}
+            binac_fast.train(out=path, resume=True, quiet=True, **settings)
+            test = binac_fast.evaluate(path, quiet=True, **leg.evaluation)
+            steps = read_log(path, "metrics")
+            test.metrics.update({name: steps[-1][name] if steps else 0 for name in COSTS})
+            with writing(path):
+                write_json(file, asdict(test))
+    with writing(path):
+        shutil.rmtree(path / "checkpoints")  # most of a run's size; its adapters and logs stay
 
 
 def read_result(out: Path, trial: Trial) -> Result:
-    curve, test = read_log(out / trial.name, "eval"), Evaluation(**read_json(out / trial.name / RESULT))
-    return Result(curve, (curve[-1] if curve else {}) | test.metrics | read_transcripts(test.samples))
+    tests = [Evaluation(**read_json(file)) for file in _files(out, trial)]
+    # A method that does not revise has one answer, which is both its first and its last.
+    points = [{"attempt_accuracy": t.metrics["accuracy"]} | t.metrics | read_transcripts(t.samples) for t in tests]
+    return Result(read_log(out / trial.name, "metrics"), points)
 
 
 def read_transcripts(samples: Sequence[Line]) -> dict[str, float]:
-    """Attempts that are well formed and wrong, revisions that repeat their attempt, and how much feedback varies."""
+    """The share of revisions that repeat their attempt, and how much feedback varies."""
     by_id = {line["id"]: line for line in samples}
-    attempts, feedbacks, revisions = (
-        [line for line in samples if line["role"] == role] for role in ("attempt", "feedback", "revision")
-    )
+    feedbacks, revisions = ([line for line in samples if line["role"] == role] for role in ("feedback", "revision"))
     if not revisions:
         return {}
     return {
-        "wrong_in_substance": fmean(a["parsed"] and not a["cut_off"] and not a["correct"] for a in attempts),
         "repeated": fmean(r["reply"] == by_id[by_id[r["parent"]]["parent"]]["reply"] for r in revisions),
         "different_feedbacks": len({line["reply"] for line in feedbacks}),
     }
+
+
+def _files(out: Path, trial: Trial) -> list[Path]:
+    names = [*(f"test-{leg.token_budget}.json" for leg in trial.legs[:-1]), "test.json"]
+    return [out / trial.name / name for name in names]

@@ -14,114 +14,93 @@ from binac_fast.runs.settings import make_config
 from binac_fast.tasks import Task
 from study import design as designs
 from study.__main__ import main
-from study.design import ARMS, BINAC, GRPO, TUNED_TREE, Choice, Design
+from study.chart import points
+from study.design import ARMS, GRPO, Design
+from study.findings import collect, lead
 from study.page import fill_page, read_page
-from study.stages import choose, conduct, lead
 from study.tables import sections
 from study.trial import Result, read_transcripts
 from tests import commands
 
-
-def ending(accuracy):
-    names = ("attempt_accuracy", "no_feedback_accuracy", "swapped_feedback_accuracy")
-    rest = (
-        "fixed",
-        "broken",
-        "repeated",
-        "wrong_in_substance",
-        "different_feedbacks",
-        "generated_tokens",
-        "processor_time",
-    )
-    return Result([], {"accuracy": accuracy} | dict(zip(names, (0.1, 0.2, 0.4), strict=True)) | dict.fromkeys(rest, 0))
+PAPER = "Bi-NAC, paper"
 
 
-def scripted(design):
-    """A study in which the highest rate and the group of 4 are best, scope all helps Bi-NAC, and seeds differ a bit."""
-    stages = []
-
-    def perform(_, trials):
-        stages.append(trials)
-        configs = [make_config(trial.settings) for trial in trials]
-        return [
-            ending(
-                0.5
-                + 100 * c.lr
-                + 0.1 * (c.group_size == 4)
-                + 0.2 * (c.method == "binac" and c.adapter_scope == "all")
-                + 0.01 * c.seed
-            )
-            for c in configs
-        ]
-
-    return conduct(design, perform), stages
+def scripted(trial):
+    """Bi-NAC takes twice GRPO's time, and its revision is 0.2 above its attempt. Seeds differ a bit."""
+    config, found = make_config(trial.settings), []
+    for leg in trial.legs:
+        share = leg.token_budget / config.token_budget if config.steps else 0
+        attempt = 0.1 + share * (0.4 + 0.01 * config.seed)
+        point = {"accuracy": attempt, "attempt_accuracy": attempt, "generated_tokens": leg.token_budget}
+        point["processor_time"] = share * (200 if config.method == "binac" else 150)
+        if config.method == "binac":
+            point |= {"accuracy": attempt + 0.2, "fixed": 0.25, "broken": 0.05}
+            point |= {"repeated": 0.5, "different_feedbacks": config.seed}
+        if leg.evaluation.get("eval_controls"):
+            point |= {"no_feedback_accuracy": attempt + 0.1, "swapped_feedback_accuracy": attempt - 0.1}
+        found.append(point)
+    return Result([], found)
 
 
-def test_the_methods_get_equal_tokens_and_tuning_and_no_choice_sees_a_test_problem():
-    findings, (_, tuning, arms, fresh) = scripted(Design.given({"device": "cpu"}, 3))
-    everything = [make_config(trial.settings) for trial in chain(tuning, arms, fresh)]
-    assert len({trial.name for trial in chain(tuning, arms, fresh)}) == len(everything)
-    assert {config.token_budget for config in everything} == {findings.design.common["token_budget"]}
-    assert all(config.steps >= config.token_budget <= config.patience for config in everything)
-    methods = [trial.settings["method"] for trial in tuning]
-    assert methods.count("grpo") == methods.count("binac") == 9
-    assert all(trial.settings["eval_split"] == "validation" and trial.final is None for trial in tuning)
-    seeds = [{trial.settings["seed"] for trial in stage} for stage in (tuning, arms, fresh)]
-    assert seeds == [{0}, {1, 2, 3}, {4, 5, 6}]
-    assert {name: len(runs) for name, runs in findings.arms.items()} == dict.fromkeys(ARMS, 3)
+def test_every_arm_gets_the_same_tokens_seeds_and_test_problems():
+    design = Design.given({"device": "cpu"}, 3)
+    trials = design.trials()
+    assert len({trial.name for trial in trials}) == len(trials) == 2 * (1 + 3 * len(ARMS))
+    configs = [make_config(trial.settings) for trial in trials[2:]]
+    assert {(c.task, c.seed) for c in configs} == {(task, n) for task in ("largest", "commands") for n in (1, 2, 3)}
+    assert len({(c.model, c.lr, c.adapter_scope, c.dtype, c.max_staleness) for c in configs}) == 1
+    assert all(config.steps >= config.token_budget <= config.patience for config in configs)
+    assert {tuple(leg.token_budget for leg in trial.legs) for trial in trials[2:]} == {(6_000, 12_000)}
+    assert {leg.evaluation["eval_size"] for trial in trials for leg in trial.legs} == {200}
 
 
-def test_the_arms_run_at_the_tuned_settings_and_clear_differences_are_run_again():
-    findings, (*_, arms, _) = scripted(Design.given({"device": "cpu", "lr": 1e-4}, 3))
-    assert {round(trial.settings["lr"], 9) for trial in arms} == {3e-4}
-    for trial in arms:
-        if "grpo" in trial.name or "tuned" in trial.name:
-            assert trial.settings["group_size"] == 4
-        else:
-            assert trial.settings["revisions"] > 1  # or λ could not reach the critic
-    untuned = {"GRPO, untuned rate", "Bi-NAC, untuned rate"}
-    assert set(findings.fresh) == {GRPO, BINAC, TUNED_TREE, "Bi-NAC, scope all"} | untuned
-    tables = sections(findings)
-    assert (
-        "| Bi-NAC, scope all | 0.100 ± 0.000 | 0.750 ± 0.010 | 0.74, 0.75, 0.76 | **above** Bi-NAC |" in tables["arms"]
-    )
-    assert "| Bi-NAC | +0.450 ± 0.010 | +0.350 ± 0.010 | +0.150 ± 0.010 |" in tables["controls"]
-    assert "| GRPO, group of 4 | 0.603 | 0.610 | **0.630** |" in tables["tuning"]
-    assert "0.67, 0.68, 0.69 | overlaps GRPO, **above** Bi-NAC |" in tables["fresh seeds"]
-    assert "0.57, 0.58, 0.59 | **below** GRPO |" in tables["fresh seeds"]
+def test_the_tables_compare_at_equal_tokens_and_at_the_fastest_runs_time():
+    tables = sections(collect(Design.given({"device": "cpu", "task": "largest"}, 3), scripted))
+    arms = tables["arms"].splitlines()
+    assert "Attempt at 150 s" in arms[0] and len(arms) == 2 + len(ARMS) + 1
+    assert f"| {GRPO} | 0.310 | 0.520 ± 0.010 |  | 0.51, 0.52, 0.53 | 0.520 | 12,000 | 150 |" in arms
+    assert f"| {PAPER} | 0.510 | 0.520 ± 0.010 | 0.720 ± 0.010 | 0.71, 0.72, 0.73: **above** | 0.415 |" in arms[3]
+    assert "| Untrained |  | 0.100 | 0.300 |" in arms[-1]
+    controls = tables["controls"]
+    assert f"| {PAPER} | +0.200 ± 0.000 | +0.100 ± 0.000 | +0.300 ± 0.000 | 25% | 5% | 50% | 1, 2, 3 |" in controls
+    assert "| Bi-NAC, raw message | +0.200 ± 0.000 |  |  | 25% |" in controls and "SDPO" not in controls
 
 
-def test_a_gpu_gets_math_and_every_trial_is_a_valid_run(monkeypatch):
+def test_a_curve_follows_the_attempts_and_skips_steps_without_a_reward(monkeypatch):
+    monkeypatch.setattr("study.chart.POINTS", 2)
+    revising = [{"tokens": n, "attempt_reward": n / 10, "reward": 1.0} for n in (1, 2, 3, 4)]
+    plain = [{"tokens": n, "reward": reward} for n, reward in ((2, 0.5), (3, None), (5, 1.0))]
+    costs, rewards = points([Result(revising, []), Result(plain, [])], "tokens")
+    assert costs.tolist() == [2.0, 4.25] and rewards.round(9).tolist() == [[0.15, 0.35], [0.5, 1.0]]
+
+
+def test_a_gpu_gets_real_tasks_and_every_trial_is_a_valid_run(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr(designs, "read_task", lambda *_, **__: Task([Problem("?")] * 300, [Problem("!")] * 90))
     design = Design.given({"model": "llama-3.2-1b", "max_feedback_tokens": 256, "kernels": "torch"}, 3)
-    assert design.untrained().final == {"eval_size": 90, "device": "cuda", "kernels": "torch", "eval_controls": True}
-    assert design.tuning(design.untuned("grpo")).settings["eval_size"] == 30  # a tenth of a small training set
-    configs = [make_config(design.arm(name, design.untuned(method), 1).settings) for name, (method, _) in ARMS.items()]
-    assert {(c.device, c.task, c.model) for c in configs} == {("cuda", "math", "meta-llama/Llama-3.2-1B-Instruct")}
-    assert design.time == "train_time"
+    last = design.arm("math", PAPER, 1).legs[-1]
+    assert last.evaluation == {"eval_size": 90, "device": "cuda", "kernels": "torch", "eval_controls": True}
+    configs = [make_config(trial.settings) for trial in design.trials()]
+    assert {(c.device, c.model) for c in configs} == {("cuda", "meta-llama/Llama-3.2-1B-Instruct")}
+    assert {c.task for c in configs} == {"math", "mbpp"} and design.time == "train_time"
 
 
-def test_one_lucky_run_does_not_choose_and_overlapping_seeds_are_no_difference():
-    scores = {("a", 1): 0.7, ("a", 2): 0.6, ("a", 3): 0.6, ("b", 1): 0.6, ("b", 2): 0.1, ("b", 3): 0.72}
-    scores |= {("c", 1): 0.6, ("c", 2): 0.5, ("c", 3): 0.1}
-    assert choose({Choice("grpo", *key): score for key, score in scores.items()}) == Choice("grpo", "a", 1)
-    low, middle, high = ([ending(a), ending(b)] for a, b in ((0.1, 0.3), (0.3, 0.5), (0.4, 0.9)))
+def test_overlapping_seeds_are_no_difference():
+    ends = (0.1, 0.3), (0.3, 0.5), (0.4, 0.9)
+    low, middle, high = ([Result([], [{"accuracy": end}]) for end in seeds] for seeds in ends)
     assert (lead(high, low), lead(low, high), lead(middle, low), lead(high, middle)) == (1, -1, 0, 0)
 
 
-def test_transcripts_tell_wrong_answers_from_malformed_ones_and_find_repeats():
-    def tree(n, attempt, revision, **grade):
-        first = {"parsed": True, "cut_off": False, "correct": False} | grade
+def test_transcripts_show_repeats_and_how_feedback_varies():
+    def tree(n, attempt, revision):
         return [
-            {"id": f"a{n}", "role": "attempt", "reply": attempt, **first},
+            {"id": f"a{n}", "role": "attempt", "reply": attempt},
             {"id": f"f{n}", "role": "feedback", "reply": revision, "parent": f"a{n}"},
             {"id": f"r{n}", "role": "revision", "reply": revision, "parent": f"f{n}"},
         ]
 
-    trees = tree(0, "1", "1"), tree(1, "2", "1", parsed=False), tree(2, "3", "3", cut_off=True)
-    lines = [*chain(*trees), *tree(3, "4", "4", correct=True)]
-    assert read_transcripts(lines) == {"wrong_in_substance": 0.25, "repeated": 0.75, "different_feedbacks": 3}
+    lines = [*chain(tree(0, "1", "1"), tree(1, "2", "1"), tree(2, "3", "3"), tree(3, "4", "4"))]
+    assert read_transcripts(lines) == {"repeated": 0.75, "different_feedbacks": 3}
 
 
 @pytest.mark.parametrize(
@@ -148,25 +127,24 @@ def test_a_page_keeps_all_of_its_own_text(tmp_path):
     page.write_bytes(f"{own}old\r\n<!-- end -->".encode())
     fill_page(page, {"arms": "a\nb"})
     assert page.read_bytes() == f"{own}\r\na\r\nb\r\n\r\n<!-- end -->".encode()
-    page.write_text("<!-- arms -->\nMine.\n<!-- tuning -->\n<!-- end -->\n")
+    page.write_text("<!-- arms -->\nMine.\n<!-- controls -->\n<!-- end -->\n")
     with pytest.raises(UserError, match="<!-- arms --> is not closed"):
         read_page(page)
 
 
 def test_the_command_runs_continues_and_keeps_to_one_design(tiny_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(designs, "RATE_FACTORS", (1,))
-    for method, shapes in designs.SHAPES.items():
-        monkeypatch.setitem(designs.SHAPES, method, dict(list(shapes.items())[:1]))
-    monkeypatch.setattr("study.stages.ARMS", {name: ARMS[name] for name in (GRPO, BINAC, TUNED_TREE)})
+    for module in ("design", "findings"):
+        monkeypatch.setattr(f"study.{module}.ARMS", {name: ARMS[name] for name in (GRPO, PAPER)})
     out, page = tmp_path / "study", tmp_path / "page.md"
     frame = "Mine.\n<!-- arms -->\n{}<!-- end -->\nAlso mine.\n<!-- controls -->\n{}<!-- end -->\n"
     page.write_text(frame.format("old\n", ""))
     settings = {"model": str(tiny_model("gemma")), "reward": [f"{commands.__file__}:varied"], "device": "cpu"}
-    settings |= {"token_budget": 300, "eval_size": 6, "lora_rank": 4, "max_new_tokens": 4, "max_feedback_tokens": 3}
+    settings |= {"task": "largest", "token_budget": 600}
+    settings |= {"eval_size": 6, "lora_rank": 4, "max_new_tokens": 4, "max_feedback_tokens": 3}
     flags = [*commands.as_flags(settings), "--seeds", "2", "--out", str(out), "--page", str(page)]
 
     design = Design.given(settings, 2)
-    trial = design.arm(BINAC, design.untuned("binac"), 1)
+    trial = design.arm("largest", PAPER, 1)
     out.mkdir()
     (out / "study.json").write_text(json.dumps(design.identity))
     binac_fast.train(out=out / trial.name, quiet=True, **trial.settings | {"steps": 1})  # as a signal leaves it
@@ -177,10 +155,10 @@ def test_the_command_runs_continues_and_keeps_to_one_design(tiny_model, tmp_path
     assert read_log(out / trial.name, "samples")[-50:] == read_log(whole.path, "samples")[-50:]
     final = binac_fast.evaluate(whole.path, quiet=True, eval_size=6).metrics
     text = page.read_text()
-    assert re.search(rf"\| Bi-NAC \| [^|]+ \| [^|]+ \| {final['accuracy']:.2f}, ", text)
+    assert re.search(rf"\| {PAPER} \| [^|]+ \| [^|]+ \| [^|]+ \| {final['accuracy']:.2f}, ", text)
     arms, controls = re.fullmatch(frame.format("(.+)", "(.+)"), text, re.DOTALL).groups()
     findings = (out / "findings.md").read_text()
-    assert f"## Arms\n{arms}##" in findings and f"## Controls\n{controls}##" in findings
+    assert f"## Arms\n{arms}##" in findings and findings.endswith(f"## Controls\n{controls[:-1]}")
     assert "another's feedback" in controls
     assert "Bi-NAC" in (tmp_path / "page-curves.svg").read_text()
 
