@@ -15,7 +15,8 @@ from binac_fast.methods import METHODS, config_class
 from binac_fast.runs.settings import default_settings, given_settings, settings_class
 from binac_fast.tasks import TASKS
 
-DECIDING = ("method", "task", "data", "eval_data", "env", "device", "rollout_server")  # the defaults depend on these
+# The defaults depend on these.
+DECIDING = ("model", "method", "task", "data", "eval_data", "reward", "env", "device", "rollout_server")
 CHOICES = {"method": METHODS, "task": TASKS}
 METAVARS = {"method": "NAME", "task": "NAME", "model": "NAME", "out": "FOLDER"}
 WIDTH = 76  # of a paragraph, which argparse then indents
@@ -29,9 +30,10 @@ def list_settings(parser: argparse.ArgumentParser, command: str, arguments: Sequ
     task = defaults[0]["task"]
     fields = settings_class(method, task).model_fields
     if command == "train":
+        tasks = ", on a CPU ".join(dict.fromkeys(short_name(table["task"]) for table in defaults))
         note = (
             f"The defaults in brackets are those of --method {short_name(method)} and "
-            f"--task {short_name(task)}; for another's, give its flag beside --help."
+            f"--task {tasks}; for another's, give its flag beside --help."
         )
     else:
         note, defaults = "A setting that is not given is the run's own, or without a run that of `binac train`.", []

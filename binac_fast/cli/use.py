@@ -94,7 +94,7 @@ COMMANDS = {
         "Answer a question, showing every turn, or a file of them.",
         "(QUESTION | --input FILE --output FILE.jsonl) [--run RUN] [flags]",
         (
-            'binac solve "What is the largest of 61, 35 and 47?"',
+            'binac solve "Open my report."',
             "binac solve --run runs/NAME --input questions.csv --output answers.jsonl",
         ),
         _solve_arguments,

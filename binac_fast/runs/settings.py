@@ -75,8 +75,7 @@ def settings_class(method: str, task: str | None = None) -> type[Config]:
 def default_settings(given: Mapping[str, Any], device: str) -> dict[str, Any]:
     """The task that `given` implies, and the task's defaults over the device's. The method's own come last."""
     method = _method(given)
-    implied = "interactive" if given.get("env") else "custom" if given.get("data") or given.get("eval_data") else None
-    task = given.get("task") or implied or config_class(method).model_fields["task"].default
+    task = given.get("task") or _implied_task(given, device)
     kind = settings_class(method, task)
     defaults = (kind.CPU if device == "cpu" else {}) | task_defaults(task, device, method)
     defaults = {name: value for name, value in defaults.items() if name in kind.model_fields}
@@ -114,6 +113,16 @@ def make_config(given: Mapping[str, Any]) -> Config:
 
 def _method(given: Mapping[str, Any]) -> str:
     return given.get("method", "binac")
+
+
+def _implied_task(given: Mapping[str, Any], device: str) -> str:
+    if given.get("env"):
+        return "interactive"
+    if given.get("data") or given.get("eval_data"):
+        return "custom"
+    if device == "cpu" and _method(given) == "binac" and not (given.get("model") or given.get("reward")):
+        return "files"  # the demonstration, which is made for the CPU's default model
+    return config_class(_method(given)).model_fields["task"].default
 
 
 def _require_playable(task: str, given: Mapping[str, Any]) -> None:

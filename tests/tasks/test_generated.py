@@ -11,7 +11,7 @@ def essence(problem):
     return re.sub(r"\d+", "", problem.prompt), *sorted(re.findall(r"\d+", problem.prompt))
 
 
-@pytest.mark.parametrize("name", ["numbers", "largest", "secret", "commands"])
+@pytest.mark.parametrize("name", ["numbers", "largest", "secret", "commands", "files"])
 def test_evaluation_problems_are_never_trained_on_even_reordered(name):
     task = load_task(name, TaskOptions())
     assert len(task.train) > len(task.test) >= 160

@@ -38,7 +38,7 @@ CASES = {
         "Broken constraints:\n- In your entire response, refrain from the use of any commas.",
     ),
 }
-GENERATED = [name for name in TASKS if name not in {*CASES, "secret", "commands"} and not is_multi_turn(name)]
+GENERATED = [name for name in TASKS if name not in {*CASES, "secret", "commands", "files"} and not is_multi_turn(name)]
 
 
 @pytest.fixture
@@ -98,6 +98,15 @@ def test_the_commands_checker_speaks_in_training_evaluation_and_solve_and_only_t
     api.solve("Switch off lamp 7.", run.path, quiet=True)
     assert play.sent[0][1] == [*worked, {"role": "user", "content": "Switch off lamp 7."}]
     assert play.notes() == {"Error: use blink, brighten, dim or stop."}
+
+
+def test_the_folders_listing_reaches_the_critic_alone_also_in_solve(play):
+    run = play("files", "nothing.txt")
+    api.solve("Open my report.", run.path, quiet=True)
+    assert all(re.fullmatch(r"No such file\. The folder has \S+, \S+ and \S+\.", note) for note in play.notes())
+    assert len(play.notes()) == 3 and any(" report." in note for note in play.notes())
+    worked = len(play.sent[0][1]) - 1
+    assert not any("folder" in str(messages[worked:]) for who, messages in play.sent if who == "actor")
 
 
 def test_solve_gives_the_critic_what_training_did(play):
