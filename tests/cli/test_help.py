@@ -81,10 +81,10 @@ def test_each_default_is_the_one_that_training_takes(shown, given, device):
     config, found = make_config(given | {"device": device}), entries(shown("train", *as_flags(given), "--help"))
     for name in type(config).model_fields.keys() - {"device", "dtype", *given}:
         value, brackets = getattr(config, name), re.search(r" \[(?!.* \.\.\.\])(.*)\]$", found[flag(name)])
+        text = brackets[1].split("; on a CPU ")[-(device == "cpu")] if brackets else "none"
         if value is None or value is False or value in ([], {}):
-            assert not brackets, name
+            assert text == "none", name
             continue
-        text = brackets[1].split("; on a CPU ")[-(device == "cpu")]
         assert (ast.literal_eval(text) if text[0] in "'\"" else text) == ("on" if value is True else str(value)), name
 
 
