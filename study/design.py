@@ -6,8 +6,7 @@ from typing import Any
 
 from binac_fast.config import flag, short_name
 from binac_fast.errors import UserError
-from binac_fast.methods import method_class
-from binac_fast.runs.settings import make_config
+from binac_fast.runs.settings import make_config, settings_class
 from binac_fast.runs.stored import storable
 from binac_fast.trainer.assembly import read_task
 
@@ -112,7 +111,8 @@ class Design:
         return Trial(_folder(task, "untrained"), settings, (Leg(1, self._evaluation(task)),))
 
     def _settings(self, task: str, arm: str) -> Settings:
-        common, fields = self.tasks[task], method_class(ARMS[arm]["method"]).Config.model_fields
+        common = self.tasks[task]
+        fields = settings_class(ARMS[arm]["method"], common["task"]).model_fields
         # A step generates at least one token, so only the budget ends a run, also one that has stopped learning.
         limits = dict.fromkeys(("steps", "patience"), common["token_budget"])
         return {name: value for name, value in common.items() if name in fields} | ARMS[arm] | limits | {"eval_size": 0}

@@ -27,7 +27,7 @@ def accuracies(found: Findings) -> str:
             f"{fmean(run.points[0]['accuracy'] for run in runs):.3f}",
             spread(column(runs, "attempt_accuracy")),
             spread(column(runs, "accuracy")) if _revises(runs) else "",
-            ", ".join(f"{last:.2f}" for last in column(runs, "accuracy")) + VERDICTS[lead(runs, found.arms[GRPO])],
+            ", ".join(f"{last:.3f}" for last in column(runs, "accuracy")) + VERDICTS[lead(runs, found.arms[GRPO])],
             f"{fmean(map(found.at_equal_time, runs)):.3f}",
             f"{fmean(column(runs, 'generated_tokens')):,.0f}",
             f"{fmean(column(runs, found.time)):,.0f}",

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 import binac_fast
+from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_json, writing
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
@@ -38,6 +39,8 @@ def complete(out: Path, trial: Trial) -> None:
             settings: Settings = {"keep_checkpoints": 1} | trial.settings | {"token_budget": leg.token_budget}
             binac_fast.train(out=path, resume=True, quiet=True, **settings)
             test = binac_fast.evaluate(path, quiet=True, **leg.evaluation)
+            if "accuracy" not in test.metrics:
+                raise UserError("the study compares accuracies; give --accuracy-reward, and another --out")
             steps = read_log(path, "metrics")
             test.metrics.update({name: steps[-1][name] if steps else 0 for name in COSTS})
             with writing(path):

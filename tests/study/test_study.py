@@ -58,8 +58,8 @@ def test_the_tables_compare_at_equal_tokens_and_at_the_fastest_runs_time():
     tables = sections(collect(Design.given({"device": "cpu", "task": "largest"}, 3), scripted))
     arms = tables["arms"].splitlines()
     assert "Attempt at 150 s" in arms[0] and len(arms) == 2 + len(ARMS) + 1
-    assert f"| {GRPO} | 0.310 | 0.520 ± 0.010 |  | 0.51, 0.52, 0.53 | 0.520 | 12,000 | 150 |" in arms
-    assert f"| {PAPER} | 0.510 | 0.520 ± 0.010 | 0.720 ± 0.010 | 0.71, 0.72, 0.73: **above** | 0.415 |" in arms[3]
+    assert f"| {GRPO} | 0.310 | 0.520 ± 0.010 |  | 0.510, 0.520, 0.530 | 0.520 | 12,000 | 150 |" in arms
+    assert f"| {PAPER} | 0.510 | 0.520 ± 0.010 | 0.720 ± 0.010 | 0.710, 0.720, 0.730: **above** | 0.415 |" in arms[3]
     assert "| Untrained |  | 0.100 | 0.300 |" in arms[-1]
     controls = tables["controls"]
     assert f"| {PAPER} | +0.200 ± 0.000 | +0.100 ± 0.000 | +0.300 ± 0.000 | 25% | 5% | 50% | 1, 2, 3 |" in controls
@@ -155,7 +155,7 @@ def test_the_command_runs_continues_and_keeps_to_one_design(tiny_model, tmp_path
     assert read_log(out / trial.name, "samples")[-50:] == read_log(whole.path, "samples")[-50:]
     final = binac_fast.evaluate(whole.path, quiet=True, eval_size=6).metrics
     text = page.read_text()
-    assert re.search(rf"\| {PAPER} \| [^|]+ \| [^|]+ \| [^|]+ \| {final['accuracy']:.2f}, ", text)
+    assert re.search(rf"\| {PAPER} \| [^|]+ \| [^|]+ \| [^|]+ \| {final['accuracy']:.3f}, ", text)
     arms, controls = re.fullmatch(frame.format("(.+)", "(.+)"), text, re.DOTALL).groups()
     findings = (out / "findings.md").read_text()
     assert f"## Arms\n{arms}##" in findings and findings.endswith(f"## Controls\n{controls[:-1]}")
