@@ -11,10 +11,9 @@ from binac_fast.errors import UserError
 from binac_fast.runs.files import read_json, write_json, writing
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
+from binac_fast.runs.state import checkpoints, read_progress
 from binac_fast.trainer.evaluation import Evaluation
 from study.design import Settings, Trial
-
-COSTS = ("generated_tokens", "processor_time", "train_time")
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ def complete(out: Path, trial: Trial) -> None:
             test = binac_fast.evaluate(path, quiet=True, **leg.evaluation)
             if "accuracy" not in test.metrics:
                 raise UserError("the study compares accuracies; give --accuracy-reward, and another --out")
-            steps = read_log(path, "metrics")
-            test.metrics.update({name: steps[-1][name] if steps else 0 for name in COSTS})
+            progress, _ = read_progress(max(checkpoints(path).items())[1])
+            test.metrics.update(progress.spent())
             with writing(path):
                 write_json(file, asdict(test))
     with writing(path):

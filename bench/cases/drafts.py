@@ -10,8 +10,8 @@ from bench.sheet import OURS, Sheet
 from bench.timing import Stopwatch, repeats
 from binac_fast.config import Config
 from binac_fast.model.loading import Pretrained
+from binac_fast.model.runtime import default_dtype
 from binac_fast.rollout.context import Mode
-from binac_fast.runs.settings import make_config
 from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.types import Completion
 
@@ -21,7 +21,7 @@ DRAFT_TOKENS = Config.model_fields["draft_tokens"].default
 
 
 def measure(sheet: Sheet, model: str) -> None:
-    work = replace(sheet.work, precision=make_config({"device": sheet.work.device}).dtype)
+    work = replace(sheet.work, precision=default_dtype(sheet.work.device))
     conversations, limit = prompts(sheet, model, PROBLEMS)[0], 4 * work.trees.attempt
     ours = Ours.binac(work, model, conversations, max_new_tokens=limit)
     context = ours.engine.chat.encode(conversations[0])

@@ -20,7 +20,7 @@ from bench.timing import release_memory
 from bench.workloads import Rollouts, Workload
 from binac_fast.engine.request import gap_limit
 from binac_fast.model.chat import Context
-from binac_fast.runs.settings import make_config
+from binac_fast.model.runtime import default_dtype
 from binac_kernels import pack_forest
 
 GREEDY_TOKENS = 16
@@ -57,7 +57,7 @@ def measure_decode(sheet: Sheet, model: str) -> None:
 
 def measure_small_batches(sheet: Sheet, model: str) -> None:
     """Decode on a CPU with a prompt for each row, in both precisions. The lines are those of the default one."""
-    work, default = sheet.work, make_config({"device": "cpu"}).dtype
+    work, default = sheet.work, default_dtype("cpu")
     conversations, rate = prompts(sheet, model, max(SMALL_BATCHES))[0], bandwidth(sheet)
     tokens = work.rollouts.reply // 2
     sheet.note(f"{tokens} tokens a row; the default precision here is {default}")

@@ -7,7 +7,8 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts, final_text, question_of, rows
+from binac_fast.rewards.columns import Texts, final_text, question_of
+from binac_fast.tasks._exact import exact_scores
 from binac_fast.tasks._split import fingerprint, wordings
 from binac_fast.tasks.numbers import HELD_OUT_SHARE
 from binac_fast.tasks.task import Task, TaskOptions
@@ -139,8 +140,7 @@ def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[
 
 def command_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
     """The whole reply must be the command and the number."""
-    pairs = [(reply.strip(), gold) for reply, gold in rows(completions, answer=answer)]
-    return [Score(reply == gold, parsed=bool(FORM.fullmatch(reply))) for reply, gold in pairs]
+    return exact_scores(completions, answer, FORM)
 
 
 def check(request: str, reply: str) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts, final_text, question_of, rows
+from binac_fast.rewards.columns import Texts, final_text, question_of
+from binac_fast.tasks._exact import exact_scores
 from binac_fast.tasks._split import fingerprint, wordings
 from binac_fast.tasks.task import Task, TaskOptions
 
@@ -21,6 +22,7 @@ NAMES = (  # noqa: SIM905
 ).split()
 HELD_OUT = ("article", "chart", "letter", "list", "plan", "receipt", "report", "review", "sketch", "thesis")
 EXTENSIONS = ("csv", "doc", "html", "pdf", "txt")
+FORM = re.compile(r"\w+\.\w+")
 LISTED = 3  # files in a folder
 CRITIQUE = "{diagnostics} What is your advice?"
 REVISION = "{feedback} {problem}"
@@ -72,8 +74,7 @@ def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[
 
 def file_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
     """The whole reply must be the file's name."""
-    pairs = [(reply.strip(), gold) for reply, gold in rows(completions, answer=answer)]
-    return [Score(reply == gold, parsed=bool(re.fullmatch(r"\w+\.\w+", reply))) for reply, gold in pairs]
+    return exact_scores(completions, answer, FORM)
 
 
 def folder(request: str) -> list[str]:

@@ -52,11 +52,10 @@ def load(options: TaskOptions) -> Task:
 def pose(question: str) -> Problem:
     """The question is the words on offer, two for each pick."""
     words = question.lower().replace(",", " ").split()
-    if len(words) != 2 * PICKS or any(
-        set(ANIMALS.split()).isdisjoint(words[n : n + 2]) for n in range(0, len(words), 2)
-    ):
+    offers = list(zip(words[::2], words[1::2], strict=False))
+    if len(words) != 2 * PICKS or any(map(set(ANIMALS.split()).isdisjoint, offers)):
         raise UserError(f"for the task picnic, give words such as 'cat cup pen owl', not {question!r:.40}")
-    return _game(list(zip(words[::2], words[1::2], strict=True)))
+    return _game(offers)
 
 
 def _game(offers: Sequence[Sequence[str]]) -> Problem:
