@@ -24,7 +24,6 @@ SPARING: Settings = {
     **{"critique_on": "unsolved", "max_critiqued": 1, "critique_share": 0.02},
     **{"revision_context": "problem", "distill_weight": 1.0},
 }
-# The problems a step give all arms a similar number of optimiser steps.
 ARMS: dict[str, Settings] = {
     GRPO: {"method": "grpo", "problems": 4, "group_size": 4, "dynamic_sampling": True, "max_oversampling": 4},
     "Bi-NAC, paper": {
