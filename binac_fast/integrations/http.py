@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from binac_fast.errors import UserError, require_extra
 
 if TYPE_CHECKING:
-    from openai import OpenAI
+    from openai import AsyncOpenAI, OpenAI
 
 
 def check_url(url: str, flag: str, example: str, key_variable: str) -> None:
@@ -30,14 +30,29 @@ def read_key(variable: str) -> str:
 
 
 def open_client(url: str, key: str) -> "OpenAI":
-    """Left to itself, the library would send this server whatever the user's OPENAI_* variables hold."""
+    return _open(_library(url).OpenAI, url, key)
+
+
+def open_async_client(url: str, key: str) -> "AsyncOpenAI":
+    """The caller closes it. The library's own HTTP client would close itself on whichever event loop is running."""
+    openai = _library(url)
+    return _open(openai.AsyncOpenAI, url, key, http_client=openai.DefaultAsyncHttpxClient())
+
+
+def _library(url: str) -> Any:
     require_extra("openai", f"the server at {url}")
     import openai
 
-    class Client(openai.OpenAI):
+    return openai
+
+
+def _open(kind: Any, url: str, key: str, **options: Any) -> Any:
+    """Left to itself, the library would send this server whatever the user's OPENAI_* variables hold."""
+
+    class Client(kind):
         @property
         def default_headers(self) -> dict[str, Any]:
             json = "application/json"
             return {"Accept": json, "Content-Type": json, "Authorization": f"Bearer {self.api_key}"}
 
-    return Client(base_url=url, api_key=key or "no-key-given")
+    return Client(base_url=url, api_key=key or "no-key-given", **options)

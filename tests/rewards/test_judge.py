@@ -10,6 +10,7 @@ import pytest
 
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.client import Client
+from binac_fast.integrations.vllm.in_flight import wait
 from binac_fast.problem import Grade, Problem
 from binac_fast.rewards import Endpoint, Judge, WeightedRewards
 from binac_fast.rewards.endpoint import PATIENCE
@@ -183,7 +184,7 @@ def test_openais_custom_headers_are_not_sent_and_replace_no_key(server, monkeypa
     Endpoint(server.url, "m").check()
     Endpoint(server.url, "m")([ask("Hi")])
     with pytest.raises(UserError, match="does not answer as vLLM"):
-        Client(server.url).complete({"model": "m", "messages": ask("Hi"), "max_tokens": 1})
+        wait(Client(server.url).complete({"model": "m", "messages": ask("Hi"), "max_tokens": 1}))
     assert [headers.get_all("Authorization") for headers, _ in server.seen] == [[f"Bearer {KEY}"]] * 3
     assert not any("for-openai" in str(headers) for headers, _ in server.seen)
 

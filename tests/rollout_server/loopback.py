@@ -1,8 +1,10 @@
-"""A stand-in for `vllm serve` on 127.0.0.1: vLLM 0.36's routes and traps, over a transformers + PEFT model."""
+"""A stand-in for `vllm serve` on 127.0.0.1, over a transformers + PEFT model. It answers and fails as 0.36.0 does."""
 
 import copy
 import inspect
 import json
+import select
+import socket
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,6 +52,8 @@ class Loopback(ThreadingHTTPServer):
         self.prefixes = {}  # KV by adapter name and prompt, which outlives the adapter
         self.requests = []  # (route, body, headers)
         self.tamper = lambda route, answer: answer
+        self.queue = lambda body: None  # a request that was accepted waits here for the engine
+        self.aborted, self.dead = 0, False
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -60,14 +64,22 @@ class Loopback(ThreadingHTTPServer):
     def bodies(self, route):
         return [body for asked, body, _ in self.requests if asked == route]
 
-    def answer(self, route, body, headers):
+    def answer(self, route, body, headers, hung_up):
         self.requests.append((route, body, headers))
         if self.flags.api_key and headers["Authorization"] != f"Bearer {self.flags.api_key}":
             raise Refusal(401, f"Unauthorized: {headers['Authorization']}")
         routes = ["models", "completions"] + ["load_lora_adapter", "unload_lora_adapter"] * self.flags.runtime_lora
         if route not in routes:
             raise Refusal(404, "Not Found")
+        if route == "completions":
+            body = body | {"path": self._accept(body)}
+            self.queue(body)
         with self.lock, torch.no_grad():
+            if self.dead:
+                raise Refusal(500, "EngineCore encountered an issue.")
+            if route == "completions" and hung_up():
+                self.aborted += 1
+                raise Refusal(None, "")
             answer = getattr(self, route)(body)
         return self.tamper(route, answer)
 
@@ -90,13 +102,25 @@ class Loopback(ThreadingHTTPServer):
             raise Refusal(404, "no such adapter")
         return "Success"
 
-    def completions(self, body):
+    def _accept(self, body):
+        """The adapter's path, which stays with the request though the adapter is unloaded."""
         name, prompt = body["model"], body["prompt"]
         if name != self.name and name not in self.adapters:
             raise Refusal(404, f"The model `{name}` does not exist.")
         if len(prompt) + body["max_tokens"] > self.flags.max_model_len:
             raise Refusal(400, "over the maximum context length")
-        model = self.base if name == self.name else self._adapted(name, self.adapters[name])
+        if not 0 <= body["temperature"] <= 2:
+            raise Refusal(400, "temperature must be in [0, 2]")
+        return self.adapters.get(name)
+
+    def completions(self, body):
+        body = {"seed": 0, "logprobs": 0} | body
+        name, prompt = body["model"], body["prompt"]
+        try:
+            model = self._adapted(name, body["path"]) if body["path"] else self.base
+        except Refusal:
+            self.dead = True
+            raise Refusal(500, "EngineCore encountered an issue.") from None
         if (name, *prompt) not in self.prefixes:
             self.prefixes[name, *prompt] = model(torch.tensor([prompt[:-1]]))[self.cache_keyword]
         return {"choices": [self._generate(model, copy.deepcopy(self.prefixes[name, *prompt]), body)]}
@@ -105,9 +129,10 @@ class Loopback(ThreadingHTTPServer):
         if self.resident[0] != name:
             config = Path(path, "adapter_config.json")
             if not (self.flags.sees_files and config.exists()):
-                raise Refusal(404, f"Loading lora {name} failed: No adapter found for {path}")
+                raise Refusal(404, f"Loading lora {name} failed: No adapter found for <path>")
             if (rank := json.loads(config.read_text())["r"]) > self.flags.max_lora_rank:
-                raise Refusal(500, f"LoRA rank {rank} is greater than max_lora_rank {self.flags.max_lora_rank}.")
+                cause = f"LoRA rank {rank} is greater than max_lora_rank {self.flags.max_lora_rank}."
+                raise Refusal(500, f"Call to add_lora method failed: Worker failed with error '{cause}'")
             model = PeftModel.from_pretrained(copy.deepcopy(self.base), path, autocast_adapter_dtype=False)
             for key, tensor in model.named_parameters():
                 if "lora_B" in key and not any(module in key for module in self.flags.lora_target_modules):
@@ -150,7 +175,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         try:
-            status, answer = 200, self.server.answer(self.path.removeprefix("/v1/"), body, self.headers)
+            status, answer = 200, self.server.answer(self.path.removeprefix("/v1/"), body, self.headers, self.hung_up)
         except Refusal as refusal:
             status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
         if status is None:
@@ -164,6 +189,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     do_GET = do_POST
+
+    def hung_up(self):
+        return select.select([self.connection], [], [], 0)[0] and not self.connection.recv(1, socket.MSG_PEEK)
 
     def log_message(self, *_):
         pass

@@ -153,8 +153,12 @@ def test_another_model_is_refused_by_name_or_by_its_log_probs(tiny_model, serve,
         train(serve(other, served_model_name=model.name), tmp_path / "run", model=str(model))
 
 
-def test_a_server_that_skips_part_of_an_adapter_is_refused(tiny_model, serve, tmp_path, exchange):
+def test_a_server_that_skips_part_of_an_adapter_is_refused_unless_the_run_skips_it_too(
+    tiny_model, serve, tmp_path, exchange
+):
     server = serve(tiny_model(), lora_target_modules=("q_proj", "v_proj"))
-    with pytest.raises(UserError, match="--lora-target-modules"):
+    with pytest.raises(UserError, match=r"--lora-target-modules.*--target-modules"):
         train(server, tmp_path)
     assert not server.adapters and not any(exchange.iterdir())
+    run = train(server, tmp_path, target_modules=["q_proj", "v_proj"])
+    assert all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in run.metrics)

@@ -141,6 +141,33 @@ def test_an_earlier_steps_requests_go_first_and_a_round_does_not_wait_for_the_se
     assert prompts == [list(request.context.ids) for request in (first, earlier, later)]
 
 
+def test_giving_up_requests_leaves_the_server_alive(tiny_model, serve, exchange):
+    """One of the two adapters is evicted, and the server would look for its files after they have gone."""
+    server, queued, released = serve(tiny_model()), threading.Semaphore(0), threading.Event()
+    engine, handlers = engine_on(server), []
+
+    def hold(body):
+        if body["path"]:
+            handlers.append(threading.current_thread())
+            queued.release()
+            released.wait()
+
+    server.queue = hold
+    for adapter in engine.adapters.values():
+        engine.sampler.submit(Request(engine.chat.encode(user("7")), adapter, SamplingParams(4), [0]))
+        queued.acquire()
+    before = len(server.requests)
+    engine.sampler.clear()
+    assert [route for route, *_ in server.requests[before:]] == ["completions", *["unload_lora_adapter"] * 2]
+    assert not engine.sampler.busy and not any(exchange.iterdir())
+    released.set()
+    for handler in handlers:
+        handler.join()
+    assert (server.aborted, server.dead) == (2, False)
+    server.queue = lambda body: None
+    assert largest_gap(engine, "actor") < 1e-4
+
+
 @pytest.mark.parametrize("limit", [{"top_k": 5}, {"top_p": 0.9}])
 def test_a_narrowed_distribution_is_refused(tiny_model, serve, limit):
     with pytest.raises(UserError, match="top_k and top_p need the built-in sampler"):

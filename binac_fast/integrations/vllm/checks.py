@@ -67,7 +67,7 @@ def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence
     if not (found := gap(draw(probe))) <= sampler.gap_limit:
         raise sampler.client.error(
             f"does not apply an adapter as the trainer does (log-probs {found:.3g} a token apart); "
-            "start it without --lora-target-modules"
+            "start it without --lora-target-modules, or leave out of --target-modules what its log says it ignores"
         )
 
 

@@ -1,13 +1,16 @@
 """The four routes of `vllm serve` that sampling needs. Every failure is one line, and none holds the key."""
 
 import re
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from binac_fast.errors import UserError
-from binac_fast.integrations.http import check_url, open_client, read_key
+from binac_fast.integrations.http import check_url, open_async_client, read_key
+from binac_fast.integrations.vllm.in_flight import begin, wait
 
 KEY_VARIABLE = "BINAC_ROLLOUT_API_KEY"
 RETRIES = 4  # after a time-out, a lost connection, 429 or 5xx
@@ -59,34 +62,41 @@ class Client:
         check_url(url, "--rollout-server", "http://localhost:8000", KEY_VARIABLE)
         self.url = url.rstrip("/").removesuffix("/v1")
         self._key = read_key(KEY_VARIABLE)
-        self._http = open_client(f"{self.url}/v1", self._key)
+        self._http = http = open_async_client(f"{self.url}/v1", self._key)
+        weakref.finalize(self, lambda: begin(http.close())).atexit = False
 
     def models(self) -> list[ModelCard]:
-        return self._parse(_Models, self._call("models", None, GREETING_SECONDS, retries=0)).data
+        return self._parse(_Models, wait(self._call("models", None, GREETING_SECONDS, retries=0))).data
 
-    def complete(self, request: dict[str, Any]) -> Choice:
+    async def complete(self, request: dict[str, Any]) -> Choice:
         seconds = SECONDS + SECONDS_A_TOKEN * request["max_tokens"]
-        return self._parse(_Choices, self._call("completions", request, seconds, RETRIES)).choices[0]
+        return self._parse(_Choices, await self._call("completions", request, seconds, RETRIES)).choices[0]
+
+    def settle(self, model: str) -> None:
+        """Wait until the engine has acted on all that it was told: it answers a new request only after that."""
+        with suppress(ServerError):  # this must not hide an earlier error
+            request = {"model": model, "prompt": [0, 0], "max_tokens": 1, "temperature": 0}
+            wait(self._call("completions", request, GREETING_SECONDS, retries=0))
 
     def load(self, name: str, folder: Path, retries: int) -> None:
         # Without load_inplace, a second try is refused when only the first one's answer was lost.
         request = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}
-        self._call("load_lora_adapter", request, SECONDS, retries)
+        wait(self._call("load_lora_adapter", request, SECONDS, retries))
 
     def unload(self, name: str) -> None:
-        self._call("unload_lora_adapter", {"lora_name": name}, GREETING_SECONDS, retries=0)
+        wait(self._call("unload_lora_adapter", {"lora_name": name}, GREETING_SECONDS, retries=0))
 
     def error(self, text: str, status: int | None = None) -> ServerError:
         return ServerError(f"the rollout server at {self.url} {text}", status)
 
-    def _call(self, route: str, body: dict[str, Any] | None, seconds: float, retries: int) -> str:
+    async def _call(self, route: str, body: dict[str, Any] | None, seconds: float, retries: int) -> str:
         import openai
 
         options: openai.RequestOptions = {"timeout": seconds, "max_retries": retries}
         try:
             if body is None:
-                return self._http.get(route, cast_to=str, options=options)
-            return self._http.post(route, cast_to=str, body=body, options=options)
+                return await self._http.get(route, cast_to=str, options=options)
+            return await self._http.post(route, cast_to=str, body=body, options=options)
         except openai.APITimeoutError:
             raise self.error(f"did not answer /v1/{route} within {seconds:g} s") from None
         except openai.APIConnectionError as error:

@@ -1,30 +1,50 @@
-"""Calls to a server, several at a time. They go on while the trainer grades or updates."""
+"""Calls to a server, on an event loop in a thread of its own. They go on while the trainer grades or updates."""
 
+import asyncio
 import itertools
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.pool import ThreadPool
+from functools import cache
 from queue import Empty, PriorityQueue, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rollout server", daemon=True).start()
+    return loop
+
+
+def begin(call: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(call, _loop())
+
+
+def wait(call: Coroutine[Any, Any, T]) -> T:
+    future = begin(call)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
 class InFlight(Generic[T]):
-    _threads: ThreadPool | None
+    def __init__(self, most: int) -> None:
+        self.count = 0  # of the calls whose results were not taken yet
+        self._places, self._numbers = asyncio.Semaphore(most), itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waiting: PriorityQueue[tuple[int, int, Callable[[], Awaitable[T]]]] = PriorityQueue()
+        self._answers: SimpleQueue[T | Exception] = SimpleQueue()
 
-    def __init__(self, threads: int) -> None:
-        self._size, self._numbers = threads, itertools.count()
-        self._reset()
-
-    def add(self, priority: int, call: Callable[[], T]) -> None:
-        """Of the calls that wait for a thread, the one with the lowest priority goes first."""
-        waiting, put = self._waiting, self._answers.put
-        waiting.put((priority, next(self._numbers), call))
-        # Unlike an executor's, these threads hold up neither an error nor Ctrl-C until every call has ended.
-        self._threads = self._threads or ThreadPool(self._size)
-        self._threads.apply_async(lambda: waiting.get()[2](), callback=put, error_callback=put)
+    def add(self, priority: int, call: Callable[[], Awaitable[T]]) -> None:
+        """Of the calls that wait for a place, the one with the lowest priority goes first."""
         self.count += 1
+        self._waiting.put((priority, next(self._numbers), call))
+        _loop().call_soon_threadsafe(self._spawn)
 
     def finished(self, seconds: float) -> list[T]:
         """The results that have come, after waiting this long for the first. A call's error is raised."""
@@ -33,19 +53,29 @@ class InFlight(Generic[T]):
             while True:
                 answer = self._answers.get(block=not results, timeout=seconds)
                 self.count -= 1
-                if isinstance(answer, BaseException):
+                if isinstance(answer, Exception):
                     raise answer
                 results.append(answer)
         return results
 
-    def drop(self) -> None:
-        """Calls that have begun run on, unheard."""
-        if self._threads:
-            self._threads.terminate()
-        self._reset()
+    def cancel(self) -> None:
+        """Returns once their connections are closed, which is how a server learns to give them up."""
+        wait(self._cancel())
+        self.count, self._waiting, self._answers = 0, PriorityQueue(), SimpleQueue()
 
-    def _reset(self) -> None:
-        self.count = 0  # of the calls whose results were not taken yet
-        self._threads = None
-        self._waiting: PriorityQueue[tuple[int, int, Callable[[], T]]] = PriorityQueue()
-        self._answers: SimpleQueue[T | BaseException] = SimpleQueue()
+    def _spawn(self) -> None:
+        task = asyncio.create_task(self._call_next())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _call_next(self) -> None:
+        async with self._places:
+            try:
+                self._answers.put(await self._waiting.get_nowait()[2]())
+            except Exception as error:
+                self._answers.put(error)
+
+    async def _cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -11,7 +11,7 @@ from binac_fast.engine.request import Request, Round
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.adapters import Export, ServedAdapters
 from binac_fast.integrations.vllm.client import Choice, Client
-from binac_fast.integrations.vllm.in_flight import InFlight
+from binac_fast.integrations.vllm.in_flight import InFlight, wait
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.lora import Adapter
 
@@ -67,7 +67,10 @@ class VllmSampler:
         self.adapters.remove(adapter)
 
     def clear(self) -> None:
-        self._flight.drop()
+        """vLLM dies if a request still needs an adapter that it has evicted, and the adapter's files are gone."""
+        if self.busy:
+            self._flight.cancel()
+            self.client.settle(self.base)
         self.adapters.clear()
 
     def require_temperature(self, temperature: float) -> None:
@@ -84,7 +87,7 @@ class VllmSampler:
         """No public route tells the mode. Processed log-probs lie half as far apart at twice the temperature."""
         prompt, spreads = self.chat.encode([{"role": "user", "content": "Name a thing."}]).ids, []
         for temperature in (1.0, 2.0):
-            choice = self._complete(self.base, prompt, 1, temperature, seed=0, logprobs=5)
+            choice = wait(self._complete(self.base, prompt, 1, temperature, seed=0, logprobs=5))
             top = sorted(choice.logprobs.top_logprobs[0].values())[-5:]
             if np.logaddexp.reduce(top) > 0.01:
                 raise self.client.error(f"gives logits in place of log-probs; start it with {LOGPROBS_FLAG}")
@@ -103,17 +106,21 @@ class VllmSampler:
             f"start it with --served-model-name {PurePosixPath(model).name}"
         )
 
-    def _sample(self, name: str, request: Request) -> Request:
+    async def _sample(self, name: str, request: Request) -> Request:
         params, seed = request.params, int(np.random.default_rng(request.seed).integers(1 << 63))
-        choice = self._complete(name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0)
+        choice = await self._complete(
+            name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0
+        )
         request.ids, request.logp, request.stopped = self._completion(choice, params.max_tokens)
         return request
 
-    def _complete(self, name: str, ids: Sequence[int], max_tokens: int, temperature: float, **more: Any) -> Choice:
+    async def _complete(
+        self, name: str, ids: Sequence[int], max_tokens: int, temperature: float, **more: Any
+    ) -> Choice:
         request = {"model": name, "prompt": list(ids), "max_tokens": max_tokens, "temperature": temperature}
         stops = {"stop_token_ids": list(self.chat.stop_ids), "stop": list(self.chat.stop_strings)}
         as_ids = {"add_special_tokens": False, "return_token_ids": True, "return_tokens_as_token_ids": True}
-        choice = self.client.complete(request | stops | as_ids | NEUTRAL | more)
+        choice = await self.client.complete(request | stops | as_ids | NEUTRAL | more)
         if choice.prompt_token_ids != request["prompt"]:
             raise self.client.error("changed the prompt's token ids")
         if not len(choice.token_ids) == len(choice.logprobs.token_logprobs) == len(choice.logprobs.top_logprobs):
