@@ -49,6 +49,7 @@ LINES = {
     "host.start": Line("Start-up, 20,000 long prompts", "batched `apply_chat_template`", {"cpu": None}),
     "sampling.peer": Line("Sampling", "transformers `generate`", _both(cpu=4)),
     "sampling.floor": Line("Sampling", "GEMM and bandwidth floor", _both(), "floor"),
+    "vllm.peer": Line("Sampling", "vLLM", {"cpu": 2}),
     "decode.floor": Line("Decode", "reading weights and KV once", {"gpu": 0.8}, "floor"),
     "decode.peer": Line("Decode", "vLLM", {"gpu": None}),
     **{

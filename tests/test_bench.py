@@ -59,6 +59,9 @@ class VllmStandIn:
     def __init__(self, folder, max_model_len, **options):
         self.model, self.longest = load_base(WORK["cpu"], folder), max_model_len
 
+    def reset_prefix_cache(self):
+        pass
+
     def generate(self, prompts, options, use_tqdm):
         ids = [prompt["prompt_token_ids"] for prompt in prompts]
         assert options.ignore_eos and len(ids[0]) + options.max_tokens <= self.longest
@@ -78,9 +81,9 @@ def test_a_case_agrees_with_its_peers_and_fills_its_lines(table, case, model, tm
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     if case.startswith("attention"):
         monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=varlen_stand_in))
-    if case in ("decode", "fastest"):
+    if case in ("decode", "vllm", "fastest"):
         vllm = SimpleNamespace(LLM=VllmStandIn, SamplingParams=SimpleNamespace)
-        monkeypatch.setitem(sys.modules, "vllm", vllm if case == "decode" else None)
+        monkeypatch.setitem(sys.modules, "vllm", None if case == "fastest" else vllm)
     sheet = new_sheet(tmp_path, case, table)
     run_case(sheet, model)
 

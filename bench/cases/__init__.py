@@ -29,6 +29,7 @@ CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
     "decode_135m": lambda sheet, model: sampling.measure_small_batches(sheet, model()),
     "decode_1700m": lambda sheet, model: sampling.measure_small_batches(sheet, sheet.work.larger_model or model()),
     "sampling": lambda sheet, model: sampling.measure(sheet, model()),
+    "vllm": lambda sheet, model: sampling.measure_vllm(sheet, model()),
     "update": lambda sheet, model: update.measure(sheet, model()),
     "trl": lambda sheet, model: trl_update.measure(sheet, model()),
     "step": lambda sheet, model: step.measure(sheet, model()),
@@ -40,7 +41,19 @@ CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
     "host": lambda sheet, model: host.measure(sheet, model()),
     "memory": lambda sheet, model: step.measure_default_run(sheet, model()),
 }
-WHOLE_STEP = ("decode_1700m", "trl", "step", "bfloat16", "fastest", "dropped", "drafts", "ragged", "host", "memory")
+WHOLE_STEP = (
+    "decode_1700m",
+    "vllm",
+    "trl",
+    "step",
+    "bfloat16",
+    "fastest",
+    "dropped",
+    "drafts",
+    "ragged",
+    "host",
+    "memory",
+)
 # These also enter our time in pytest-benchmark's own records.
 ONE_HEADLINE = ("forest", "head", "attention128", "attention256", "decode", "sampling", "update")
 

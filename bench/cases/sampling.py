@@ -24,6 +24,7 @@ from binac_fast.model.runtime import default_dtype
 from binac_kernels import pack_forest
 
 GREEDY_TOKENS = 16
+LONGEST_QUESTION = 256  # tokens, of GSM8K's
 Rows = Sequence[Sequence[int]]
 Generate = Callable[[Rows, int, int, float], Rows]  # (prompts, replies to each, tokens, temperature) -> replies
 
@@ -40,6 +41,21 @@ def measure(sheet: Sheet, model: str) -> None:
     merged = with_adapters(load_base(work, model, sheet.note), ["actor"]).merge_and_unload().eval()
     settings = {f"{kind} cache": partial(_generate, work, merged, kind) for kind in ("dynamic", "static")}
     _beside(sheet, "transformers", settings, seconds, ours, contexts, "actor")
+
+
+def measure_vllm(sheet: Sheet, model: str) -> None:
+    """Prefill and decode beside vLLM's CPU back end, which has no adapter to apply."""
+    work, (conversations, _) = sheet.work, prompts(sheet, model)
+    ours = Ours.grpo(work, model, conversations)
+    contexts = list(map(ours.engine.chat.encode, conversations))
+    seconds = _time_ours(sheet, ours, contexts, ours.engine.cache.clear)
+    server = cache(partial(_start_vllm, work, model))
+
+    def generate(*request: Any) -> Rows:
+        server().reset_prefix_cache()
+        return _vllm(server, *request)
+
+    _beside(sheet, "vLLM", {"no adapter": generate}, seconds, ours, contexts, None)
 
 
 def measure_decode(sheet: Sheet, model: str) -> None:
@@ -153,8 +169,10 @@ def _start_vllm(work: Workload, model: str) -> Any:
     from vllm import LLM
 
     sizes = work.rollouts
-    limits = {"max_model_len": (sizes.prompt or 0) + max(sizes.reply, GREEDY_TOKENS) + 1, "max_num_seqs": sizes.rows}
-    return LLM(model, dtype="bfloat16", enable_prefix_caching=True, gpu_memory_utilization=0.3, **limits)
+    longest = (sizes.prompt or LONGEST_QUESTION) + max(sizes.reply, GREEDY_TOKENS) + 1
+    options = {"max_model_len": longest, "max_num_seqs": sizes.rows, "gpu_memory_utilization": 0.3}
+    options |= {} if work.cuda else {"block_size": 32}  # its 128 tokens would keep siblings from sharing a prompt
+    return LLM(model, dtype=work.precision, enable_prefix_caching=True, **options)
 
 
 def _vllm(server: Callable[[], Any], ids: Rows, group: int, tokens: int, temperature: float) -> Rows:
