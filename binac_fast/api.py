@@ -131,7 +131,8 @@ def evaluate(
     if not task.test:
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
     task = without_seen(task, start)
-    assembly, display = assemble(start.config, task, world, start.adapters), Display(quiet or not world.leads)
+    assembly = assemble(start.config, task, world, start.adapters, trains=False)
+    display = Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)
     with closing(assembly), display.watching(assembly):

@@ -8,12 +8,16 @@ from typing import Any
 
 import binac_fast
 from binac_fast.cli.command import RUN_HELP, Command
+from binac_fast.cli.imports import lasting_imports
 from binac_fast.cli.use import COMMANDS as USING
 from binac_fast.errors import UserError, one_line
 
 
 def _train(**options: Any) -> None:
-    binac_fast.train(**options)
+    with lasting_imports():
+        from binac_fast import api
+
+    api.train(**options)
 
 
 def _train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +39,10 @@ def _evaluate(save: Path | None, **options: Any) -> None:
 
     if save and (save.exists() or not os.access(save.parent, os.W_OK)):
         raise UserError(f"--save {save} must be a new file in a folder that can be written to")
-    result = binac_fast.evaluate(**options)
+    with lasting_imports():
+        from binac_fast import api
+
+    result = api.evaluate(**options)
     if save and os.environ.get("RANK", "0") == "0":
         write_json(save, asdict(result))
 
@@ -55,7 +62,8 @@ def _report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor(**options: Any) -> None:
-    from binac_fast.cli.doctor import doctor
+    with lasting_imports():
+        from binac_fast.cli.doctor import doctor
 
     doctor(**options)
 

@@ -48,7 +48,7 @@ class Solver:
         ungraded: dict[str, Any] = {"reward": [], "reward_weights": None, "accuracy_reward": None}
         self.config = config.model_copy(update=ungraded | ({} if asks_judge else {"judge_url": None}))
         task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
-        self._assembly = assemble(self.config, task, World(), start.adapters)
+        self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)
         self._close = weakref.finalize(self, self._assembly.stream.close)
         self._lock, self._numbers = Lock(), count(1)
         self._lane, self._lengths = Lane(0, 1), dict[str, int]()

@@ -31,7 +31,8 @@ class Layer:
         def linear(name: str) -> Linear:
             packing = spec.packings[name]
             parts = {f"{prefix}.{module}": size for module, size in packing.outputs.items()}
-            weight = torch.cat([weights.read(f"{part}.weight", size, packing.inputs) for part, size in parts.items()])
+            pieces = [weights.read(f"{part}.weight", size, packing.inputs) for part, size in parts.items()]
+            weight = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
             biased = any(f"{part}.bias" in weights for part in parts)
             bias = torch.cat([weights.read(f"{part}.bias", size) for part, size in parts.items()]) if biased else None
             if packing.order is not None:

@@ -40,7 +40,7 @@ class Adapter:
         self.spec, self.rank, self.alpha = spec, rank, alpha
         size = spec.layers * sum(Lora.size(packing, rank) for packing in spec.packings.values())
         self.weights = torch.zeros(size, device=runtime.device)
-        self.grad = self.weights.grad = torch.zeros_like(self.weights)
+        self.grad = torch.zeros_like(self.weights)
         self.layers = self._loras_in(self.weights, self.grad)
         generator = torch.Generator().manual_seed(seed)
         for lora in self._loras():

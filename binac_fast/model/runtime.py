@@ -26,6 +26,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     backend: Backend = "auto"
+    trains: bool = True  # False lets a back end leave out what only the backward pass needs
 
     @classmethod
     def on(cls, device: str | torch.device, backend: Backend = "auto", dtype: str | None = None) -> "Runtime":

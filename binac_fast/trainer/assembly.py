@@ -120,7 +120,7 @@ def prepare(config: Config, task: Task, adapters: Folders, references: Folders |
 
 
 def assemble(
-    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None
+    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None, trains: bool = True
 ) -> Assembly:
     """`adapters` names the folder that an adapter is read from; the others start fresh.
 
@@ -129,7 +129,7 @@ def assemble(
     choose_device(config.device)
     config, grading, model, chat, task, longest, stored, frozen = prepare(config, task, adapters, references)
     device = torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
-    runtime = Runtime.on(device, config.kernels, config.dtype)
+    runtime = replace(Runtime.on(device, config.kernels, config.dtype), trains=trains)
     runtime.require_support()
     require_room_for_weights(model.spec, runtime)
     rates = config.learning_rates()
@@ -155,7 +155,7 @@ def assemble(
     if runtime.fused:
         require_agreement(decoder, chat, config.adapter_scope)
     if server:
-        probe = Adapter(model.spec, runtime, config.lora_rank, config.lora_alpha)
+        probe = _adapter(config, model.spec, runtime, None)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
     with reading_by(config.data_rules):  # it may read a file of its own
         method = method_class(config.method)(config, task, chat.length)

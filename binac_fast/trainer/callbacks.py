@@ -53,12 +53,15 @@ class Callbacks:
     """Every rank calls its own, and what one of them asks for is done by all."""
 
     def __init__(self, callbacks: Sequence[Any], assembly: Assembly, run: Path) -> None:
-        from transformers.trainer_callback import TrainerControl, TrainerState
-
         self._callbacks, self._assembly, self._run = callbacks, assembly, run
         config, leads = assembly.config, assembly.world.leads
-        self._control = TrainerControl()
-        self._state = TrainerState(max_steps=config.steps, is_world_process_zero=leads, is_local_process_zero=leads)
+        self._control: Any = SimpleNamespace()
+        self._state: Any = SimpleNamespace(log_history=[])
+        if callbacks:  # the import takes as long as torch's
+            from transformers.trainer_callback import TrainerControl, TrainerState
+
+            self._control = TrainerControl()
+            self._state = TrainerState(max_steps=config.steps, is_world_process_zero=leads, is_local_process_zero=leads)
         settings = dict(config) | {"out": str(run)}
         self._args = SimpleNamespace(
             **settings,
@@ -109,7 +112,7 @@ class Callbacks:
 
     def asks(self, flag: str) -> bool:
         """Whether a callback has set this flag of `control` since it was last asked. Every rank calls this."""
-        wanted = any(self._assembly.world.gather(bool(getattr(self._control, flag))))
+        wanted = any(self._assembly.world.gather(bool(getattr(self._control, flag, False))))
         setattr(self._control, flag, False)
         return wanted
 

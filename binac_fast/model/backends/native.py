@@ -33,11 +33,13 @@ class _Slot:
 
 
 class NativeLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.bias, self.dtype = None if bias is None else bias.float(), dtype
+    def __init__(self, weight: Tensor, bias: Tensor | None, runtime: Runtime) -> None:
+        self.bias, self.dtype = None if bias is None else bias.float(), runtime.dtype
         # A bf16 checkpoint stays bf16 when packed, so both directions together take one fp32 copy's memory.
-        weight = weight if weight.dtype == torch.bfloat16 else weight.to(dtype)
-        self.packed, self.packed_back = cpu.pack_weight(weight), cpu.pack_weight(weight.T)
+        weight = weight if weight.dtype == torch.bfloat16 else weight.to(self.dtype)
+        self.packed = cpu.pack_weight(weight)
+        if runtime.trains:
+            self.packed_back = cpu.pack_weight(weight.T)
         self.reserve(0, 0)
 
     def reserve(self, rank: int, slots: int) -> None:
@@ -76,7 +78,7 @@ class NativeBackend(ModelBackend):
         return (streams + (4 if spec.output_norms else 2)) * spec.hidden + 3 * q + 4 * kv + 3 * spec.intermediate
 
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> NativeLinear:
-        return NativeLinear(weight, bias, self.runtime.dtype)
+        return NativeLinear(weight, bias, self.runtime)
 
     def project(self, linear: NativeLinear, x: Tensor, selection: Selection) -> Tensor:
         return _Project.apply(x, linear, selection) if x.requires_grad else linear.forward(x, selection)

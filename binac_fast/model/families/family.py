@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 from binac_fast.errors import UserError
+from binac_fast.model.families.activations import deferred_activations
 from binac_fast.model.families.rope import read_rope, require_static_rope, rope_settings
 from binac_fast.model.families.spec import Activation, ModelSpec, Rope
 
@@ -40,7 +41,8 @@ class Family:
         """As transformers reads a config.json with these settings."""
         from transformers import AutoConfig
 
-        return AutoConfig.for_model(model_type, **settings)
+        with deferred_activations():
+            return AutoConfig.for_model(model_type, **settings)
 
     @classmethod
     def example_config(cls, model_type: str, /, **sizes: Any) -> Any:
