@@ -178,7 +178,11 @@ def test_rounds_and_controls_hide_the_attempt_too_and_without_a_critic_read_the_
 
 @pytest.mark.parametrize(("scope", "context", "prefill"), [("reply", "problem", "So"), ("all", "attempt", "")])
 def test_the_distilled_gradient_is_the_formulas_under_weights_that_have_moved(tiny_model, scope, context, prefill):
-    engine, question = make_engine(tiny_model(), scope, micro_batch_tokens=64), {"role": "user", "content": "What?"}
+    assert_distilled_gradient(tiny_model(), make_engine(tiny_model(), scope, micro_batch_tokens=64), context, prefill)
+
+
+def assert_distilled_gradient(model, engine, context, prefill):
+    question = {"role": "user", "content": "What?"}
     settings = {"max_new_tokens": 24, "max_feedback_tokens": 3, "utility_weight": 0, "temperature": 0.7, "beta": 0.5}
     settings |= {"distill_weight": 0.3, "revision_context": context, "mask_truncated_completions": True}
     policy, rewards = Staged(engine, [3, 3, 2, 2, 2, 20, 23, 24]), scripted([0.5, 0, 1, 0, 1])
@@ -186,7 +190,7 @@ def test_the_distilled_gradient_is_the_formulas_under_weights_that_have_moved(ti
     result = method(policy, 2, 3, 1, rewards, **UNSOLVED, max_critiqued=1, **settings).collect([problem], 1)
     update = result.updates[0]
     descend(engine, update, 0.01)
-    twin, bare = peft_twin(tiny_model(), engine), engine.chat.encode([question | {"prefill": prefill}])
+    twin, bare = peft_twin(model, engine), engine.chat.encode([question | {"prefill": prefill}])
     with torch.no_grad(), twin.disable_adapter():
         references = [twin_logp(twin, example.completion) for example in update.examples]
     loss = 0

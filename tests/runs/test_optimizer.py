@@ -10,7 +10,7 @@ from binac_fast.trainer.optimizer import Optimizer
 
 
 def test_steps_are_those_of_torchs_adamw_with_clipping_and_warm_up():
-    config = make_config({"device": "cpu", "steps": 4, "warmup": 2, "weight_decay": 0.3, "max_grad_norm": 2.0})
+    config = make_config({"device": "cpu", "steps": 4, "warmup_steps": 2, "weight_decay": 0.3, "max_grad_norm": 2.0})
     adapter = Adapter(describe(small_config("llama")), Runtime.on("cpu"), 2, 4)
     ours, twin = Optimizer(adapter, 0.01, config, World()), adapter.weights.double().requires_grad_()
     theirs, generator = torch.optim.AdamW([twin], weight_decay=0.3), torch.Generator().manual_seed(0)

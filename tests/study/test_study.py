@@ -19,7 +19,7 @@ from study.design import ARMS, GRPO, Design
 from study.findings import collect, lead
 from study.page import fill_page, read_page
 from study.tables import sections
-from study.trial import Result, read_transcripts
+from study.trial import Result, complete, read_transcripts
 from tests import commands
 
 PAPER = "Bi-NAC, paper"
@@ -119,6 +119,34 @@ def test_transcripts_show_repeats_and_how_feedback_varies():
 def test_bad_flags_are_refused_before_anything_is_written(tmp_path, capsys, flags, words):
     assert main([*flags, "--device", "cpu", "--out", str(tmp_path / "study")]) == 1
     assert words in capsys.readouterr().err and not (tmp_path / "study").exists()
+
+
+OWN_TASK = """
+from binac_fast import Config, Problem, TaskDefinition, setting
+
+class Counting(TaskDefinition):
+    class Config(Config):
+        size: int = setting(20, "problems")
+
+    def problems(self):
+        return [Problem(f"Say {n}.") for n in range(self.config.size)]
+
+    def reward(self, completions):
+        return [0.0] * len(completions)
+"""
+
+
+def test_an_own_tasks_settings_reach_every_arm(tmp_path):
+    (tmp_path / "counting.py").write_text(OWN_TASK)
+    trials = Design.given({"device": "cpu", "task": f"{tmp_path}/counting.py:Counting", "size": 50}, 2).trials()
+    assert {(make_config(t.settings).size, t.legs[-1].evaluation["eval_size"]) for t in trials} == {(50, 5)}
+
+
+def test_rewards_without_an_accuracy_are_refused_by_name(tiny_model, tmp_path):
+    rewards = [f"{commands.__file__}:{name}" for name in ("varied", "constant")]
+    settings = {"model": str(tiny_model()), "reward": rewards, "device": "cpu", "task": "largest", "eval_size": 2}
+    with pytest.raises(UserError, match="give --accuracy-reward"):
+        complete(tmp_path, Design.given(settings | {"max_new_tokens": 2}, 2).untrained("largest"))
 
 
 def test_a_page_keeps_all_of_its_own_text(tmp_path):
