@@ -1,6 +1,8 @@
 """Whole runs through the loopback server, and the servers that a run must refuse."""
 
 import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -76,6 +78,16 @@ def test_under_staleness_the_server_holds_only_the_versions_in_use(
     assert [line["staleness"] for line in run.metrics] == [0, 1, 1, 1, 1][:steps]
     assert all(line[GAP] < 1e-4 for line in run.metrics)
     assert max(held) == 3  # those of two steps and of an evaluation
+    assert not server.adapters and not any(exchange.iterdir())
+
+
+def test_a_loaded_run_that_is_never_closed_cleans_up_at_exit(tiny_model, serve, tmp_path, exchange, monkeypatch):
+    server = serve(tiny_model())
+    run, url = train(server, tmp_path, steps=1), f"http://localhost:{server.server_port}"
+    monkeypatch.setenv("no_proxy", "localhost")
+    script = f"import binac_fast; m = binac_fast.load({str(run.path)!r}, rollout_server={url!r}); m.solve(['7?'])"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
     assert not server.adapters and not any(exchange.iterdir())
 
 

@@ -1,6 +1,7 @@
 """The vLLM sampler against the loopback server. The trainer's own decoder judges what comes back."""
 
 import logging
+import multiprocessing
 import threading
 from functools import partial
 from itertools import count
@@ -11,6 +12,7 @@ import pytest
 from binac_fast import UserError
 from binac_fast.engine.request import Request, run_all
 from binac_fast.integrations.vllm import client as vllm_client
+from binac_fast.integrations.vllm.in_flight import begin
 from binac_fast.integrations.vllm.sampler import VllmSampler
 from binac_fast.runs.export import export_adapter
 from binac_fast.types import Completion, SamplingParams
@@ -155,7 +157,7 @@ def test_giving_up_requests_leaves_the_server_alive(tiny_model, serve, exchange)
     server.queue = hold
     for adapter in engine.adapters.values():
         engine.sampler.submit(Request(engine.chat.encode(user("7")), adapter, SamplingParams(4), [0]))
-        queued.acquire()
+        assert queued.acquire(timeout=30)
     before = len(server.requests)
     engine.sampler.clear()
     assert [route for route, *_ in server.requests[before:]] == ["completions", *["unload_lora_adapter"] * 2]
@@ -166,6 +168,41 @@ def test_giving_up_requests_leaves_the_server_alive(tiny_model, serve, exchange)
     assert (server.aborted, server.dead) == (2, False)
     server.queue = lambda body: None
     assert largest_gap(engine, "actor") < 1e-4
+
+
+def test_a_retired_adapter_stays_until_its_last_request_has_ended(tiny_model, serve, exchange):
+    server, released = serve(tiny_model()), threading.Event()
+    engine = engine_on(server)
+    server.queue = lambda body: body["path"] and released.wait(30)
+    for adapter in engine.adapters.values():
+        engine.sampler.submit(Request(engine.chat.encode(user("7")), adapter, SamplingParams(4), [0]))
+        engine.sampler.retire(adapter)
+    assert len(server.adapters) == len([*exchange.iterdir()]) == 2
+    released.set()
+    run_all(engine.sampler, [])
+    assert not (server.dead or server.adapters or any(exchange.iterdir()))
+
+
+def test_a_finaliser_on_the_clients_own_thread_does_not_hang_it(tiny_model, serve, exchange):
+    engine = engine_on(serve(tiny_model()))
+    largest_gap(engine, "actor")
+
+    async def finalise():
+        engine.sampler.clear()
+
+    begin(finalise()).result(timeout=30)
+    assert not any(exchange.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_can_call_the_server(tiny_model, serve):
+    server = serve(tiny_model())
+    vllm_client.Client(server.url).models()
+    child = multiprocessing.get_context("fork").Process(target=lambda: vllm_client.Client(server.url).models())
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0 and len(server.bodies("models")) == 2
 
 
 @pytest.mark.parametrize("limit", [{"top_k": 5}, {"top_p": 0.9}])

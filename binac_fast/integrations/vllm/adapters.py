@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ class ServedAdapters:
         self.client, self._export = client, export
         self.folder = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()).expanduser().resolve()
         self._served: dict[Adapter, tuple[int, str]] = {}  # the label that the server has, and under which name
+        self.users = Counter[str]()  # requests that the server may still be working on, by name
+        self._retired: set[str] = set()  # names that go with their last user
 
     def name(self, adapter: Adapter, retries: int = RETRIES) -> str:
         """The name under which the server has the adapter's present weights. Outdated ones are unloaded first."""
@@ -37,7 +40,16 @@ class ServedAdapters:
         if adapter in self._served:
             self._remove(self._served.pop(adapter)[1])
 
+    def release(self, name: str) -> None:
+        self.users -= Counter([name])
+        if name in self._retired:
+            self._remove(name)
+
     def clear(self) -> None:
+        """Once the server has given up all requests."""
+        self.users.clear()
+        for name in list(self._retired):
+            self._remove(name)
         while self._served:
             self._remove(self._served.popitem()[1][1])
 
@@ -62,6 +74,11 @@ class ServedAdapters:
             ) from None
 
     def _remove(self, name: str) -> None:
+        """vLLM dies if a request needs an adapter that it has evicted, and the adapter's files are gone."""
+        if self.users[name]:
+            self._retired.add(name)
+            return
+        self._retired.discard(name)
         with suppress(ServerError):  # a name left behind is never asked for, and this must not hide an earlier error
             self.client.unload(name)
         shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from binac_fast.errors import UserError
 from binac_fast.integrations.http import check_url, open_async_client, read_key
-from binac_fast.integrations.vllm.in_flight import begin, wait
+from binac_fast.integrations.vllm.in_flight import begin, can_wait, wait
 
 KEY_VARIABLE = "BINAC_ROLLOUT_API_KEY"
 RETRIES = 4  # after a time-out, a lost connection, 429 or 5xx
@@ -84,7 +84,8 @@ class Client:
         wait(self._call("load_lora_adapter", request, SECONDS, retries))
 
     def unload(self, name: str) -> None:
-        wait(self._call("unload_lora_adapter", {"lora_name": name}, GREETING_SECONDS, retries=0))
+        call = self._call("unload_lora_adapter", {"lora_name": name}, GREETING_SECONDS, retries=0)
+        (wait if can_wait() else begin)(call)
 
     def error(self, text: str, status: int | None = None) -> ServerError:
         return ServerError(f"the rollout server at {self.url} {text}", status)

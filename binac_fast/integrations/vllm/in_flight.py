@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -11,13 +13,28 @@ from queue import Empty, PriorityQueue, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+THREAD = "rollout server"
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
+        """Without asyncio's threads, which are gone when adapters are unloaded at exit."""
+        return socket.getaddrinfo(host, port, **options)
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rollout server", daemon=True).start()
+    loop = _Loop()
+    threading.Thread(target=loop.run_forever, name=THREAD, daemon=True).start()
     return loop
+
+
+os.register_at_fork(after_in_child=_loop.cache_clear)
+
+
+def can_wait() -> bool:
+    """Not in a finaliser that the garbage collector runs on the loop's own thread."""
+    return threading.current_thread().name != THREAD
 
 
 def begin(call: Coroutine[Any, Any, T]) -> Future[T]:

@@ -44,7 +44,7 @@ class VllmSampler:
         self.client, self.chat = Client(url), chat
         self.adapters = ServedAdapters(self.client, export)
         self.base, self.positions = self._find(model)
-        self._flight: InFlight[Request] = InFlight(rows or ROWS)
+        self._flight: InFlight[tuple[str, Request]] = InFlight(rows or ROWS)
 
     @property
     def busy(self) -> bool:
@@ -55,10 +55,14 @@ class VllmSampler:
             raise UserError("top_k and top_p need the built-in sampler; leave out --rollout-server")
         self.require_temperature(request.params.temperature)
         name = self.adapters.name(request.adapter) if request.adapter else self.base
+        self.adapters.users[name] += 1
         self._flight.add(request.priority, partial(self._sample, name, request))
 
     def advance(self) -> Round:
-        return Round(self._flight.finished(WAIT_SECONDS))
+        finished = self._flight.finished(WAIT_SECONDS)
+        for name, _ in finished:
+            self.adapters.release(name)
+        return Round([request for _, request in finished])
 
     def make_room(self, tokens: int) -> None:
         """The server has its own cache."""
@@ -67,8 +71,7 @@ class VllmSampler:
         self.adapters.remove(adapter)
 
     def clear(self) -> None:
-        """vLLM dies if a request still needs an adapter that it has evicted, and the adapter's files are gone."""
-        if self.busy:
+        if self.adapters.users:
             self._flight.cancel()
             self.client.settle(self.base)
         self.adapters.clear()
@@ -106,13 +109,13 @@ class VllmSampler:
             f"start it with --served-model-name {PurePosixPath(model).name}"
         )
 
-    async def _sample(self, name: str, request: Request) -> Request:
+    async def _sample(self, name: str, request: Request) -> tuple[str, Request]:
         params, seed = request.params, int(np.random.default_rng(request.seed).integers(1 << 63))
         choice = await self._complete(
             name, request.context.ids, params.max_tokens, params.temperature, seed=seed, logprobs=0
         )
         request.ids, request.logp, request.stopped = self._completion(choice, params.max_tokens)
-        return request
+        return name, request
 
     async def _complete(
         self, name: str, ids: Sequence[int], max_tokens: int, temperature: float, **more: Any
