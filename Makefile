@@ -5,7 +5,7 @@ BIN := .venv/bin
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/* csrc/*/*)
 
-.PHONY: install train study test sim sim-short test-wheel test-oldest lint dist bench gpu-check
+.PHONY: install train study test test-quick sim sim-short test-wheel test-oldest lint dist bench gpu-check
 
 install: .venv/installed
 
@@ -23,6 +23,13 @@ study: install
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Without the compilers, the Triton interpreter, the benchmarks and the runs that are killed or span processes.
+QUICK := api data engine environments inference methods rewards tasks test_docs.py test_layers.py \
+  $(addprefix kernels/test_,cpu.py forest.py head_native.py tree_attention_native.py)
+
+test-quick: install
+	$(BIN)/pytest -n 2 $(addprefix tests/,$(QUICK)) $(ARGS)
 
 # The CUDA code path, on a simulated device. The padding keeps malloc from giving back each of the interpreter's tiles.
 SIM := MALLOC_TOP_PAD_=268435456 OMP_NUM_THREADS=1 $(BIN)/pytest --sim

@@ -13,10 +13,11 @@ from binac_fast.tasks.readers.table import MAX_TEXT, DecimalComma, RowError
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # "\frac" with one backslash is valid JSON: a form feed, then "rac". A tab at the start of a line may be indentation.
+# Every alternative begins with its character, which lets the search skip to them.
 _EATEN_BACKSLASH = re.compile(
     r"\f(?:rac|orall|box|lat)|\x08[a-z]{2}|\r(?:ight|(?:ho|angle|floor|ceil|vert|Vert|m)(?![A-Za-z]))"
     r"|\t(?:(?:imes|heta|riangle)(?![A-Za-z])|(?:ext(?:bf|it|rm|sf|tt)?|frac|binom|ilde)\{)"
-    r"|(?<![\n\t])\t(?:(?:anh?|au)(?= ?[-+\\^_({$}\d]| [A-Za-z]\b|\Z)|o(?= ?[\\\d]))"
+    r"|\t(?<![\n\t]\t)(?:(?:anh?|au)(?= ?[-+\\^_({$}\d]| [A-Za-z]\b|\Z)|o(?= ?[\\\d]))"
     r"|\n(?:eq|abla|otin)(?![A-Za-z])(?! *[=(.,])"
 )
 _FIRST_EATEN_BACKSLASH = re.compile(
