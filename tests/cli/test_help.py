@@ -52,11 +52,12 @@ def entries(text):
 def test_help_loads_nothing_slow():
     script = f"""
 import contextlib, sys
+at_start = set(sys.modules)  # an editable install's hook may load some
 from binac_fast.cli import main
 for arguments in (["--help"], ["--version"], *([name, "--help"] for name in {list(COMMANDS)})):
     with contextlib.suppress(SystemExit):
         main(arguments)
-print(sorted({{"torch", "numpy", "transformers", "asyncio", "rich", "subprocess"}} & sys.modules.keys()))
+print(sorted({{"torch", "numpy", "transformers", "asyncio", "rich", "subprocess"}} & sys.modules.keys() - at_start))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=ROOT)
     assert (done.stdout.count("usage: "), done.stdout.splitlines()[-1], done.stderr) == (len(COMMANDS) + 1, "[]", "")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.commands import ROOT, as_flags, small
 
 SLOW = ["sympy", "torch._dynamo", "transformers.activations", "transformers.trainer_callback", "peft"]
@@ -15,6 +17,7 @@ def in_a_new_process(script):
 
 
 def test_train_and_solve_start_without_the_slow_imports(tiny_model, tmp_path):
+    pytest.importorskip("transformers", "5.27")  # in 5.17 its tokenizers or configs import torch's compiler
     flags = as_flags(small(tiny_model("llama"), tmp_path, steps=1, eval_size=0))
     script = f"""
 import gc, sys

@@ -32,14 +32,15 @@ def low_rank_backward(
     b_sums = grad.new_empty(chunks, width, rank, dtype=torch.float32)
     shape = dict(zip(("FIRST", "SECOND", "THIRD"), (*splits, 0, 0), strict=False))
     shape |= {"PARTS": len(splits), "RANK": rank, "BLOCK_N": block_n, "BLOCK_R": max(16, triton.next_power_of_2(rank))}
+    warps = 4 if rank <= 16 else 8
     with torch.cuda.device_of(grad):
         products_kernel[(tiles, chunks)](
             grad, grad.stride(0), low, b, low_sums, b_sums, tokens, chunk, **shape,
-            BLOCK_T=block_t, num_warps=4 if rank <= 16 else 8, num_stages=2,
+            BLOCK_T=block_t, num_warps=warps, num_stages=2,
         )  # fmt: skip
         programs = triton.cdiv(width, SUM_ROWS.value) + triton.cdiv(tokens, SUM_ROWS.value) * len(splits)
         sums_kernel[(programs,)](
-            low_sums, b_sums, d_low, d_low.stride(0), grad_b, float(scale), tokens, chunks, **shape
+            low_sums, b_sums, d_low, d_low.stride(0), grad_b, float(scale), tokens, chunks, **shape, num_warps=warps
         )
 
 
