@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """They make half a million objects that never die. The garbage collector would walk them again and again."""
+    """Their objects never die, and the garbage collector would walk them again and again."""
     if "torch" in sys.modules:  # a caller's own process, whose garbage must stay collectable
         yield
         return
