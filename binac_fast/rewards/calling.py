@@ -3,15 +3,12 @@
 import asyncio
 import inspect
 import math
-import os
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from copy import deepcopy
-from functools import cache
 from typing import Any
 
 from binac_fast.errors import UserError, describe
+from binac_fast.integrations.background import background_loop
 from binac_fast.problem import Problem
 from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
 from binac_fast.rewards.verl import from_verl, gold_answers
@@ -142,7 +139,7 @@ def _lost_errors(failed: Sequence[Results[Any]], scores: Sequence[Score | None])
 def _finished(results: Any) -> Any:
     if not inspect.isawaitable(results):
         return results
-    results = asyncio.run_coroutine_threadsafe(_wait(results), _event_loop(os.getpid())).result()
+    results = asyncio.run_coroutine_threadsafe(_wait(results), background_loop("rewards")).result()
     if isinstance(results, SystemExit):
         raise results
     return results
@@ -153,17 +150,3 @@ async def _wait(results: Awaitable[Any]) -> Any:
         return await results
     except SystemExit as error:
         return error
-
-
-@cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One loop per process: an async client stays bound to the loop that first ran it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=_run_forever, args=(loop,), daemon=True).start()
-    return loop
-
-
-def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit):  # a task's stops the loop, before whatever awaits that task has heard of it
-            loop.run_forever()

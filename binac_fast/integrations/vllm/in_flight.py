@@ -2,15 +2,15 @@
 
 import asyncio
 import itertools
-import os
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache
 from queue import Empty, PriorityQueue, SimpleQueue
 from typing import Any, Generic, TypeVar
+
+from binac_fast.integrations.background import background_loop
 
 T = TypeVar("T")
 THREAD = "rollout server"
@@ -22,14 +22,8 @@ class _Loop(asyncio.SelectorEventLoop):
         return socket.getaddrinfo(host, port, **options)
 
 
-@cache
 def _loop() -> asyncio.AbstractEventLoop:
-    loop = _Loop()
-    threading.Thread(target=loop.run_forever, name=THREAD, daemon=True).start()
-    return loop
-
-
-os.register_at_fork(after_in_child=_loop.cache_clear)
+    return background_loop(THREAD, _Loop)
 
 
 def can_wait() -> bool:

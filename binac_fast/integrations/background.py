@@ -1,0 +1,28 @@
+"""Event loops that run in threads of their own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+MakeLoop = Callable[[], asyncio.AbstractEventLoop]
+
+
+def background_loop(name: str, make: MakeLoop = asyncio.new_event_loop) -> asyncio.AbstractEventLoop:
+    """One for each name and process: an async client stays bound to the loop that first ran it."""
+    return _started(name, make, os.getpid())
+
+
+@cache
+def _started(name: str, make: MakeLoop, pid: int) -> asyncio.AbstractEventLoop:
+    loop = make()
+    threading.Thread(target=_run_forever, args=(loop,), name=name, daemon=True).start()
+    return loop
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit):  # a task's stops the loop, before whatever awaits that task has heard of it
+            loop.run_forever()
