@@ -11,6 +11,7 @@ from binac_fast.cli.flags import options_of
 from binac_fast.cli.groups import LISTED, is_listed, shared_settings
 from binac_fast.config import Config, flag
 from binac_fast.config.code import short_name
+from binac_fast.config.fields import mark
 from binac_fast.methods import METHODS, config_class
 from binac_fast.runs.settings import default_settings, given_settings, settings_class
 from binac_fast.tasks import TASKS
@@ -75,8 +76,7 @@ def _others(chosen: str, patterns: tuple[str, ...]) -> str:
 def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     options = options_of(field)
     if options.get("metavar") == "TEXT":
-        is_path = field.json_schema_extra == {"path": True}
-        options["metavar"] = "PATH" if is_path else METAVARS.get(name, "TEXT")
+        options["metavar"] = "PATH" if mark(field, "path") else METAVARS.get(name, "TEXT")
     return options
 
 

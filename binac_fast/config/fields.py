@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import Field
+from pydantic.fields import FieldInfo
 
 from binac_fast.problem import Messages
 
@@ -29,9 +30,19 @@ class Named(str):
         return str, (str(self),)
 
 
-def setting(default: Any, description: str, *, path: bool = False) -> Any:
-    """A `path` is stored absolute, so that the run opens from any directory."""
-    return Field(default, description=description, json_schema_extra={"path": path})
+def setting(default: Any, description: str, *, path: bool = False, public: bool | None = None) -> Any:
+    """A field of a `Config`.
+
+    A `path` is stored absolute, so that the run opens from any directory. Only a `public` setting appears in an export,
+    a report or a tracker. Unless they are paths, binac-fast's settings are public by default, and a user's are not.
+    """
+    marks: dict[str, Any] = {"path": path} | ({} if public is None else {"public": public})
+    return Field(default, description=description, json_schema_extra=marks)
+
+
+def mark(field: FieldInfo, name: str) -> Any:
+    """The `path` or `public` that `setting` was given, or None."""
+    return field.json_schema_extra.get(name) if isinstance(field.json_schema_extra, dict) else None
 
 
 def expanded(path: str | os.PathLike[str]) -> str:
