@@ -10,8 +10,8 @@ from binac_fast.engine.draft import TEXT, DraftBatch
 from binac_fast.engine.kv_cache import PrefixCache
 from binac_fast.model.decoder import Decoder
 
-FEW_ROWS = {"cuda": 32, "cpu": 8}  # up to here a pass is bound by reading the weights, so drafts are nearly free
-CUDA_DRAFT_ROWS = 128  # with the drafts
+FEW_CPU_ROWS = 8  # up to here a CPU's pass is bound by reading the weights, so drafts are nearly free
+WORTHWHILE_SPAN = 4  # a GPU's round drafts only if it has room for this many tokens a row, as it must be loaded anew
 LEAST_GAIN = 1.15  # tokens a pass of the fastest row. Below it, drafting rests for ever more rounds
 LONGEST_REST = 16
 
@@ -19,7 +19,9 @@ LONGEST_REST = 16
 class Batches:
     def __init__(self, decoder: Decoder, cache: PrefixCache, draft_tokens: int) -> None:
         self.decoder, self.cache, self.draft_tokens = decoder, cache, draft_tokens
-        self.use_graphs = decoder.runtime.fused
+        self._cuda = self.use_graphs = decoder.runtime.device.type == "cuda"
+        # The most rows, drafts included, at which a GPU's pass costs about as little as its smallest one.
+        self.cheap_rows: int = 128
         self._graphs: dict[tuple[int, int, bool], DecodeBatch] = {}
         self._valid_for = 0, 0  # the graphs' width, and the epoch of the weights' addresses
         self._capture_on: Any = ()
@@ -27,10 +29,10 @@ class Batches:
 
     def span(self, rows: int) -> int:
         """How many tokens of a row the next round's passes feed."""
-        cuda = self.decoder.runtime.device.type == "cuda"
-        if self._resting or rows > FEW_ROWS["cuda" if cuda else "cpu"]:
+        if self._resting or rows > (self.cheap_rows // WORTHWHILE_SPAN if self._cuda else FEW_CPU_ROWS):
             return 1
-        return min(self.draft_tokens + 1, CUDA_DRAFT_ROWS // _bucket(rows)) if cuda else self.draft_tokens + 1
+        span = self.draft_tokens + 1
+        return max(min(span, self.cheap_rows // _bucket(rows)), 1) if self._cuda else span
 
     def note(self, span: int, gain: float) -> None:
         """After a round in which the fastest row made `gain` tokens a pass."""
@@ -49,7 +51,7 @@ class Batches:
         valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.slots.epoch
         if valid_for != self._valid_for:
             self._graphs, self._valid_for = {}, valid_for
-            if self.decoder.runtime.fused:  # a memory pool ends with its last graph
+            if self._cuda:  # a memory pool ends with its last graph
                 gc.collect()  # torch reuses streams, and a graph that dies frees the cuBLAS workspace of its stream
                 self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         if (key := (_bucket(rows), span, truncates)) not in self._graphs:

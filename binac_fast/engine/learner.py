@@ -161,7 +161,7 @@ class Learner:
     def _logp(self, hidden: Tensor, items: list[_Item]) -> Tensor:
         decoder, temperature = self.decoder, items[0].reply.temperature
         inputs = hidden, decoder.head, self._targets(items), temperature, decoder.spec.logit_softcap
-        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.backend)[0]
+        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.variant("head"))[0]
 
     def _targets(self, items: list[_Item]) -> Tensor:
         return self._joined([item.reply.ids for item in items], np.int64)
@@ -213,7 +213,7 @@ class Learner:
                 temperature=replies[0].temperature,
                 softcap=self.decoder.spec.logit_softcap,
                 workspace_bytes=HEAD_WORKSPACE,
-                backend=self.decoder.runtime.backend,
+                backend=self.decoder.runtime.variant("head"),
             )
             result = fused_loss(
                 targets := self._targets(items),
