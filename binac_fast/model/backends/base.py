@@ -109,7 +109,7 @@ class ModelBackend(ABC):
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return tree_attention(
                 q, k, v, layout, context=pools[layer], scale=spec.attention_scale, softcap=spec.attention_softcap,
-                window=spec.windows[layer], backend=self.runtime.backend,
+                window=spec.windows[layer], backend=self.runtime.variant("tree_attention"),
             )  # fmt: skip
 
         return attend
@@ -144,4 +144,8 @@ class ModelBackend(ABC):
         """From the few hidden states of a decode pass to fp32 logits, before the softcap."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]: ...
+    def sample(
+        self, logits: Tensor, uniform: Tensor, temperatures: Tensor,
+        top_k: Tensor | None = None, top_p: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """A token for each row and its log-prob, as `sample_tokens` gives them."""

@@ -13,6 +13,7 @@ from binac_fast.model.families import Activation, ModelSpec
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest, cpu
+from binac_kernels.head.sampling_limits import both_limits, sample_within_limits
 
 PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
 
@@ -166,8 +167,12 @@ class NativeBackend(ModelBackend):
     def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(cpu.linear, packed=cpu.pack_weight(weight), dtype=torch.float32)
 
-    def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        return cpu.sample(logits, uniform, temperatures, self.spec.logit_softcap)
+    def sample(
+        self, logits: Tensor, uniform: Tensor, temperatures: Tensor,
+        top_k: Tensor | None = None, top_p: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        limits = both_limits(uniform, top_k, top_p)
+        return sample_within_limits(cpu.sample, logits, uniform, temperatures, self.spec.logit_softcap, limits)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, self.spec.norm_eps, self.norm_offset)
