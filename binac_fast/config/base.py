@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, setting
+from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, mark, setting
 
 MOST_REPLIES = 2**24  # at one time: far more than fit in memory
 
@@ -33,7 +33,10 @@ class Config(BaseModel):
     task: str = setting("numbers", "the problems and their grader, or FILE.py:CLASS; with --data alone, custom")
     data: str | None = setting(None, "training problems: a JSONL, JSON, CSV or Parquet file, or a Hub id", path=True)
     eval_data: str | None = setting(None, "evaluation problems; without it a share of --data is held out", path=True)
-    column: list[str] = setting([], "ROLE=NAME: the data's column for a role such as prompt or answer")
+    column: list[str] = setting(
+        [], "ROLE=NAME: the data's column for a role such as prompt; a+b joins two", public=False
+    )
+    raw_prompts: bool = setting(False, "feed string prompts as they are, with no chat template; implies scope all")
     data_rules: Annotated[int, Field(ge=1, le=2)] = setting(
         2, "1 reads data as version 0.1.0 did, as its runs still do"
     )
@@ -43,11 +46,16 @@ class Config(BaseModel):
     env: str | None = setting(None, "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive")
     reward_weights: list[float] | None = setting(None, "one weight for each --reward")
     accuracy_reward: str | None = setting(None, "of several --reward functions, the one that accuracy follows")
+    accuracy_threshold: float | None = setting(
+        None, "the least value of your reward function that counts as right, if it gives more than 0 and 1"
+    )
     reward_feedback: Literal["train", "always", "never"] = setting(
         "train", "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict"
     )
-    judge_url: str | None = setting(None, "an OpenAI-compatible endpoint for the judge, in place of the base model")
-    judge_model: str | None = setting(None, "the model's name at --judge-url")
+    judge_url: str | None = setting(
+        None, "an OpenAI-compatible endpoint for the judge, in place of the base model", public=False
+    )
+    judge_model: str | None = setting(None, "the model's name at --judge-url", public=False)
     judge_timeout: Positive = setting(120.0, "seconds for one call to --judge-url")
     judge_retries: Size = setting(3, "further tries after a failed call to --judge-url")
     judge_concurrency: Count = setting(8, "calls to --judge-url at one time")
@@ -105,9 +113,10 @@ class Config(BaseModel):
     out: str | None = setting(None, "the run's folder; a new one under runs/ unless given")
     resume: bool = setting(False, "continue the run in --out, or the latest under runs/")
     trust_run: bool = setting(False, "let a run from someone else run its code and reach its servers")
+    accept_changed_data: bool = setting(False, "let --resume go on although the problems are not the checkpoint's")
     save_every: Count = setting(10, "steps between checkpoints")
     keep_checkpoints: Count = setting(3, "how many of the latest to keep, besides the best on validation")
-    report_to: list[Literal["tensorboard", "wandb"]] = setting([], "also log there")
+    report_to: list[Literal["tensorboard", "wandb"]] = setting([], "also log there", public=False)
 
     device: Literal["cpu", "cuda"] = setting("cuda", "cuda where there is a GPU, unless given")
     dtype: Literal["float32", "bfloat16"] | None = setting(
@@ -123,7 +132,9 @@ class Config(BaseModel):
     draft_tokens: Annotated[int, Field(ge=0, le=31)] = setting(
         7, "the longest draft in speculative decoding, which changes no reply; 0 for none"
     )
-    rollout_server: str | None = setting(None, "the URL of a `vllm serve` to sample from; implies scope all")
+    rollout_server: str | None = setting(
+        None, "the URL of a `vllm serve` to sample from; implies scope all", public=False
+    )
 
     @field_validator("method", "task", "data", "eval_data", "reward", "env", mode="wrap")
     @classmethod
@@ -142,6 +153,8 @@ class Config(BaseModel):
             raise ValueError("--judge-url and --judge-model go together")
         if self.rollout_server and self.adapter_scope == "reply":
             raise ValueError("--rollout-server needs --adapter-scope all: vLLM refuses Activated LoRA")
+        if self.raw_prompts and self.adapter_scope == "reply":
+            raise ValueError("--raw-prompts needs --adapter-scope all: no assistant header shows where a reply starts")
         if self.rollout_server and (self.top_k or self.top_p < 1):
             raise ValueError("--rollout-server needs --top-k 0 and --top-p 1: vLLM's log-probs would be truncated too")
         if self.eval_samples > 1 and self.eval_temperature == 0:
@@ -150,13 +163,13 @@ class Config(BaseModel):
             raise ValueError(
                 f"a step's problems times --group-size, and --eval-samples, must not exceed {MOST_REPLIES:,}"
             )
-        if bad := [pair for pair in self.column if not all(pair.partition("="))]:
+        if bad := [pair for pair in self.column if not all(pair.partition("=")[:2])]:
             raise ValueError(f"--column takes ROLE=NAME, not {bad[0]!r}")
         return self
 
     @classmethod
     def paths(cls) -> set[str]:
-        return {name for name, field in cls.model_fields.items() if field.json_schema_extra == {"path": True}}
+        return {name for name, field in cls.model_fields.items() if mark(field, "path")}
 
     @property
     def warmup(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -28,7 +28,12 @@ CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one af
 CHARACTERS_A_TOKEN = 64  # at most, so that a flood need not be tokenised
 BATCH = 256  # conversations that are tokenised in one call
 
+_THINKING_HINT = (
+    "; in place of a /think or /no_think flag in a system turn, "
+    """give --template-arguments '{"enable_thinking": true}' or false"""
+)
 _CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
+_END_OF_THOUGHT = re.compile(r"[<\[]/[\w:]*(?:think|thought)\w*[>\]]", re.I)
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
@@ -39,6 +44,7 @@ class Context:
     ids: tuple[int, ...]
     header: int  # the offset of the last assistant header, which ends the context but for a prefill
     opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
+    thought_markers: tuple[str, str] | None = None  # the format's
 
     def followed_by(self, ids: Sequence[int]) -> np.ndarray:
         return np.concatenate([self._array, np.fromiter(ids, np.int64, len(ids))])
@@ -56,14 +62,22 @@ class _Conversation:
     messages: Messages = field(compare=False)
 
 
+class _Rendered(NamedTuple):
+    pieces: list[str]  # tokenised apart, so that no marked spelling of a control token is seen whole
+    prefill: str = ""
+    raw: bool = False  # whether it ends in a raw prompt, and so in no assistant header
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Any, end_ids: Iterable[int] = (), arguments: dict[str, Any] | None = None) -> None:
         self.tokenizer = tokenizer
         self.arguments = TEMPLATE_ARGUMENTS | (arguments or {})
         self.stop_strings: tuple[str, ...] = ()
-        if not tokenizer.chat_template:
+        if not tokenizer.chat_template or tokenizer.chat_template == PLAIN_TEMPLATE:  # as an export stores it
             tokenizer.chat_template, self.stop_strings = PLAIN_TEMPLATE, PLAIN_STOPS
         tokenizer.chat_template = _dated(tokenizer.chat_template, str(self.arguments["date_string"]))
+        self.thought_markers = _thought_markers(tokenizer)
+        self._think, self._end_think = tags = self.thought_markers or (THINK, END_THINK)
 
         prompt, answered = self._render(_QUESTION), self._render([*_QUESTION, _ANSWER], reply=False)
         controls = {
@@ -75,11 +89,12 @@ class ChatFormat:
         self._encoded = lru_cache(CONTEXTS)(lambda key: self._encode(key.messages))
         self._control = _starts_of(controls.values())
         # In a reply the thinking tags are the model's own, and templates look for them to strip earlier thoughts.
-        self._reply_control = _starts_of(set(controls.values()) - {THINK, END_THINK})
+        reserved = {index: text for index, text in controls.items() if not any(text in tag for tag in tags)}
+        self._reply_control = _starts_of(reserved.values())
         self._silent = {
             index
             for index, token in tokenizer.added_tokens_decoder.items()
-            if token.special and token.content not in (THINK, END_THINK)
+            if token.special and (index in reserved or index not in controls)
         }
         closing = self._ids(answered.rpartition(_ANSWER["content"])[2])
         turn_end = [index for index in closing if index in controls][:1]
@@ -87,9 +102,18 @@ class ChatFormat:
         self._turn_end = (turn_end or [tokenizer.eos_token_id])[0]
         self.header = self._find_header(prompt, answered)
         self._header_text = tokenizer.decode(self.header)
-        self._thought = THINK + prompt.rpartition(THINK)[2] if prompt.rstrip().endswith(THINK) else ""
+        self._thought = self._open_thought(prompt)
         self._word = self._ids("a")
-        self._takes_system = bool(self._try([{"role": "system", "content": "Rules."}, *_QUESTION]))
+        self._takes_system = "Rules." in self._try([{"role": "system", "content": "Rules."}, *_QUESTION])
+
+    def describe(self, raw: bool = False) -> str:
+        """One line on how prompts are formatted. `raw` tells that the task's are fed as they are."""
+        form = "are formatted by the model's chat template"
+        if self.stop_strings:
+            form = 'become "User:" and "Assistant:" paragraphs, since the model has no chat template'
+        elif "enable_thinking" in str(self.tokenizer.chat_template):
+            form += f", with enable_thinking {str(self.arguments['enable_thinking']).lower()}"
+        return f"String prompts are fed as they are; other turns {form}" if raw else f"Prompts {form}"
 
     def encode(self, messages: Messages) -> Context:
         """The context of the assistant's next reply. A control token's spelling in a message stays text."""
@@ -100,15 +124,15 @@ class ChatFormat:
         sizes = []
         for start in range(0, len(conversations), BATCH):
             rendered = list(map(self._render_context, conversations[start : start + BATCH]))
-            rows = iter(self._tokens.batch([piece for pieces, _ in rendered for piece in pieces]))
-            for pieces, prefill in rendered:
-                sizes.append(len(self._context([*chain(*islice(rows, len(pieces)))], prefill).ids))
+            rows = iter(self._tokens.batch([piece for text in rendered for piece in text.pieces]))
+            for text in rendered:
+                sizes.append(len(self._context([*chain(*islice(rows, len(text.pieces)))], text).ids))
         return sizes
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
         """The ids that a reply with this text would have, the end of its turn included."""
-        if self._thought and THINK not in text and END_THINK not in text:
-            text = f"\n{END_THINK}\n\n{text}"
+        if self._thought and self._think not in text and self._end_think not in text:
+            text = f"\n{self._end_think}\n\n{text}"
         return (*self._reply_ids(text), self._turn_end)
 
     def decode(self, ids: Sequence[int], continues: bool = False) -> str:
@@ -149,31 +173,56 @@ class ChatFormat:
         return self.shorten(text, limit)
 
     def _encode(self, messages: Messages) -> Context:
-        pieces, prefill = self._render_context(messages)
-        return self._context(self._tokens.ids(pieces), prefill)
+        text = self._render_context(messages)
+        return self._context(self._tokens.ids(text.pieces), text)
 
-    def _render_context(self, messages: Messages) -> tuple[list[str], str]:
-        """The pieces that are tokenised apart, so that no marked spelling is seen whole, and the prefill."""
+    def _render_context(self, messages: Messages) -> _Rendered:
         tools, prefill = messages[0].get("tools"), messages[-1].get("prefill", "")
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages, prefill = messages[:-1], messages[-1]["content"]
-        if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         cut = _unused_character("".join(text for text in _strings([messages, tools]) if not text.isascii()))
-        text = self._render([self._turn(message, cut) for message in messages], tools=_mark(tools, self._control, cut))
+        turns = [self._turn(message, cut) for message in messages]
+        raw = "raw" in messages[0] and messages[0]["raw"] == messages[0]["content"]
+        if raw:
+            text = self._after_raw(messages[0]["raw"], turns[1:])
+        else:
+            turns = turns if self._takes_system else _without_system_turns(turns)
+            text = self._render(turns, tools=_mark(tools, self._control, cut))
         self._require_tools(messages, tools or [], text.replace(cut, ""))
-        return text.split(cut), prefill
+        return _Rendered(text.split(cut), prefill, raw and len(messages) == 1)
 
-    def _context(self, tokens: Sequence[int], prefill: str) -> Context:
+    def _after_raw(self, prompt: str, later: Messages) -> str:
+        """A raw prompt and the reply to it as they are, and any further turns as the template writes them."""
+        start = "" if prompt.startswith(self._start) else self._start
+        if not later:
+            return start + prompt
+        reply = later[0]["content"].removeprefix(self._open_thought(prompt))
+        rest = self._render([*_QUESTION, _ANSWER, *later[1:]]).partition(_ANSWER["content"])[2]
+        return start + prompt + reply + rest
+
+    @cached_property
+    def _start(self) -> str:
+        """The beginning-of-text token, if the tokenizer puts one before plain text."""
+        adds = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        return self.tokenizer.bos_token if adds else ""
+
+    def _context(self, tokens: Sequence[int], text: _Rendered) -> Context:
         ids = tuple(tokens)
-        if ids[-len(self.header) :] != self.header:
-            raise UserError("the chat template's assistant header is not the same tokens in every conversation")
-        header = len(ids) - len(self.header)
-        return Context(ids + self._reply_ids(prefill) if prefill else ids, header, self._thought + self._own(prefill))
+        if text.raw:
+            header, opening = len(ids) - 1, self._open_thought(text.pieces[-1])
+        elif ids[-len(self.header) :] == self.header:
+            header, opening = len(ids) - len(self.header), self._thought
+        else:
+            switch = "enable_thinking" in str(self.tokenizer.chat_template)
+            raise UserError(
+                "the chat template's assistant header is not the same tokens in every conversation"
+                + (_THINKING_HINT if switch else "")
+            )
+        ids += self._reply_ids(text.prefill) if text.prefill else ()
+        return Context(ids, header, opening + self._own(text.prefill), self.thought_markers)
 
     def _turn(self, message: dict[str, Any], cut: str) -> dict[str, Any]:
-        turn = {key: value for key, value in message.items() if key not in ("tools", "prefill")}
+        turn = {key: value for key, value in message.items() if key not in ("tools", "prefill", "raw")}
         if turn.get("tool_calls") and not turn.get("content"):
             turn["content"] = self._no_content
         return _mark(turn, self._reply_control if turn["role"] == "assistant" else self._control, cut)
@@ -208,7 +257,13 @@ class ChatFormat:
 
     def _own(self, reply: str) -> str:
         """Without the <think> that the header has already written."""
-        return re.sub(rf"\A\s*{THINK}\n?", "", reply) if self._thought else reply
+        return re.sub(rf"\A\s*{re.escape(self._think)}\n?", "", reply) if self._thought else reply
+
+    def _open_thought(self, context: str) -> str:
+        """The marker that opens a thought, with the white space after it, if the context ends in that."""
+        return (
+            context[context.rindex(self._think.rstrip()) :] if context.rstrip().endswith(self._think.rstrip()) else ""
+        )
 
     def _find_header(self, prompt: str, answered: str) -> tuple[int, ...]:
         """The header's ids as they stand in a context, which is where PEFT looks for them."""
@@ -245,6 +300,34 @@ class ChatFormat:
     def _text(self, ids: Sequence[int]) -> str:
         spoken = ids if self._silent.isdisjoint(ids) else [index for index in ids if index not in self._silent]
         return self.tokenizer.decode(np.array(spoken, np.int64))  # of a list, transformers checks each element
+
+
+def _thought_markers(tokenizer: Any) -> tuple[str, str] | None:
+    """What opens and closes a thought, by the tokenizer's response template, or else by its chat template."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    for marks in (fields.get(name, {}) for name in ("reasoning_content", "thinking")):
+        if isinstance(marks.get("open"), str) and isinstance(marks.get("close"), str):
+            return marks["open"], marks["close"]
+    template = str(tokenizer.chat_template)
+    if closing := _END_OF_THOUGHT.search(template):
+        return closing[0].replace("/", ""), closing[0]
+    return (THINK, END_THINK) if THINK in template else None
+
+
+def _without_system_turns(messages: Messages) -> Messages:
+    """Each system turn's text goes before that of the next user turn."""
+    turns, waiting = [], []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif message["role"] == "user":
+            turns.append({**message, "content": "\n\n".join([*filter(None, waiting), message["content"]])})
+            waiting = []
+        else:
+            turns.append(message)
+    if any(waiting):
+        raise UserError("the model's chat template takes no system turn, and no user turn follows to hold its text")
+    return turns
 
 
 def _dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:

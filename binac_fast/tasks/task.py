@@ -20,6 +20,7 @@ class TaskOptions:
     own_reward: bool = False  # the user brings a reward or a judge, so no answer column is needed
     training: bool = True  # False: `train` stays empty, and `test` is what training would have held out
     env: str | None = None  # FILE.py:CLASS
+    raw_prompts: bool = False  # string prompts will be fed as they are, so they may hold a rendered chat
 
     def refuse_data(self, task: str) -> None:
         if self.data or self.eval_data:
@@ -40,3 +41,4 @@ class Task:
     diagnose: Diagnose | None = None
     dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> count, shown at start-up
     held_out: frozenset[bytes] = frozenset()  # the wordings of the whole evaluation set, of which `test` is a sample
+    too_long: int = 0  # evaluation problems that were left out for their length

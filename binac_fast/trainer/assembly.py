@@ -30,7 +30,6 @@ from binac_fast.rollout import Stream
 from binac_fast.runs.export import StoredAdapter, export_adapter
 from binac_fast.runs.objects import require_objects
 from binac_fast.tasks import Task, TaskOptions, ifeval, load_task, set_aside, wordings
-from binac_fast.tasks.readers import reading_by
 from binac_fast.trainer.targets import keep_targets, target_modules
 
 ADAPTER_COPIES = 3  # of its weights in fp32: they, their gradient and the working copy
@@ -69,9 +68,12 @@ def read_task(config: Config, *, training: bool) -> Task:
         own_reward=bool(config.reward),
         training=training or validating,
         env=config.env,
+        raw_prompts=config.raw_prompts,
     )
-    with reading_by(config.data_rules):
-        task = load_task(config.task, options)
+    task = load_task(config.task, options)
+    if config.raw_prompts:
+        train, test = ([replace(problem, raw=True) for problem in side] for side in (task.train, task.test))
+        task = replace(task, train=train, test=test)
     if not validating:
         return task
     train, aside = set_aside(task.train, config.eval_size)
@@ -157,8 +159,7 @@ def assemble(
     if server:
         probe = _adapter(config, model.spec, runtime, None)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
-    with reading_by(config.data_rules):  # it may read a file of its own
-        method = method_class(config.method)(config, task, chat.length)
+    method = method_class(config.method)(config, task, chat.length)
     return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method)
 
 
@@ -240,5 +241,6 @@ def _within_limits(task: Task, config: Config, chat: ChatFormat, positions: int)
         return [problem for problem, _ in measured]
 
     dropped, kept_sizes = dict(task.dropped), [1]
-    task = replace(task, train=fitting(task.train, "training"), test=fitting(task.test, "evaluation"), dropped=dropped)
+    train, test = fitting(task.train, "training"), fitting(task.test, "evaluation")
+    task = replace(task, train=train, test=test, dropped=dropped, too_long=len(task.test) - len(test))
     return task, config.longest(max(kept_sizes), chat.length)

@@ -187,3 +187,20 @@ def test_sentencepiece_keeps_the_space_between_a_prefill_and_its_reply():
     tokenizer.chat_template = CHATML
     chat, reply = ChatFormat(tokenizer), tokenizer.convert_tokens_to_ids(["▁7", "</s>"])
     assert (chat.decode(reply), chat.decode(reply, continues=True)) == ("7", " 7")
+
+
+@pytest.mark.parametrize(
+    ("name", "markers"),
+    [("qwen3", ("<think>", "</think>")), ("mistral_medium_3_5", ("[THINK]", "[/THINK]")), ("qwen2_5", None)],
+)
+def test_a_thoughts_markers_come_from_the_template(name, markers):
+    assert published(name).thought_markers == markers
+
+
+def test_a_response_templates_markers_stay_in_a_reply_though_they_are_special_tokens():
+    tokenizer, markers = make_tokenizer(CHATML), ("<|channel>thought\n", "<channel|>")
+    tokenizer.add_tokens(["<|channel>", "<channel|>"], special_tokens=True)
+    tokenizer.response_template = {"fields": {"thinking": {"open": markers[0], "close": markers[1]}}}
+    chat = ChatFormat(tokenizer)
+    assert chat.thought_markers == markers
+    assert sampled(chat, "<|channel>thought\nHm<channel|>7<|im_start|>") == "<|channel>thought\nHm<channel|>7"
