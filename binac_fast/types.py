@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from binac_fast.model.chat import Context
+from binac_fast.model.reply import as_reply
 from binac_fast.problem import Grade, Messages, Problem
 from binac_kernels.head import Objective
 
@@ -42,9 +43,15 @@ class Completion:
     diagnostics: str = ""  # the notes on it that a method was given
 
     @property
+    def sampled_text(self) -> str:
+        """What reward functions get."""
+        return as_reply(self.text, self.full_text, self.context.thought_markers)
+
+    @property
     def full_text(self) -> str:
-        """What graders read: with the start that the context wrote, such as the tag that opens a thought."""
-        return self.context.opening + self.text
+        """With the start that the context wrote, such as the tag that opens a thought."""
+        whole = self.context.opening + self.text
+        return as_reply(whole, whole, self.context.thought_markers)
 
     @property
     def reward(self) -> float | None:
@@ -52,7 +59,7 @@ class Completion:
 
     @property
     def correct(self) -> bool | None:
-        """None for a reply that was not graded, which is no wrong one."""
+        """None if that is not known: a reply that was not graded is no wrong one."""
         return None if self.grade is None else self.grade.correct
 
 

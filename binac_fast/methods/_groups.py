@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from binac_fast.errors import UserError
 from binac_fast.types import Completion, Metrics
 
 T = TypeVar("T")
@@ -27,8 +28,13 @@ def accuracies(completions: Iterable[Completion]) -> list[float | None]:
 
 
 def is_right(completion: Completion) -> bool | None:
-    """Whether training may take the reply for a right one; None if that is not known."""
+    """Whether training may take the reply for a right one; None if it was not graded for that."""
     grade = completion.grade
+    if grade and grade.no_verdict:
+        raise UserError(
+            f"this method must know which replies are right, and {grade.no_verdict} gives rewards other than 0 and 1; "
+            "give the least right one as --accuracy-threshold"
+        )
     return None if grade is None or grade.correct is None else grade.correct and grade.parsed
 
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Literal
 
 from binac_fast.methods._base import Method
@@ -37,7 +39,7 @@ class Grpo(Method[GrpoConfig]):
         config = self.config
         if not config.dynamic_sampling:
             return 0
-        useful = ctx.gather([self._teaches(tree) for tree in trees])
+        useful = ctx.gather(self._useful(trees, ctx))
         drawn, found = len(useful), sum(useful)
         ctx.metrics |= {"dynamic_sampling/drawn": [drawn], "dynamic_sampling/kept": [found]}
         if found >= config.problems:
@@ -46,12 +48,22 @@ class Grpo(Method[GrpoConfig]):
         return min(math.ceil(max(expected, config.problems / 2)), config.most_problems - drawn)
 
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
-        kept = [tree for tree in trees if not self.config.dynamic_sampling or self._teaches(tree)]
+        kept = list(compress(trees, self._useful(trees, ctx))) if self.config.dynamic_sampling else trees
         return [self._update(kept, ctx)] * self.config.num_iterations
 
+    def _useful(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[bool]:
+        """If one reply of any rank shows that the reward is no verdict, a 1 in another group is none either."""
+        grades = {turn: turn.grade for tree in trees for turn in tree.turns if turn.grade}
+        if any(ctx.gather([any(grade.no_verdict for grade in grades.values())])) or not ctx.has_accuracy:
+            for turn, grade in grades.items():
+                turn.grade = replace(grade, correct=None)
+        return [self._teaches(tree) for tree in trees]
+
     def _teaches(self, tree: Tree) -> bool:
-        """Whether an episode that is trained on has an advantage."""
+        """Whether an episode that is trained on has an advantage. As in DAPO, all right or all wrong is no use."""
         episodes = episodes_of([tree])
+        if {episode.turns[-1].correct for episode in episodes if episode.reward is not None} in ({True}, {False}):
+            return False
         centre = mean(episode.reward for episode in episodes)
         return any(episode.reward not in (None, centre) and not self._masked(episode) for episode in episodes)
 

@@ -4,47 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from binac_fast.rewards.choice import choice_reward
-    from binac_fast.rewards.code import code_diagnostics, code_reward, require_sandbox
-    from binac_fast.rewards.endpoint import Endpoint
-    from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward
-    from binac_fast.rewards.judge import Complete, Judge
-    from binac_fast.rewards.loading import load_reward
-    from binac_fast.rewards.math import math_reward
-    from binac_fast.rewards.score import Score
-    from binac_fast.rewards.weighted import WeightedRewards
+    from binac_fast.rewards.choice import choice_reward as choice_reward
+    from binac_fast.rewards.code import code_diagnostics as code_diagnostics
+    from binac_fast.rewards.code import code_reward as code_reward
+    from binac_fast.rewards.code import require_sandbox as require_sandbox
+    from binac_fast.rewards.endpoint import Endpoint as Endpoint
+    from binac_fast.rewards.ifeval import ifeval_diagnostics as ifeval_diagnostics
+    from binac_fast.rewards.ifeval import ifeval_reward as ifeval_reward
+    from binac_fast.rewards.judge import Complete as Complete
+    from binac_fast.rewards.judge import Judge as Judge
+    from binac_fast.rewards.loading import load_reward as load_reward
+    from binac_fast.rewards.math import math_reward as math_reward
+    from binac_fast.rewards.score import Score as Score
+    from binac_fast.rewards.weighted import WeightedRewards as WeightedRewards
 
-__all__ = [
-    "Complete",
-    "Endpoint",
-    "Judge",
-    "Score",
-    "WeightedRewards",
-    "choice_reward",
-    "code_diagnostics",
-    "code_reward",
-    "ifeval_diagnostics",
-    "ifeval_reward",
-    "load_reward",
-    "math_reward",
-    "require_sandbox",
-]
-
-_HOMES = {
-    "choice_reward": "choice",
-    "code_diagnostics": "code",
-    "code_reward": "code",
-    "require_sandbox": "code",
-    "Endpoint": "endpoint",
-    "ifeval_diagnostics": "ifeval",
-    "ifeval_reward": "ifeval",
-    "Complete": "judge",
-    "Judge": "judge",
-    "load_reward": "loading",
-    "math_reward": "math",
-    "Score": "score",
-    "WeightedRewards": "weighted",
+_EXPORTS = {
+    "choice": ["choice_reward"],
+    "code": ["code_diagnostics", "code_reward", "require_sandbox"],
+    "endpoint": ["Endpoint"],
+    "ifeval": ["ifeval_diagnostics", "ifeval_reward"],
+    "judge": ["Complete", "Judge"],
+    "loading": ["load_reward"],
+    "math": ["math_reward"],
+    "score": ["Score"],
+    "weighted": ["WeightedRewards"],
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
 from binac_fast.errors import UserError, describe
 from binac_fast.integrations.background import background_loop
@@ -13,17 +13,20 @@ from binac_fast.problem import Problem
 from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
 from binac_fast.rewards.verl import from_verl, gold_answers
 
+T = TypeVar("T")
 RewardFunction = Callable[..., Any]
 Result = Score | Failure | None
 
-_WANTED_MESSAGES = ("string indices must be integers", "'str' object has no attribute 'get'")
+# What Python says when a function reads a string as a list of messages.
+_READ_AS_MESSAGES = ("string indices must be integers", "'str' object has no attribute 'get'")
+_MESSAGES_HINT = "; as in TRL, prompts and completions are messages only where the data's prompt is, and else strings"
 
 
 class Caller:
     def __init__(self, function: RewardFunction, name: str) -> None:
         self.name = name
         self._function = from_verl(function) if "solution_str" in inspect.signature(function).parameters else function
-        self._messages = False  # it reads messages even where the prompt is text, as TRL's own functions do
+        self._parameters = inspect.signature(self._function).parameters
 
     def check(self, problem: Problem, **shared: Any) -> None:
         self.keywords([problem], [""], None, shared)
@@ -42,11 +45,9 @@ class Caller:
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            if not self._messages and str(error).startswith(_WANTED_MESSAGES):
-                self._messages = True
-                return self(problems, replies, reply_ids, **shared)
             cause = f", after a grader had failed: {_first_reason(failed)}" if failed else ""
-            raise UserError(f"reward {self.name} raised {describe(error)}{cause}") from error
+            hint = _MESSAGES_HINT if str(error).startswith(_READ_AS_MESSAGES) else ""
+            raise UserError(f"reward {self.name} raised {describe(error)}{cause}{hint}") from error
         scores = [self._score(value) for value in self._listed(results, len(problems))]
         errors = errors_of(results) if isinstance(results, Results) else _lost_errors(failed, scores)
         return [self._blamed(score, errors.get(i, "")) for i, score in enumerate(scores)]
@@ -58,28 +59,30 @@ class Caller:
         reply_ids: Sequence[Sequence[int]] | None,
         shared: dict[str, Any],
     ) -> dict[str, Any]:
-        """Those that the function takes, in lists of its own, since some edit them."""
-        prompts = [_as_messages(p.prompt) if self._messages else deepcopy(p.prompt) for p in problems]
+        """Those that the function takes. Each reply has its own copy of its row, since some functions edit it."""
         names = dict.fromkeys(name for problem in problems for name in problem.columns)
-        keywords = {name: [problem.columns.get(name) for problem in problems] for name in names} | {
-            "prompts": prompts,
+        cells = {name: [problem.columns.get(name) for problem in problems] for name in names}
+        if golds := gold_answers(cells):
+            cells.setdefault("answer", golds)
+        cells["prompts"] = [problem.prompt for problem in problems]
+        keywords = cells | {
             "completions": [
-                reply if isinstance(prompt, str) else [{"role": "assistant", "content": reply}]
-                for prompt, reply in zip(prompts, replies, strict=True)
+                reply if isinstance(problem.prompt, str) else [{"role": "assistant", "content": reply}]
+                for problem, reply in zip(problems, replies, strict=True)
             ],
             "completion_ids": None if reply_ids is None else [list(ids) for ids in reply_ids],
             **shared,
         }
-        if golds := gold_answers(keywords):
-            keywords.setdefault("answer", golds)
-        parameters = inspect.signature(self._function).parameters
-        for name, parameter in parameters.items():
+        for name, parameter in self._parameters.items():
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if not variadic and parameter.default is parameter.empty and name not in keywords:
                 raise UserError(f"reward {self.name} needs a column `{name}`; it is given {', '.join(keywords)}")
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return keywords
-        return {name: value for name, value in keywords.items() if name in parameters}
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        return {
+            name: [own_copy(cell, f"the column `{name}`") for cell in value] if value is cells.get(name, ()) else value
+            for name, value in keywords.items()
+            if takes_all or name in self._parameters
+        }
 
     def _listed(self, results: Any, count: int) -> Sequence[Any]:
         values = results.tolist() if hasattr(results, "tolist") else results
@@ -118,8 +121,11 @@ class Caller:
         return score
 
 
-def _as_messages(prompt: Any) -> Any:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else deepcopy(prompt)
+def own_copy(value: T, name: str) -> T:
+    try:
+        return deepcopy(value)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(f"{name} cannot be copied for each reply ({error}); keep that object out of the data") from None
 
 
 def _first_reason(failed: Sequence[Results[Any]]) -> str:

@@ -1,19 +1,18 @@
 """Reading the keywords of TRL's convention."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from binac_fast.errors import UserError
+from binac_fast.model.reply import after_thought
 from binac_fast.problem import Messages
 
 Texts = Sequence[str | Messages]
 
-_OPENING = re.compile(r"""(?<!["'`])<think>""")  # in quotes it is only spoken of
-
 
 def last_text(turns: str | Messages) -> str:
-    return turns if isinstance(turns, str) else turns[-1].get("content") or ""
+    text = turns if isinstance(turns, str) else turns[-1].get("content")
+    return "" if text is None else text
 
 
 def question_of(prompt: str | Messages) -> str:
@@ -23,12 +22,11 @@ def question_of(prompt: str | Messages) -> str:
 
 def final_text(completion: str | Messages) -> str:
     """A reply without its thinking, in which nothing counts as an answer. One that ends inside a thought has none."""
-    text = last_text(completion)
-    return "" if ends_in_thought(text) else text.rpartition("</think>")[2]
+    return after_thought(last_text(completion)) or ""
 
 
 def ends_in_thought(text: str) -> bool:
-    return bool(_OPENING.search(text.rpartition("</think>")[2]))
+    return after_thought(text) is None
 
 
 def rows(completions: Texts, **columns: Sequence[Any] | None) -> list[tuple[Any, ...]]:

@@ -8,12 +8,12 @@ from binac_fast.config import Config
 from binac_fast.config.code import is_object, short_name
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards import judge
-from binac_fast.rewards.calling import Caller, RewardFunction
+from binac_fast.rewards.calling import Caller, RewardFunction, own_copy
 from binac_fast.rewards.code import code_reward, require_sandbox
 from binac_fast.rewards.endpoint import Endpoint
 from binac_fast.rewards.loading import load_reward
 from binac_fast.rewards.score import Failure, Results, Score, encodable, with_failures
-from binac_fast.rewards.weighted import WeightedRewards
+from binac_fast.rewards.weighted import ENVIRONMENT, WeightedRewards
 
 Diagnose = Callable[[Sequence[Problem], Sequence[str]], Sequence[str | None]]
 Note = str | Failure | None
@@ -27,22 +27,23 @@ class Grading:
         self.config, self._diagnose = config, diagnose
         names = _names(config.reward)
         functions = [self._function(name) for name in config.reward] or [reward]
-        self.rewards = WeightedRewards(functions, config.reward_weights, names, _chosen(config, names))
+        chosen = _chosen(config, names)
+        self.rewards = WeightedRewards(functions, config.reward_weights, names, chosen, config.accuracy_threshold)
         self.rewards.state.max_steps = config.steps
         self._endpoint = _connect(config)
         self._judged: Sequence[Score | Failure] = ()
         self.outage = ""  # why the judge is of no more use. It is not raised here, as all ranks must stop together
-        self.has_accuracy, self.has_diagnostics = bool(self.rewards.accuracy), diagnose is not None
         self.asks_judge, self.asks_critiques = "judge" in config.reward, config.judge_critiques
-        self.has_endpoint = self._endpoint is not None
+        self.has_diagnostics, self.has_endpoint = diagnose is not None, self._endpoint is not None
 
     @property
-    def accuracy_note(self) -> str:
-        """For the user, where there are several reward functions."""
-        names = self.rewards.names
-        if not self.has_accuracy:
-            return f"No accuracy is reported: --accuracy-reward names which of {', '.join(names)} it follows."
-        return f"Accuracy follows {' and '.join(self.rewards.accuracy)}." if len(names) > 1 else ""
+    def has_accuracy(self) -> bool:
+        return self.rewards.has_accuracy
+
+    def outcome(self, reward: float, total: float, success: bool | None) -> Grade:
+        """The grade of an action that earned `reward`, in an episode that has earned `total`."""
+        right = self.rewards.is_right(ENVIRONMENT, Score(total, correct=success))
+        return Grade(reward, right, no_verdict=ENVIRONMENT if right is None else "")
 
     def gives_feedback(self, training: bool) -> bool:
         """Whether a grade may add to the diagnostics, verdicts aside. A built-in grader's words are all verdicts."""
@@ -62,7 +63,8 @@ class Grading:
 
     def diagnose(self, items: Sequence[tuple[Problem, str]]) -> list[Note]:
         assert self._diagnose is not None
-        return with_failures(self._diagnose([problem for problem, _ in items], [text for _, text in items]))
+        problems = [own_copy(problem, "a problem") for problem, _ in items]
+        return with_failures(self._diagnose(problems, [text for _, text in items]))
 
     def notes(self, found: Note, grade: Grade | None, critique: Note, training: bool, verdicts: bool) -> list[str]:
         """The distinct notes on one reply, from the task's diagnostics, its grade and the judge's critique."""

@@ -14,14 +14,14 @@ class Score(float):
     parsed: bool  # False: the reply holds no answer that the grader could find
     feedback: str
     error: str  # the reply made the grader give up: it is scored, and counted as an error too
-    correct: bool  # what accuracy counts; a value of at least 1 unless given
+    correct: bool | None  # the function's verdict, if it states one
 
     def __new__(
         cls, value: float, parsed: bool = True, feedback: str = "", error: str = "", correct: bool | None = None
     ) -> Self:
         score = super().__new__(cls, value)
         score.parsed, score.feedback, score.error = parsed, feedback, error
-        score.correct = score >= 1 if correct is None else bool(correct)
+        score.correct = None if correct is None else bool(correct)
         return score
 
 

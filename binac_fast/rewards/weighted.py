@@ -11,6 +11,8 @@ from binac_fast.problem import Grade, Problem
 from binac_fast.rewards.calling import Caller, Result, RewardFunction
 from binac_fast.rewards.score import Failure, Score, Verdict, encodable
 
+ENVIRONMENT = "the environment"  # its name where it stands in a reward function's place
+
 
 @dataclass
 class TrainerState:
@@ -29,6 +31,7 @@ class WeightedRewards:
         weights: Sequence[float] | None = None,
         names: Sequence[str] | None = None,
         accuracy: str | None = None,
+        threshold: float | None = None,
     ) -> None:
         self.weights = [1.0] * len(functions) if weights is None else list(weights)
         if not functions:
@@ -38,8 +41,13 @@ class WeightedRewards:
         self.names = distinct(names or list(map(name_of, functions)))
         if accuracy is not None and accuracy not in self.names:
             raise UserError(f"--accuracy-reward {accuracy} is none of the reward functions: {', '.join(self.names)}")
-        self.accuracy = [accuracy] if accuracy else _deciding(dict(zip(self.names, functions, strict=True)))
-        self.all_built_in = all(map(_is_built_in, functions))
+        built_in = {name: f for name, f in zip(self.names, functions, strict=True) if _is_built_in(f)}
+        self.accuracy = [accuracy] if accuracy else self.names if len(functions) == 1 else _graders(built_in)
+        self.all_built_in = len(built_in) == len(functions)
+        self.threshold, self._built_in = threshold, list(built_in)
+        # The functions whose numbers have been seen to be no verdicts. Only the trainer adds to it, when a step or an
+        # evaluation is over and all ranks know the same, so it does not depend on the order of grading.
+        self.no_verdicts: list[str] = []
         self.state = TrainerState()
         self.metrics: dict[str, list[float]] = {}  # what the last call's functions gave to `log_metric`
         self._callers = list(map(Caller, functions, self.names))
@@ -48,6 +56,19 @@ class WeightedRewards:
             "log_metric": self._log_metric,
             "log_extra": lambda column, values: None,  # TRL's table of completions has no counterpart here
         }
+
+    @property
+    def has_accuracy(self) -> bool:
+        doubted = self.threshold is None and {*self.accuracy, ENVIRONMENT}.intersection(self.no_verdicts)
+        return bool(self.accuracy) and not doubted
+
+    def is_right(self, name: str, score: Score) -> bool | None:
+        """The function's own verdict, or else the threshold's, or else 1 for right and 0 for wrong."""
+        if score.correct is not None:
+            return score.correct
+        if self.threshold is not None and name not in self._built_in:
+            return score >= self.threshold
+        return score == 1 if score in (0, 1) and name not in self.no_verdicts else None
 
     def check(self, problem: Problem) -> None:
         """Raise UserError if a function needs a column that the problem lacks. Calls none of them."""
@@ -75,16 +96,19 @@ class WeightedRewards:
         if not scores:
             return Grade(None)
         weights = dict(zip(self.names, self.weights, strict=True))
-        deciding = [scores[name] for name in self.accuracy if name in scores]
+        deciding = {name: scores[name] for name in self.accuracy if name in scores}
+        rights = {name: self.is_right(name, score) for name, score in deciding.items()}
+        no_verdict = next((name for name, right in rights.items() if right is None), "")
         words = [score.feedback for score in scores.values() if score.feedback]
         return Grade(
             reward=math.fsum(weights[name] * score for name, score in scores.items()),
-            correct=all(score.correct for score in deciding) if deciding else None,
-            parsed=all(score.parsed for score in deciding or scores.values()),
+            correct=all(rights.values()) if rights and not no_verdict else None,
+            parsed=all(score.parsed for score in (deciding or scores).values()),
             error=encodable("; ".join(score.error for score in scores.values() if score.error)),
             feedback=encodable("\n".join(text for text in words if not isinstance(text, Verdict))),
             verdict=encodable("\n".join(text for text in words if isinstance(text, Verdict))),
             scores={name: float(score) for name, score in scores.items()},
+            no_verdict=no_verdict,
         )
 
 
@@ -96,9 +120,6 @@ def distinct(names: Sequence[str]) -> list[str]:
     return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
-def _deciding(functions: dict[str, RewardFunction]) -> list[str]:
-    """The only function; of several, the built-in graders, and the judge where there is no other of them."""
-    if len(functions) == 1:
-        return list(functions)
-    built_in = [name for name, f in functions.items() if _is_built_in(f)]
-    return [name for name in built_in if name_of(functions[name]).lower() != "judge"] or built_in
+def _graders(built_in: dict[str, RewardFunction]) -> list[str]:
+    """The judge counts only where there is no other."""
+    return [name for name, function in built_in.items() if name_of(function).lower() != "judge"] or list(built_in)

@@ -1,6 +1,7 @@
 """The lines of metrics.jsonl and samples.jsonl."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ Line = dict[str, Any]
 Columns = Mapping[str, Sequence[float | None]]  # None: not graded
 
 MOST_DIAGNOSTIC_CHARACTERS = 8000
+FROM_VERDICTS = re.compile(r"(accuracy|accuracy_interval|pass@\d+|^fixed|^broken)$")
 
 
 def sample_lines(samples: Sequence["Completion"], step: int, split: str, prefix: str) -> list[Line]:
@@ -31,7 +33,8 @@ def sample_lines(samples: Sequence["Completion"], step: int, split: str, prefix:
         }
         line |= {name: text for name, text in texts.items() if text}
         if grade:
-            line |= {"correct": grade.correct, "parsed": grade.parsed} | ({"error": grade.error} if grade.error else {})
+            line |= {"correct": grade.correct, "parsed": grade.parsed}
+            line |= {name: text for name in ("error", "no_verdict") if (text := getattr(grade, name))}
         lines.append(line)
     return lines
 
@@ -64,6 +67,28 @@ def failures(lines: Sequence[Line]) -> str:
     causes = Counter(line["error"] for line in lines if line["reward"] is None and "error" in line)
     ((commonest, _),) = causes.most_common(1)
     return f"grading failed for {causes.total()} of {reply_counts(lines)['replies']} replies ({commonest})"
+
+
+def coverage(line: Line) -> str:
+    """In words: what an evaluation's score leaves out. Empty if nothing."""
+    parts = []
+    if (graded := line.get("graded")) is None and line.get("ungraded"):
+        parts.append(f"{line['ungraded']:.0%} of the replies were not graded")
+    elif graded is not None and graded < line["answers"]:
+        parts.append(f"on {graded:,} of {line['answers']:,} answers ({line['answers'] - graded:,} were not graded)")
+    if too_long := line.get("too_long"):
+        parts.append(f"{too_long:,} of {line['problems'] + too_long:,} problems were too long")
+    return "; ".join(parts)
+
+
+def without_accuracy(line: Line) -> Line:
+    return {name: value for name, value in line.items() if not FROM_VERDICTS.search(name)}
+
+
+def comparable(evaluations: Sequence[Line]) -> list[Line]:
+    """A reward may give only 0 and 1 at first. If the run has no accuracy by the end, it had none before."""
+    lost = evaluations and "accuracy" in evaluations[0] and "accuracy" not in evaluations[-1]
+    return list(map(without_accuracy, evaluations) if lost else evaluations)
 
 
 def merged(tables: Iterable[Columns]) -> dict[str, list[float | None]]:

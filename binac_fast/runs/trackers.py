@@ -6,15 +6,17 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
 from binac_fast.config import Config
+from binac_fast.config.public import public_names, shown_settings
 from binac_fast.errors import first_line, require_extra
 from binac_fast.runs.files import read_json, write_json
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
 
 PREFIXES = {"metrics": "train", "eval": "eval"}  # by log, in their order within a step
+NAMES = ("model", "method", "task")  # the only free text that W&B gets
 Entry = tuple[str, Line]  # a log's name and one of its lines
 
 
@@ -25,18 +27,12 @@ def require_trackers(names: Iterable[str]) -> None:
         require_extra(name, f"--report-to {name}")
 
 
-class Tracker(Protocol):
-    def write(self, entries: Sequence[Entry]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
-
-
 class Trackers:
     """Opened on rank 0 alone. One that fails is dropped, and the run goes on: a later --resume catches it up."""
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         self._config, self._warn = config, warn
-        self._open: dict[str, Tracker] = {}
+        self._open: dict[str, TensorBoard | Wandb] = {}
 
     def open(self, run: Path) -> None:
         """Bring the trackers level with the logs, which a resumed run has already rewound to its checkpoint."""
@@ -155,10 +151,9 @@ def _scalars(log: str, line: Line) -> dict[str, float]:
 
 def _public_settings(config: Config) -> dict[str, Any]:
     """Numbers, switches and choices from a list. Free text may hold a path, an address or a prompt."""
-    fields = type(config).model_fields
-    chosen = {
+    fields, public = type(config).model_fields, public_names(type(config))
+    return {
         name: value
-        for name, value in config.model_dump().items()
-        if isinstance(value, int | float) or (isinstance(value, str) and value in get_args(fields[name].annotation))
+        for name, value in shown_settings(config.model_dump(mode="json", include=public), public).items()
+        if name in NAMES or isinstance(value, int | float) or value in get_args(fields[name].annotation)
     }
-    return chosen | {"method": config.method, "task": config.task, "model": Path(config.model).name}

@@ -23,7 +23,7 @@ def verdict(progress: Progress, patience: int, trained: Iterable[str], has_accur
         reason = "never got a gradient: none of its replies had an advantage, so it is as it started."
         return Verdict([f"The {name} {reason}" for name in unchanged])
     replies = max(counts["replies"], 1)
-    if counts["correct"] == replies and learned:
+    if has_accuracy and counts["correct"] == replies and learned:
         steps = progress.idle_steps
         return Verdict([f"Stopped at step {progress.step}: every reply of the last {steps} steps was right."])
     right = f" and {counts['correct'] / replies:.0%} right" if has_accuracy else ""

@@ -1,12 +1,12 @@
 """A user's callbacks: transformers' TrainerCallback, or a function of each log line that returns True to stop."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from binac_fast.config.code import name_of
-from binac_fast.config.trl import RENAMED
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
@@ -27,7 +27,7 @@ def checked_callbacks(given: Any) -> list[Any]:
     for callback in given if isinstance(given, list | tuple) else [] if given is None else [given]:
         callback = callback() if isinstance(callback, type) else callback
         for event in NEVER_CALLED:
-            if not getattr(getattr(callback, event, None), "__module__", "transformers.").startswith("transformers."):
+            if hasattr(callback, event) and not _is_transformers(getattr(callback, event)):
                 raise UserError(f"the callback {name_of(callback)} has {event}, which is never called; use on_step_end")
         if any(hasattr(callback, event) for event in EVENTS):
             callbacks.append(callback)
@@ -56,21 +56,23 @@ class Callbacks:
         self._callbacks, self._assembly, self._run = callbacks, assembly, run
         config, leads = assembly.config, assembly.world.leads
         self._control: Any = SimpleNamespace()
+        self._args: Any = SimpleNamespace(metric_for_best_model="")
         self._state: Any = SimpleNamespace(log_history=[])
         if callbacks:  # the import takes as long as torch's
             from transformers.trainer_callback import TrainerControl, TrainerState
 
-            self._control = TrainerControl()
-            self._state = TrainerState(max_steps=config.steps, is_world_process_zero=leads, is_local_process_zero=leads)
-        settings = dict(config) | {"out": str(run)}
-        self._args = SimpleNamespace(
-            **settings,
-            **{theirs: settings[ours] for theirs, ours in RENAMED.items() if ours in settings},
-            metric_for_best_model="eval_accuracy" if assembly.grading.has_accuracy else "eval_reward",
-            greater_is_better=True,
-            load_best_model_at_end=False,
-            eval_strategy="steps",
-        )
+            from binac_fast.trainer.callback_arguments import arguments_of
+
+            self._control, self._args = TrainerControl(), arguments_of(config, run, assembly.world)
+            self._state = TrainerState(
+                max_steps=config.steps,
+                logging_steps=1,
+                eval_steps=config.eval_every,
+                save_steps=config.save_every,
+                is_world_process_zero=leads,
+                is_local_process_zero=leads,
+            )
+            self._tokenizer = deepcopy(assembly.engine.chat.tokenizer)  # a call with truncation=True changes it
         self._in_epoch = False
 
     def begin(self, progress: Progress) -> None:
@@ -78,6 +80,7 @@ class Callbacks:
             lines = [*read_log(self._run, "metrics"), *map(_as_evaluation, read_log(self._run, "eval"))]
             self._state.log_history = sorted(lines, key=lambda line: line["step"])
             self._find_best()
+        self._follow_accuracy()
         self._advance(progress)
         self._call("on_init_end")
         self._call("on_train_begin")
@@ -91,6 +94,7 @@ class Callbacks:
     def after_step(self, progress: Progress, metrics: Line) -> None:
         epochs_before = int(self._state.epoch)
         self._advance(progress)
+        self._follow_accuracy()
         self._state.log_history.append(logs := metrics | {"epoch": self._state.epoch})
         self._call("on_step_end")
         self._call("on_log", logs=dict(logs))
@@ -98,6 +102,7 @@ class Callbacks:
             self._end_epoch()
 
     def after_evaluation(self, metrics: Line) -> None:
+        self._follow_accuracy()
         self._state.log_history.append(logs := _as_evaluation(metrics))
         self._call("on_log", logs=dict(logs))
         self._call("on_evaluate", metrics=dict(logs))
@@ -124,16 +129,28 @@ class Callbacks:
             self._in_epoch = False
             self._call("on_epoch_end")
 
+    def _follow_accuracy(self) -> None:
+        """Without an accuracy the reward decides, also among the evaluations so far."""
+        if self._args.metric_for_best_model == "eval_accuracy" and not self._assembly.grading.has_accuracy:
+            self._args.metric_for_best_model = "eval_reward"
+            self._find_best()
+
     def _find_best(self) -> None:
         scores = (line.get(self._args.metric_for_best_model) for line in self._state.log_history)
         self._state.best_metric = max((score for score in scores if score is not None), default=None)
 
     def _call(self, event: str, **keywords: Any) -> None:
-        keywords["processing_class"] = self._assembly.engine.chat.tokenizer
         for callback in self._callbacks:
-            if hasattr(callback, event):
-                result = getattr(callback, event)(self._args, self._state, self._control, **keywords)
+            if handler := getattr(callback, event, None):
+                own = dict(keywords)
+                if "logs" in own and _is_transformers(handler):  # its trackers warn of a list or a null
+                    own["logs"] = {name: value for name, value in own["logs"].items() if isinstance(value, int | float)}
+                result = handler(self._args, self._state, self._control, processing_class=self._tokenizer, **own)
                 self._control = result if isinstance(result, type(self._control)) else self._control
+
+
+def _is_transformers(handler: Any) -> bool:
+    return str(getattr(handler, "__module__", "")).startswith("transformers.")
 
 
 def _as_evaluation(metrics: Line) -> Line:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, total
+from binac_fast.runs.records import Line, failures, known, means, merged, reply_counts, total, without_accuracy
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.rollouts import Rollouts
 
@@ -45,7 +45,12 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
     columns, errors = merged(report.metrics for report in results), total(report.errors for report in results)
     samples = list(chain.from_iterable(report.samples for report in results))
 
-    result = Evaluation({"step": step, "problems": len(problems)}, samples, dict(errors))
+    if settle_verdicts(assembly, samples):
+        columns = without_accuracy(columns)
+    scores = columns.get("accuracy", columns.get("reward"))
+    sizes = {"problems": len(problems), "too_long": assembly.task.too_long, "answers": n * len(problems)}
+    sizes |= {} if scores is None else {"graded": len(known(scores))}
+    result = Evaluation({"step": step, **sizes}, samples, dict(errors))
     metrics, counts = result.metrics, reply_counts(samples)
     if result.unscored:
         columns = {name: [None] for name in ("reward", *columns)}
@@ -56,6 +61,20 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
     metrics |= {name: counts[name] / max(counts["replies"], 1) for name in ("cut_off", "unparsed", "ungraded")}
     metrics["grader_errors"] = errors.total()
     return result
+
+
+def settle_verdicts(assembly: Assembly, samples: Sequence[Line]) -> bool:
+    """Call it with all ranks' lines of a step or an evaluation. Returns whether the run has just lost its accuracy.
+
+    A reward of 1 is right only as long as the function gives nothing but 0 and 1, and one reply can show otherwise.
+    """
+    rewards = assembly.grading.rewards
+    had_accuracy, found = rewards.has_accuracy, {line.pop("no_verdict") for line in samples if "no_verdict" in line}
+    rewards.no_verdicts = sorted(found.union(rewards.no_verdicts))
+    for line in samples:
+        if "correct" in line and not rewards.has_accuracy:
+            line["correct"] = None
+    return had_accuracy and not rewards.has_accuracy
 
 
 def _by_problem(name: str, verdicts: Sequence[Sequence[float]], n: int) -> Line:

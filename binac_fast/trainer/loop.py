@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from binac_fast.errors import Interrupted, UserError
 from binac_fast.runs.checkpoint import Checkpoint, State
-from binac_fast.runs.folder import RunFolder
+from binac_fast.runs.folder import RunFolder, read_log
 from binac_fast.runs.origin import Origin
 from binac_fast.runs.records import Line, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
-from binac_fast.runs.state import Progress
+from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
 from binac_fast.runs.verdict import verdict
@@ -17,7 +17,7 @@ from binac_fast.tasks import fingerprint
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.callbacks import Callbacks
 from binac_fast.trainer.display import Display
-from binac_fast.trainer.evaluation import evaluate
+from binac_fast.trainer.evaluation import evaluate, settle_verdicts
 from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.signals import StopRequests
@@ -64,6 +64,7 @@ class Trainer:
             raise UserError(f"the checkpoint {checkpoint.path} has a damaged state.json: {error!r}") from None
         checkpoint.load_optimizer(self._moments, optional=self._ahead.earlier)
         self.progress = progress = state.progress
+        self.assembly.grading.rewards.no_verdicts = list(progress.no_verdicts)
         progress.edited = list(dict.fromkeys(progress.edited + edited))
         if progress.idle_steps >= self.config.patience:  # resumed after stopping for that, so try as long again
             progress.idle_steps, progress.idle_counts = 0, {}
@@ -134,6 +135,7 @@ class Trainer:
         return notes
 
     def _log(self, step: Step) -> None:
+        settle_verdicts(self.assembly, step.samples)
         progress, counts = self.progress, reply_counts(step.samples)
         failed = counts["failed"] == counts["replies"] > 0
         if failed and self._grading_failed:
@@ -164,13 +166,19 @@ class Trainer:
             raise UserError(f"the last evaluation gave no score: {result.unscored}")
         metrics = result.metrics | progress.spent()
         progress.evaluated, progress.evaluated_tokens = progress.step, progress.generated_tokens
-        # Chosen on the test problems, a checkpoint's test score would be too high.
-        score = metrics.get("accuracy", metrics.get("reward")) if self.config.eval_split == "validation" else None
-        if score is not None and (progress.best_step is None or score > progress.best_accuracy):
-            progress.best_step, progress.best_accuracy = progress.step, score
+        if self.config.eval_split == "validation":  # chosen on the test problems, its test score would be too high
+            progress.best_step, progress.best_accuracy = self.world.by_leader(lambda: self._best(metrics))
         self._append("eval", metrics, result.samples)
         self.display.evaluation(result)
         self._callbacks.after_evaluation(metrics)
+
+    def _best(self, latest: Line) -> tuple[int | None, float]:
+        """Of this step and the checkpoints. All are compared anew, as the reward may have taken accuracy's place."""
+        assert self.folder is not None
+        name, saved = "accuracy" if "accuracy" in latest else "reward", checkpoints(self.folder.path)
+        lines = [*(line for line in read_log(self.folder.path, "eval") if line["step"] in saved), latest]
+        scores = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+        return max(scores, key=lambda pair: pair[1], default=(None, -1.0))
 
     def _append(self, log: str, line: Line, samples: list[Line]) -> None:
         def append(folder: RunFolder) -> None:
@@ -178,6 +186,7 @@ class Trainer:
             folder.append(log, [line])
 
         self._write(append)
+        self.progress.no_verdicts = list(self.assembly.grading.rewards.no_verdicts)
         self._keep()
         self.latest_samples = samples
         self.trackers.log(log, line)

@@ -76,9 +76,8 @@ def test_the_script_is_ported_switched_to_binac_and_served(script, monkeypatch):
     assert turns[0]["messages"][0] == read_log(run.path, "samples")[0]["messages"][0] == script["system"]
 
 
-def test_the_script_is_one_that_trl_runs(script, monkeypatch):
-    trl = pytest.importorskip("trl")
-    monkeypatch.setattr(trl, "GRPOConfig", partial(trl.GRPOConfig, use_cpu=True, bf16=False, logging_steps=1))
+def test_the_script_is_one_that_trl_runs(script):
+    pytest.importorskip("trl")
     exec(
         swapped(
             swapped(python_blocks(PAGE)[1], "max_steps=10", "max_steps=1"), "GRPOTrainer(", "result = GRPOTrainer("

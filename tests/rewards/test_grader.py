@@ -56,7 +56,9 @@ def test_weighted_sum_over_the_functions_that_apply():
 
 
 def test_arrays_are_accepted():
-    assert WeightedRewards([returning(np.float32([0.5]))])([PROBLEM], [""]) == [Grade(0.5, False, scores={"mine": 0.5})]
+    assert WeightedRewards([returning(np.float32([0.5]))])([PROBLEM], [""]) == [
+        Grade(0.5, scores={"mine": 0.5}, no_verdict="mine")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -129,13 +131,16 @@ def test_a_lone_surrogate_becomes_a_question_mark():
     assert (grade.feedback, grade.error) == ("a?", "mine: b?")
 
 
-def test_trls_own_functions_read_text_prompts():
+def test_trls_own_functions_read_messages():
     rewards = pytest.importorskip("trl.rewards")
     grader = WeightedRewards(
-        [rewards.accuracy_reward, rewards.think_format_reward, lambda completions: list(map(len, completions))]
+        [rewards.accuracy_reward, rewards.think_format_reward, lambda prompts: list(map(len, prompts))]
     )
-    grades = grader([Problem("3 + 4?", {"solution": "7"})] * 2, [r"\boxed{7}", r"<think>a</think>\boxed{8}"])
-    assert [list(grade.scores.values()) for grade in grades] == [[1, 0, 9], [0, 1, 25]]
+    problem = Problem([{"role": "user", "content": "3 + 4?"}], {"solution": "7"})
+    grades = grader([problem] * 2, [r"\boxed{7}", r"<think>a</think>\boxed{8}"])
+    assert [list(grade.scores.values()) for grade in grades] == [[1, 0, 1], [0, 1, 1]]
+    with pytest.raises(UserError, match=r"string indices.*messages only where the data's prompt is"):
+        grader([Problem("3 + 4?", {"solution": "7"})], [r"\boxed{7}"])
 
 
 @pytest.mark.parametrize("gold", [{"reward_model": {"style": "rule", "ground_truth": "7"}}, {"answer": "7"}])

@@ -18,7 +18,7 @@ class GrpoConfig(EpisodeConfig):
     mask_truncated_completions: bool = setting(False, "do not train on replies that were cut off")
     num_iterations: Count = setting(1, "optimiser steps on each batch")
     use_bias_correction_kl: bool = setting(True, "multiply each token's KL term by its importance ratio")
-    dynamic_sampling: bool = setting(False, "draw further problems until --problems groups have an advantage")
+    dynamic_sampling: bool = setting(False, "draw further problems until --problems groups have mixed results")
     max_oversampling: Count = setting(8, "with --dynamic-sampling, a step draws at most this many times --problems")
 
     @property

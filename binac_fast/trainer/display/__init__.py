@@ -10,7 +10,8 @@ from rich.console import Console
 from binac_fast.config import Config
 from binac_fast.config.code import short_name
 from binac_fast.errors import printable
-from binac_fast.runs.records import Line
+from binac_fast.rewards.weighted import WeightedRewards
+from binac_fast.runs.records import Line, comparable, coverage
 from binac_fast.runs.start import Start, kl_references
 from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.trainer.assembly import Assembly
@@ -37,6 +38,8 @@ class Display:
         self._bar = Bar(self._console, Counter())
         self._run: tuple[Config, Progress] | None = None  # while it trains
         self._errors: set[str] = set()
+        self._rewards: WeightedRewards | None = None
+        self._accuracy_note = ""  # the last that was shown
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
@@ -56,8 +59,8 @@ class Display:
         self.say(f"Task {short_name(config.task)}: {sizes} {use}")
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
-        if note := assembly.grading.accuracy_note:
-            self.say(note)
+        self._rewards = assembly.grading.rewards
+        self._explain_accuracy()
 
     def source(self, start: Start) -> None:
         """Whose answers follow, since a command chooses the run itself when none is named."""
@@ -112,11 +115,13 @@ class Display:
             fields.append("gradient not finite, skipped")
         cost = f"{metrics['step_time']:.1f} s", f"{metrics['peak_memory']:.1f} GiB"
         self.say("  ".join([_position(config, progress)[1], *fields, *cost]))
+        self._explain_accuracy()
         self._next_step()
         self._grader_errors(errors)
 
     def evaluation(self, result: Evaluation) -> None:
         self.say(f"eval at step {result.metrics['step']}: {_headline(result.metrics)}", "bold")
+        self._explain_accuracy()
         self._next_step()
         self._grader_errors(result.errors)
 
@@ -126,6 +131,9 @@ class Display:
                 bounds = result.metrics.get(f"{name}_interval")
                 self.say(f"{name:27} {value:.3f}" + ("  (95%: {:.3f} to {:.3f})".format(*bounds) if bounds else ""))
         self.say(f"{'grader_errors':28}{result.metrics['grader_errors']}")
+        if missing := coverage(result.metrics):
+            self.say(f"These scores are not of the whole set: {missing}.", "yellow")
+        self._explain_accuracy()
         self._grader_errors(result.errors)
 
     def summary(self, evaluations: Sequence[Line], samples: Sequence[Line]) -> None:
@@ -134,12 +142,17 @@ class Display:
             self.say(f"\n{caption}")
             self.transcript(chain)
         if evaluations:
-            self.say(f"\nBefore: {_headline(evaluations[0])}", "bold")
+            self.say(f"\nBefore: {_headline(comparable(evaluations)[0])}", "bold")
             self.say(f"After:  {_headline(evaluations[-1])}", "bold")
 
     def transcript(self, turns: Sequence[Line]) -> None:
         for heading, text in passages(turns):
             self.section(heading, text, gap="")
+
+    def _explain_accuracy(self) -> None:
+        if self._rewards and (note := _accuracy_note(self._rewards)) != self._accuracy_note:
+            self._accuracy_note = note
+            self.say(note)
 
     def _next_step(self) -> None:
         if not self._run:
@@ -154,6 +167,20 @@ class Display:
             if reason not in self._errors and len(self._errors) < 10:
                 self._errors.add(reason)
                 self.say(f"{count} grader errors (further ones are only counted): {reason}", "yellow")
+
+
+def _accuracy_note(rewards: WeightedRewards) -> str:
+    if not rewards.accuracy:
+        return f"No accuracy is reported: --accuracy-reward names which of {', '.join(rewards.names)} it follows."
+    if not rewards.has_accuracy:
+        return (
+            f"No accuracy is reported, as {' and '.join(rewards.no_verdicts)} gives rewards other than 0 and 1. "
+            "--accuracy-threshold names the least right one."
+        )
+    follows = f"Accuracy follows {' and '.join(rewards.accuracy)}."
+    if rewards.threshold is not None:
+        return f"{follows} Without a verdict, a reward of at least {rewards.threshold:g} is right."
+    return follows if len(rewards.names) > 1 else ""
 
 
 def _position(config: Config, progress: Progress) -> tuple[float, str]:
@@ -171,4 +198,4 @@ def _headline(line: Line) -> str:
     text = "no score" if line.get(name) is None else f"{name} {line[name]:.3f}"
     text += " (95%: {:.2f} to {:.2f})".format(*line["accuracy_interval"]) if "accuracy_interval" in line else ""
     text += f", attempt {line[f'attempt_{name}']:.3f}" if line.get(f"attempt_{name}") is not None else ""
-    return f"{text}, cut off {line['cut_off']:.0%}" + (f", ungraded {line['ungraded']:.0%}" if line["ungraded"] else "")
+    return "; ".join(filter(None, [f"{text}, cut off {line['cut_off']:.0%}", coverage(line)]))
