@@ -31,8 +31,8 @@ def sample_tokens(
     `temperature` is a number or fp32 [B]. At 0 the first largest logit is taken, and its log-prob given at
     temperature 1. A logit of -inf is never drawn.
 
-    `top_k` and `top_p` [B] narrow each row's draw to the tokens that transformers' warpers keep, top-k first. The values
-    0 and 1 keep all. The log-prob is still that of the whole distribution, which is what a trainer computes.
+    `top_k` and `top_p` [B] narrow each row's draw to the tokens that transformers' warpers keep, top-k first. A top-k
+    of 0 and a top-p of 1 keep all. The log-prob is still that of the whole distribution, as a trainer computes it.
     """
     check_kind("a tensor", logits=logits, uniform=uniform)
     logits = autocast(logits, torch.float32)

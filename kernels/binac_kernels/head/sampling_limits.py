@@ -34,7 +34,7 @@ def sample_within_limits(
         gap = capped(values, softcap) - capped(logits.gather(1, free[:, None]), softcap)
         return gap / temperatures[:, None].where(limited, 1) + free_logp[:, None]
 
-    width = min(max(FIRST_WIDTH, 2 * int(top_k.max())), vocab) if logits.is_cpu else vocab
+    width = min(max(FIRST_WIDTH, int(top_k.max()) + 1), vocab) if logits.is_cpu else vocab
     while True:
         top = logits.topk(width).values
         allowed = (top >= top.gather(1, (top_k - 1).clamp(min=0))) | (top_k <= 0)
@@ -53,7 +53,7 @@ def sample_within_limits(
     if not logits.is_cpu or surplus.any():
         tied = logits == least
         dropped |= tied & (tied.cumsum(1, dtype=torch.int32) <= surplus)
-    tokens, _ = sample(logits.masked_fill(dropped, -torch.inf), uniform, temperatures, softcap)
+    tokens, _ = sample(torch.where(dropped, -torch.inf, logits), uniform, temperatures, softcap)
     return tokens, logp(logits.gather(1, tokens[:, None]))[:, 0].where(limited[:, 0], free_logp)
 
 

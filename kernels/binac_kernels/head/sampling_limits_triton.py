@@ -1,8 +1,8 @@
 """Find the least logit that top-k and top-p keep, by a radix select instead of a sort.
 
 A logit's 32 bits are three digits. Each pass tallies one digit of the logits that share the digits found so far: by
-count for top-k, and then by mass for top-p. The tallies are integers, so the order of the atomic additions cannot change
-them. A pass skips the rows without its limit, and the blocks whose largest logit is too small to matter.
+count for top-k, and then by mass for top-p. The tallies are integers, so the order of the atomic additions cannot
+change them. A pass skips the rows without its limit, and the blocks whose largest logit is too small to matter.
 """
 
 # mypy: allow-untyped-defs
