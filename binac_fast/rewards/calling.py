@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from binac_fast.errors import UserError, describe
 from binac_fast.integrations.background import background_loop
 from binac_fast.problem import Problem
-from binac_fast.rewards.score import Failure, Results, Score, errors_of, watching_failures
+from binac_fast.rewards.score import Failure, Results, Score, watching_failures
 from binac_fast.rewards.verl import from_verl, gold_answers
 
 T = TypeVar("T")
@@ -27,9 +27,6 @@ class Caller:
         self.name = name
         self._function = from_verl(function) if "solution_str" in inspect.signature(function).parameters else function
         self._parameters = inspect.signature(self._function).parameters
-
-    def check(self, problem: Problem, **shared: Any) -> None:
-        self.keywords([problem], [""], None, shared)
 
     def __call__(
         self,
@@ -49,7 +46,7 @@ class Caller:
             hint = _MESSAGES_HINT if str(error).startswith(_READ_AS_MESSAGES) else ""
             raise UserError(f"reward {self.name} raised {describe(error)}{cause}{hint}") from error
         scores = [self._score(value) for value in self._listed(results, len(problems))]
-        errors = errors_of(results) if isinstance(results, Results) else _lost_errors(failed, scores)
+        errors = results.errors if isinstance(results, Results) else _lost_errors(failed, scores)
         return [self._blamed(score, errors.get(i, "")) for i, score in enumerate(scores)]
 
     def keywords(

@@ -62,12 +62,8 @@ def watching_failures() -> Iterator[list[Results[Any]]]:
         del _watchers[id(failed)]
 
 
-def errors_of(results: object) -> dict[int, str]:
-    return results.errors if isinstance(results, Results) else {}
-
-
 def with_failures(results: Sequence[T | None]) -> list[T | Failure | None]:
-    errors = errors_of(results)
+    errors = results.errors if isinstance(results, Results) else {}
     return [Failure(errors[index]) if index in errors else result for index, result in enumerate(results)]
 
 

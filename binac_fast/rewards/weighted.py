@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from binac_fast.config.code import name_of, unwrapped
@@ -12,14 +12,6 @@ from binac_fast.rewards.calling import Caller, Result, RewardFunction
 from binac_fast.rewards.score import Failure, Score, Verdict, encodable
 
 ENVIRONMENT = "the environment"  # its name where it stands in a reward function's place
-
-
-@dataclass
-class TrainerState:
-    """The fields of transformers' TrainerState that reward schedules read. The trainer keeps them current."""
-
-    global_step: int = 0
-    max_steps: int = 0
 
 
 class WeightedRewards:
@@ -48,7 +40,7 @@ class WeightedRewards:
         # The functions whose numbers have been seen to be no verdicts. Only the trainer adds to it, when a step or an
         # evaluation is over and all ranks know the same, so it does not depend on the order of grading.
         self.no_verdicts: list[str] = []
-        self.state = TrainerState()
+        self.state = SimpleNamespace(global_step=0, max_steps=0)  # as much of TrainerState as reward schedules read
         self.metrics: dict[str, list[float]] = {}  # what the last call's functions gave to `log_metric`
         self._callers = list(map(Caller, functions, self.names))
         self._shared: dict[str, Any] = {
@@ -73,7 +65,7 @@ class WeightedRewards:
     def check(self, problem: Problem) -> None:
         """Raise UserError if a function needs a column that the problem lacks. Calls none of them."""
         for caller in self._callers:
-            caller.check(problem, **self._shared)
+            caller.keywords([problem], [""], None, self._shared)
 
     def __call__(
         self, problems: Sequence[Problem], replies: Sequence[str], reply_ids: Sequence[Sequence[int]] | None = None

@@ -71,10 +71,10 @@ def failures(lines: Sequence[Line]) -> str:
 
 def coverage(line: Line) -> str:
     """In words: what an evaluation's score leaves out. Empty if nothing."""
-    parts = []
-    if (graded := line.get("graded")) is None and line.get("ungraded"):
+    parts, graded = [], line.get("graded")
+    if graded is None and line.get("ungraded"):  # an earlier version logged only this share
         parts.append(f"{line['ungraded']:.0%} of the replies were not graded")
-    elif graded is not None and graded < line["answers"]:
+    if graded is not None and graded < line["answers"]:
         parts.append(f"on {graded:,} of {line['answers']:,} answers ({line['answers'] - graded:,} were not graded)")
     if too_long := line.get("too_long"):
         parts.append(f"{too_long:,} of {line['problems'] + too_long:,} problems were too long")

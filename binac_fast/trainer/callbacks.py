@@ -73,9 +73,10 @@ class Callbacks:
                 is_local_process_zero=leads,
             )
             self._tokenizer = deepcopy(assembly.engine.chat.tokenizer)  # a call with truncation=True changes it
-        self._in_epoch = False
+        self._in_epoch, self._data_changed_at = False, -1
 
     def begin(self, progress: Progress) -> None:
+        self._data_changed_at = progress.data_changed_at
         if self._callbacks and progress.step:  # resumed
             lines = [*read_log(self._run, "metrics"), *map(_as_evaluation, read_log(self._run, "eval"))]
             self._state.log_history = sorted(lines, key=lambda line: line["step"])
@@ -136,7 +137,8 @@ class Callbacks:
             self._find_best()
 
     def _find_best(self) -> None:
-        scores = (line.get(self._args.metric_for_best_model) for line in self._state.log_history)
+        lines = (line for line in self._state.log_history if line["step"] > self._data_changed_at)
+        scores = (line.get(self._args.metric_for_best_model) for line in lines)
         self._state.best_metric = max((score for score in scores if score is not None), default=None)
 
     def _call(self, event: str, **keywords: Any) -> None:

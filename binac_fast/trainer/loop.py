@@ -39,11 +39,11 @@ class Trainer:
         }
         self._moments = {f"{name}.{key}": t for name, o in self.optimizers.items() for key, t in o.state.items()}
         self._ahead = Lookahead(assembly)
-        self._data = fingerprint([*assembly.task.train, *assembly.task.test])
         self.progress = Progress()
         self.latest_samples: list[Line] = []
         self.trackers = Trackers(self.config, lambda warning: display.say(warning, "yellow"))
-        state = State(storable(self.config), self._data, self.progress, {}, None, origin)
+        data = fingerprint([*assembly.task.train, *assembly.task.test])
+        state = State(storable(self.config), data, self.progress, {}, None, origin)
         self._saver = folder and Saver(
             folder, state, assembly.engine, self._moments | self._ahead.earlier, assembly.model.name
         )
@@ -53,10 +53,6 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint, edited: list[str]) -> None:
         """The adapters were read from it when the model was assembled. `edited` are files that changed since."""
         state = checkpoint.state
-        if state.data != self._data:
-            raise UserError(
-                "cannot resume: the training or evaluation problems are not those that the run started with"
-            )
         require_steps_left(self.config, state)
         try:
             self.assembly.method.restore(state.method)
@@ -175,7 +171,8 @@ class Trainer:
     def _best(self, latest: Line) -> tuple[int | None, float]:
         """Of this step and the checkpoints. All are compared anew, as the reward may have taken accuracy's place."""
         assert self.folder is not None
-        name, saved = "accuracy" if "accuracy" in latest else "reward", checkpoints(self.folder.path)
+        name = "accuracy" if "accuracy" in latest else "reward"
+        saved = [step for step in checkpoints(self.folder.path) if step > self.progress.data_changed_at]
         lines = [*(line for line in read_log(self.folder.path, "eval") if line["step"] in saved), latest]
         scores = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
         return max(scores, key=lambda pair: pair[1], default=(None, -1.0))
