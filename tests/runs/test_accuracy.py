@@ -135,7 +135,7 @@ def test_a_method_that_reads_verdicts_asks_for_a_threshold(train, tmp_path, chan
         train(paying(1, 2, 3), steps=1, **changes)
     assert not read_log(tmp_path / "run", "metrics")
     run = train(paying(1, 2, 3), steps=1, resume=True, accuracy_threshold=3, **changes)
-    lines = [line for line in read_log(run.path, "samples") if line["reward"] is not None]
+    lines = [line for line in read_log(run.path, "samples") if line["step"] and line["reward"] is not None]
     assert all(line["correct"] == (line["reward"] == 3) for line in lines) and len(run.metrics) == 1
 
 
@@ -183,7 +183,7 @@ def test_dynamic_sampling_follows_the_whole_step_in_any_order(seed):
 
     rewards = [scripted(value for group in groups for value in group), penalty]
     given = {"reward": rewards, "accuracy_reward": "reward", "dynamic_sampling": True, "group_size": 2}
-    (update,) = stage(Grpo, Silent(), **given).collect([Problem("?")] * 4, 1).updates
+    (update,) = stage(Grpo, Silent(), accuracy_threshold=None, **given).collect([Problem("?")] * 4, 1).updates
     assert len(update.examples) == (8 if seed % 2 else 4)
 
 

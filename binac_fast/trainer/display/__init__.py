@@ -53,12 +53,15 @@ class Display:
         where = f"{config.device}, {config.dtype}"
         where += f", {assembly.world.size} processes" if assembly.world.size > 1 else ""
         self.say(f"{short_name(config.method)} on {assembly.model.name} ({where})", "bold")
+        if assembly.kernels:
+            self.say(str(assembly.kernels))
         use = "set aside for validation" if config.eval_split == "validation" else "to evaluate"
         train, test = f"{len(task.train):,}", f"{len(task.test):,}"
         sizes = f"{train} problems to train on, {test}" if task.train else f"{test} problems"
         self.say(f"Task {short_name(config.task)}: {sizes} {use}")
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
+        self.say(assembly.engine.chat.describe(config.raw_prompts))
         self._rewards = assembly.grading.rewards
         self._explain_accuracy()
 
