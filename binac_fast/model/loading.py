@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -54,6 +54,10 @@ class Pretrained:
 
     def __init__(self, model: str) -> None:
         self.name = locate(model)
+        # What `from_pretrained` should read: a folder, a Hub id, or the cached copy if the Hub cannot be reached.
+        self.source, self._cached_only = self.name, ""
+        if not Path(self.name).is_dir():
+            self._ask_hub()
         settings = self._json("config.json")
         if settings is None:
             raise UserError(f"the model {self.name} has no config.json")
@@ -67,10 +71,10 @@ class Pretrained:
         from transformers import AutoTokenizer
 
         if self._file("tokenizer.json") is None and self._file("tokenizer_config.json") is None:
-            raise UserError(f"the model {self.name} has no tokenizer files")
+            raise self._lacks("tokenizer files")
         with self._reading("the tokenizer"):
             # Where mistral-common is installed, Mistral's models would get its tokenizer, which has no chat template.
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False, mistral_format=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False, mistral_format=False)
         if not tokenizer.chat_template:
             self._file("chat_template.jinja")  # raises if the Hub may have one that could not be fetched
         ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._family.end_ids())
@@ -86,17 +90,10 @@ class Pretrained:
     def weight_files(self) -> list[Path]:
         """Downloads them. As in transformers, a single file outranks an index of shards."""
         first = getattr(self.config, "transformers_weights", None) or "model.safetensors"
-        failures = []
         for name in (first, f"{first}.index.json"):
-            try:
-                path = self._file(name)
-            except UserError as error:  # offline, the cache knows only one of the two
-                failures.append(error)
-                continue
-            if path:
+            if path := self._file(name):
                 return self._shards(name) if name.endswith(".json") else [path]
-        missing = UserError(f"the model {self.name} has no {first}; only safetensors weights are read")
-        raise failures[0] if failures else missing
+        raise self._lacks(f"{first}; only safetensors weights are read")
 
     def processor_files(self) -> list[Path]:
         """What a model that also reads images needs beside its weights and tokenizer."""
@@ -109,30 +106,43 @@ class Pretrained:
         files = []
         for name in names:
             if (path := self._file(name)) is None:
-                raise UserError(f"the model {self.name} has no {name}")
+                raise self._lacks(name)
             files.append(path)
         return files
 
+    def _ask_hub(self) -> None:
+        """One request decides for all files, since the Hub's client would retry for each that the cache lacks."""
+        cached = None
+        try:
+            if isinstance(cached := try_to_load_from_cache(self.name, "config.json"), str):
+                get_hf_file_metadata(hf_hub_url(self.name, "config.json"))
+        except Exception as error:  # of any kind, as in `_file`
+            reason = self._hub_failure("config.json", error)
+            if not isinstance(cached, str):
+                raise UserError(reason) from None
+            self.source, self._cached_only = str(Path(cached).parent), f" (only the cache was read: {reason})"
+
+    def _lacks(self, what: str) -> UserError:
+        return UserError(f"the model {self.name} has no {what}{self._cached_only}")
+
     def _file(self, name: str) -> Path | None:
-        """None only if the model is known to have no such file."""
-        if Path(self.name).is_dir():
-            return Path(self.name, name) if Path(self.name, name).is_file() else None
+        """None if the model has no such file."""
+        if Path(self.source).is_dir():
+            return Path(self.source, name) if Path(self.source, name).is_file() else None
         try:
             return Path(hf_hub_download(self.name, name))
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the Hub's client passes on the errors of its HTTP client, of Xet and of the disk
-            offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if offline and try_to_load_from_cache(self.name, name) is _CACHED_NO_EXIST:
-                return None
             raise UserError(self._hub_failure(name, error)) from None
 
     def _hub_failure(self, name: str, error: Exception) -> str:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403):
+        if response is not None and response.status_code in (401, 403):
+            reason = response.headers.get("X-Error-Message", f"status {response.status_code}")
             return (
-                f"the Hub refused {self.name}: check the name; if it is gated, accept its licence on its Hub page, "
-                "then run `hf auth login`"
+                f"the Hub refused {self.name} ({reason:.300}): check the name; if it is gated, accept its licence "
+                "on its Hub page, then run `hf auth login` with a token that may read it"
             )
         if isinstance(error, errors.RepositoryNotFoundError):
             return f"the model {self.name!r} is neither a folder nor on the Hub"

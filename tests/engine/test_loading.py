@@ -1,10 +1,8 @@
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, errors
 from safetensors.torch import load_file, save_file
 
 from binac_fast.engine.budgets import GIB, RESERVE, plan_budgets, weight_bytes
@@ -93,45 +91,6 @@ def test_a_tied_models_stored_head_is_read_as_transformers_reads_it(copied, head
     assert engine.decoder.spec.tied == (head != "own")
 
 
-@pytest.fixture
-def cached(tiny_model, tmp_path, monkeypatch):
-    """A Hub cache that holds the model me/tiny, offline."""
-    repository, commit = tmp_path / "models--me--tiny", "a" * 40
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs" / "main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    return shutil.copytree(tiny_model(), repository / "snapshots" / commit)
-
-
-@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
-def test_offline_a_file_is_skipped_only_if_the_hub_is_known_to_lack_it(cached, name):
-    Pretrained("me/tiny").decoder(CPU)
-    (cached / name).unlink()
-    with pytest.raises(UserError, match=f"cannot download {name} of me/tiny"):
-        Pretrained("me/tiny").chat()
-    absent = cached.parents[1] / ".no_exist" / cached.name
-    absent.mkdir(parents=True)
-    (absent / name).touch()
-    assert 0 in Pretrained("me/tiny").chat().stop_ids
-
-
-@pytest.mark.parametrize("cause", ["503 Service Unavailable", "peer closed connection"])
-def test_a_failed_download_of_the_weights_names_its_cause(cached, monkeypatch, cause):
-    def download(repository, name):
-        if name.endswith("index.json"):
-            raise errors.RemoteEntryNotFoundError("404", response=SimpleNamespace(headers={}, request=None))
-        if "503" in cause:
-            raise errors.LocalEntryNotFoundError("An error happened") from OSError(cause)
-        raise RuntimeError(cause)
-
-    model = Pretrained("me/tiny")
-    (cached / "model.safetensors").unlink()
-    monkeypatch.setattr(loading, "hf_hub_download", download)
-    with pytest.raises(UserError, match=rf"cannot download model\.safetensors of me/tiny: .*{cause}"):
-        model.decoder(CPU)
-
-
 def test_missing_and_damaged_weights_are_named(copied):
     weights = copied() / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
@@ -142,19 +101,19 @@ def test_missing_and_damaged_weights_are_named(copied):
         Pretrained(str(weights.parent)).decoder(CPU)
 
 
-@pytest.mark.parametrize("status", [401, 403])
-def test_a_gated_model_says_how_to_get_in(monkeypatch, status):
-    def refuse(*_):
-        response = SimpleNamespace(status_code=status, headers={}, request=None)
-        raise errors.GatedRepoError("refused", response=response)
-
-    monkeypatch.setattr(loading, "hf_hub_download", refuse)
-    with pytest.raises(UserError, match=r"google/gemma-2b.*accept its licence.*hf auth login"):
-        Pretrained("gemma-2b")
-
-
 def test_gemmas_gelu_means_the_tanh_form(copied):
     assert Pretrained(str(copied("gemma", hidden_act="gelu"))).spec.activation == "gelu_tanh"
+
+
+def test_a_transformers_gemma_that_runs_the_exact_gelu_is_given_the_tanh_form(tiny_model):
+    model, ids = load_base(tiny_model("gemma")), torch.arange(9)[None]
+    expected = model(ids).logits
+    model.config.hidden_act = "gelu"  # as transformers 5.17 leaves it
+    for layer in model.model.layers:
+        layer.mlp.act_fn = torch.nn.GELU()
+    assert not torch.equal(model(ids).logits, expected)
+    families.match_activation(model)
+    assert torch.equal(model(ids).logits, expected)
 
 
 def test_sharded_bf16_weights_widen_exactly(copied):

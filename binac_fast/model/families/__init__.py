@@ -22,6 +22,7 @@ __all__ = [
     "describe",
     "drops_softcap",
     "family_of",
+    "match_activation",
     "require_family",
     "require_static_rope",
 ]
@@ -60,3 +61,13 @@ def drops_softcap(config: Any) -> bool:
     """Whether a transformers model runs under SDPA, which leaves out the attention softcap that its config sets."""
     capped = config.model_type in FAMILIES and family_of(config).attention_softcap()
     return bool(capped) and config._attn_implementation == "sdpa"
+
+
+def match_activation(model: Any) -> None:
+    """Give a transformers Gemma 1 the tanh form that its config's `gelu` means, as transformers 5.17 does not."""
+    if model.config.model_type == "gemma" and model.config.hidden_act == "gelu":
+        from transformers.activations import ACT2FN
+
+        model.config.hidden_act = family_of(model.config).activation()
+        for module in [module for module in model.modules() if hasattr(module, "act_fn")]:
+            module.act_fn = ACT2FN[model.config.hidden_act]
