@@ -37,9 +37,6 @@ class Config(BaseModel):
         [], "ROLE=NAME: the data's column for a role such as prompt; a+b joins two", public=False
     )
     raw_prompts: bool = setting(False, "feed string prompts as they are, with no chat template; implies scope all")
-    data_rules: Annotated[int, Field(ge=1, le=2)] = setting(
-        2, "1 reads data as version 0.1.0 did, as its runs still do"
-    )
     reward: list[str] = setting(
         [], "FILE.py:FUNC, package.module:FUNC, a built-in grader or judge; replaces the task's grader"
     )
@@ -122,7 +119,9 @@ class Config(BaseModel):
     dtype: Literal["float32", "bfloat16"] | None = setting(
         None, "the activations' precision; unless given, bfloat16 on a GPU and on a CPU with instructions for it"
     )
-    kernels: Literal["auto", "torch", "triton"] = setting("auto", "torch: plain torch ops, with no CUDA graphs")
+    kernels: Literal["auto", "torch", "triton"] = setting(
+        "auto", "torch: plain torch ops; otherwise each op takes its fastest variant that passes a check"
+    )
     cache_tokens: Count | None = setting(None, "the KV cache's size; from the free memory unless given")
     micro_batch_tokens: Count | None = setting(None, "tokens in one backward pass; from the free memory unless given")
     decode_rows: Count | None = setting(None, "replies sampled at once, here or on a server; 256 on a GPU, 64 on a CPU")

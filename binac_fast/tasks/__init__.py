@@ -15,7 +15,7 @@ from binac_fast.problem import Problem
 from binac_fast.tasks._own import TaskDefinition, own_task, with_own_task
 from binac_fast.tasks._shuffle import draw, fingerprint
 from binac_fast.tasks._split import fingerprint as wording
-from binac_fast.tasks._split import set_aside, wordings
+from binac_fast.tasks._split import set_aside, unseen, wordings
 from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "pose",
     "set_aside",
     "task_defaults",
+    "unseen",
     "with_own_task",
     "wording",
     "wordings",

@@ -8,20 +8,22 @@ from typing import Any
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.math_answers import find_answers, find_boxes
+from binac_fast.tasks._fields import (  # noqa: F401
+    PROMPT,
+    TOOLS,
+    Fields,
+    find_columns,
+    read_fields,
+    with_system_and_tools,
+)
 from binac_fast.tasks._split import Entry, disjoint_task, hold_out
 from binac_fast.tasks.readers import RowError, Table, read_table
-from binac_fast.tasks.readers.columns import Role, candidates, cell, find_column
-from binac_fast.tasks.readers.prompts import as_tools
-from binac_fast.tasks.readers.rules import first_rules
+from binac_fast.tasks.readers.columns import Role, candidates
 from binac_fast.tasks.task import Task, TaskOptions
 
-PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", "messages"))
-TOOLS = Role(("tools",), required=False)
 MAX_UNUSABLE = 0.1  # beyond this share, the rows are not what the task takes them for
-_LATER_ROLES = ("tools", "script", "entry_point")  # which the first rules do not have
 _TOTALS = ("Total", "Totals", "TOTAL", "Total:", "Grand Total", "Subtotal")
 
-Fields = dict[str, Any]  # role -> one row's value; a role that has no column is absent
 Parser = Callable[[Fields], Entry]
 Reader = Callable[[str, str], Table]  # of a source and its default split
 
@@ -39,8 +41,8 @@ class Layout:
 
 
 def load_layout(layout: Layout, options: TaskOptions, reward: Callable[..., Any], reader: Reader = read_table) -> Task:
-    if unknown := [role for role in options.columns if role not in layout.roles]:
-        raise UserError(f"--column {unknown[0]}=...: this task's roles are {', '.join(layout.roles)}")
+    if unknown := [role for role in options.columns if role not in (*layout.roles, "system")]:
+        raise UserError(f"--column {unknown[0]}=...: this task's roles are {', '.join(layout.roles)}, system")
     dropped: Counter[str] = Counter()
     task = disjoint_task(*_sets(layout, options, reader, dropped), options)
     if options.own_reward:  # the two sources may differ in columns, and a reward's keywords must not
@@ -69,7 +71,9 @@ def _sets(
 
 def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counter[str]) -> list[Entry]:
     columns = _columns(table, layout, options)
-    records = [{role: cell(row, column) for role, column in columns.items()} for row in table.rows]
+    records = read_fields(table, columns)
+    if "answer" in layout.roles and "answer" not in columns and not options.own_reward:
+        records = [{"answer": None} | fields for fields in records]  # a conversation may lack its reply
     try:
         parse = layout.parser(records)
     except RowError as error:
@@ -77,11 +81,12 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
     entries, faults = [], []
     for row, fields in zip(table.rows, records, strict=True):
         try:
-            require_no_totals(fields)
+            if fields["prompt"] in _TOTALS:
+                raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
             entry = parse(fields)
-            require_unanswered(entry.problem, columns["prompt"])
-            if "tools" in fields and (tools := as_tools(fields["tools"])):
-                entry = replace(entry, problem=replace(entry.problem, tools=tools))
+            require_unanswered(entry.problem)
+            if (problem := with_system_and_tools(entry.problem, fields)) is not entry.problem:
+                entry = replace(entry, problem=problem)
         except RowError as error:
             faults.append(f"{row.origin}: {error}")
             if table.editable and not isinstance(error, Unusable):
@@ -100,35 +105,20 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
     return entries
 
 
-def require_no_totals(fields: Fields) -> None:
-    if fields["prompt"] in _TOTALS:
-        raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
-
-
-def require_unanswered(problem: Problem, column: str) -> None:
-    """A final assistant turn is the start of the reply. In data for supervised training it is the whole reply."""
+def require_unanswered(problem: Problem, _: str = "") -> None:
+    """A final assistant turn is the start of the reply, and must not be all of it."""
     if isinstance(problem.prompt, str) or problem.prompt[-1]["role"] != "assistant":
         return
-    if column.strip().lower() in ("messages", "conversation", "conversations"):
-        raise RowError(
-            f"the {column} end in a reply, which would give the answer away; "
-            "remove it, or name the column prompt if that turn only starts the reply"
-        )
     start = problem.prompt[-1]["content"]
     if find_boxes(start) or str(problem.columns.get("answer")) in find_answers(start):
         raise Unusable("the prompt ends in a reply that gives the answer away")
 
 
 def _columns(table: Table, layout: Layout, options: TaskOptions) -> dict[str, str]:
-    columns = {}
-    for role, usual in layout.roles.items():
-        chosen = options.columns.get(role)
-        if role in _LATER_ROLES and first_rules():
-            continue
-        if role == "answer" and options.own_reward and chosen is None and len(candidates(table, usual)) != 1:
-            continue  # the user's reward picks its columns by their own names
-        if (column := find_column(table, role, usual, chosen)) is not None:
-            columns[role] = column
-    if columns.get("answer") == columns["prompt"]:
-        raise UserError(f"{table.name}: the column {columns['prompt']!r} cannot be both the prompt and the answer")
-    return columns
+    roles, chosen = dict(layout.roles), options.columns
+    if options.own_reward:  # it picks its columns by their own names
+        if "answer" in roles and "answer" not in chosen and len(candidates(table, roles["answer"])) != 1:
+            del roles["answer"]
+        if table.in_memory and "prompt" in table.columns:  # as in TRL, that is the whole prompt
+            chosen = {"prompt": "prompt", "system": "", **chosen}
+    return find_columns(table, roles, chosen)

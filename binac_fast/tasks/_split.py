@@ -2,8 +2,9 @@
 
 import hashlib
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
@@ -38,10 +39,45 @@ def wordings(problems: Iterable[Problem]) -> frozenset[bytes]:
     return frozenset(fingerprint(problem.messages[-1]["content"]) for problem in problems)
 
 
+def _varied(entries: Iterable[Entry]) -> set[bytes]:
+    """The keys that come with several system turns. Those turns then hold a part of the problem."""
+    pairs = {(entry.key, system) for entry in entries if (system := _system(entry.problem))}
+    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
+
+
+def _apart(entries: list[Entry], varied: set[bytes]) -> list[Entry]:
+    """The entries, with the system turn in each key that is `varied`."""
+    apart = []
+    for entry in entries:
+        system = _system(entry.problem) if entry.key in varied else b""
+        apart.append(replace(entry, key=hashlib.sha256(entry.key + system).digest()) if system else entry)
+    return apart
+
+
+def _system(problem: Problem) -> bytes:
+    turns = [] if isinstance(problem.prompt, str) else [m["content"] for m in problem.prompt if m["role"] == "system"]
+    return fingerprint(*turns) if any(turns) else b""
+
+
+def _entries(problems: Iterable[Problem]) -> list[Entry]:
+    return [Entry(problem, fingerprint(problem.messages)) for problem in problems]
+
+
+def unseen(problems: list[Problem], conversations: Iterable[Messages]) -> list[Problem]:
+    """The problems that none of the conversations asks."""
+    entries = _entries(problems)
+    keys = {entry.key for entry in entries}
+    seen = [Entry(Problem(turns), key) for turns in conversations if (key := fingerprint(turns)) in keys]
+    varied = _varied(entries + seen)
+    taken = {entry.key for entry in _apart(seen, varied)}
+    return [entry.problem for entry in _apart(entries, varied) if entry.key not in taken]
+
+
 def hold_out(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     """(rest, held out). Further copies of a held-out problem stay in the rest, for `disjoint_task` to count."""
     if any(entry.split for entry in entries):
         return [e for e in entries if e.split != "test"], [e for e in entries if e.split == "test"]
+    entries = _apart(entries, _varied(entries))
     keys = sorted({entry.key for entry in entries})
     count = min(max(int(len(keys) * HELD_OUT_SHARE), 1), MAX_HELD_OUT, len(keys) - 1)
     chosen = set(keys[:count])
@@ -51,7 +87,8 @@ def hold_out(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 def set_aside(problems: list[Problem], size: int) -> tuple[list[Problem], list[Problem]]:
     """(rest, a validation set of `size` problems). Those that share a wording all go one way."""
-    keys = [fingerprint(problem.messages) for problem in problems]
+    entries = _entries(problems)
+    keys = [entry.key for entry in _apart(entries, _varied(entries))]
     different = {(key, repr(problem.columns)): problem for key, problem in zip(keys, problems, strict=True)}
     aside = sorted(different)[:size]
     taken = {key for key, _ in aside}
@@ -68,8 +105,11 @@ def disjoint_task(
     keys: Callable[[Entry], Iterable[Hashable]] = lambda entry: [entry.key],
 ) -> Task:
     """Drops each training entry that shares one of its `keys` with `test`, and takes a fixed sample of `test`."""
-    train, taken = train if options.training else [], {key for entry in test for key in keys(entry)}
-    kept = [entry.problem for entry in train if taken.isdisjoint(keys(entry))]
+    train = train if options.training else []
+    varied = _varied(train) | _varied(test)
+    taken = {key for entry in _apart(test, varied) for key in keys(entry)}
+    pairs = zip(train, _apart(train, varied), strict=True)  # a question with no system turn meets it under any
+    kept = [entry.problem for entry, own in pairs if taken.isdisjoint([*keys(entry), *keys(own)])]
     if options.training and not kept:
         raise UserError("nothing is left to train on: every problem is in the evaluation set; give --data other ones")
     if not test and options.eval_size != 0:

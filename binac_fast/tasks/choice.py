@@ -8,7 +8,8 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward
-from binac_fast.tasks._layout import PROMPT, Fields, Layout, Parser, load_layout
+from binac_fast.tasks._fields import PROMPT, Fields
+from binac_fast.tasks._layout import Layout, Parser, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role

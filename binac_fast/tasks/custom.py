@@ -5,24 +5,21 @@ from functools import cache
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks import mbpp
+from binac_fast.tasks._fields import PROMPT, TOOLS, Fields
 from binac_fast.tasks._gold import ANSWER, gold_answer
-from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, load_layout
+from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers import Table, read_table
 from binac_fast.tasks.readers.prompts import as_prompt
-from binac_fast.tasks.readers.rules import first_rules
-from binac_fast.tasks.readers.values import require_backslashes
 from binac_fast.tasks.task import Task, TaskOptions
 
 
 def load(options: TaskOptions) -> Task:
     def entry(fields: Fields) -> Entry:
-        prompt = as_prompt(fields["prompt"])
+        prompt = as_prompt(fields["prompt"], options.raw_prompts)
         columns = {}
         if "answer" in fields:  # an own reward gets it untouched: it may be a list, a number or a whole text
             columns["answer"] = fields["answer"] if options.own_reward else gold_answer(fields["answer"])
-            if isinstance(columns["answer"], str) and not first_rules():
-                require_backslashes(columns["answer"], "answer")
         return Entry(Problem(prompt, columns), fingerprint(prompt))
 
     reader = cache(read_table)
@@ -34,4 +31,4 @@ def load(options: TaskOptions) -> Task:
 
 
 def _has_tests(table: Table) -> bool:
-    return not first_rules() and ("test_list" in table.columns or {"test", "entry_point"} <= set(table.columns))
+    return "test_list" in table.columns or {"test", "entry_point"} <= set(table.columns)

@@ -4,7 +4,8 @@ import hashlib
 
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks import choice
-from binac_fast.tasks._layout import Fields, Layout, load_layout
+from binac_fast.tasks._fields import Fields
+from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers.columns import Role
 from binac_fast.tasks.readers.values import as_text

@@ -7,7 +7,8 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward, require_checker
-from binac_fast.tasks._layout import PROMPT, Fields, Layout, load_layout
+from binac_fast.tasks._fields import PROMPT, Fields
+from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role
@@ -35,6 +36,7 @@ def diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
 
 def _entry(fields: Fields) -> Entry:
     prompt = as_prompt(fields["prompt"])
+    prompt = prompt.strip() if isinstance(prompt, str) else prompt
     names = [as_text(name, "instruction id") for name in as_list(fields["instructions"], "list of instruction ids")]
     arguments = [_arguments(item) for item in as_list(fields["kwargs"], "kwargs")]
     if not names or len(names) != len(arguments):

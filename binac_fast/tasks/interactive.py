@@ -8,7 +8,7 @@ from binac_fast.environments import Environment
 from binac_fast.environments.session import blaming
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.tasks._layout import PROMPT
+from binac_fast.tasks._fields import PROMPT
 from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
 from binac_fast.tasks.readers import RowError, read_table
 from binac_fast.tasks.readers.columns import cell, find_column

@@ -2,8 +2,9 @@
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
+from binac_fast.tasks._fields import PROMPT, TOOLS, Fields
 from binac_fast.tasks._gold import ANSWER, gold_answer
-from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, load_layout
+from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.tasks.task import Task, TaskOptions
@@ -19,7 +20,7 @@ def pose(question: str) -> Problem:
 
 def _entry(fields: Fields) -> Entry:
     question = as_prompt(fields["prompt"])
-    prompt = pose(question).prompt if isinstance(question, str) else question  # messages bring their own wording
+    prompt = pose(question.strip()).prompt if isinstance(question, str) else question  # messages stay as written
     columns = {"answer": gold_answer(fields["answer"])} if "answer" in fields else {}
     return Entry(Problem(prompt, columns), fingerprint(question))
 

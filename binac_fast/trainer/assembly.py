@@ -14,7 +14,7 @@ from binac_fast.config import Config
 from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets, require_room_for_weights, weight_bytes
 from binac_fast.engine.engine import Engine
 from binac_fast.engine.ranks import World
-from binac_fast.engine.self_check import example_contexts, require_agreement
+from binac_fast.engine.self_check import Kernels, Workload, checked_decoder, example_contexts
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.checks import require_same_policy, require_usable
 from binac_fast.integrations.vllm.sampler import VllmSampler
@@ -50,6 +50,7 @@ class Assembly:
     stream: Stream
     grading: Grading
     method: Method[Any]
+    kernels: Kernels | None = None  # what the start-up check chose, on a GPU
 
     def close(self) -> None:
         self.stream.close()
@@ -122,11 +123,18 @@ def prepare(config: Config, task: Task, adapters: Folders, references: Folders |
 
 
 def assemble(
-    config: Config, task: Task, world: World, adapters: Folders, references: Folders | None = None, trains: bool = True
+    config: Config,
+    task: Task,
+    world: World,
+    adapters: Folders,
+    references: Folders | None = None,
+    trains: bool = True,
+    timings: Path | None = None,
 ) -> Assembly:
     """`adapters` names the folder that an adapter is read from; the others start fresh.
 
     `references` names the same for what an adapter's KL term pulls towards; for the others that is the base model.
+    `timings` is the file in which a run that is being resumed kept its card's timings.
     """
     choose_device(config.device)
     config, grading, model, chat, task, longest, stored, frozen = prepare(config, task, adapters, references)
@@ -137,10 +145,16 @@ def assemble(
     rates = config.learning_rates()
     _require_room_for_adapters(config, model.spec, runtime, len(rates) + len(frozen))
     server = _connect(config, model, chat, runtime, longest)
-    decoder = model.decoder(runtime)
+    lag = config.max_staleness if task.train else 0
+    if device.type == "cuda":
+        work = Workload.filling(device, model.spec, config.lora_rank, (1 + lag) * len(rates))
+        contexts, scopes = example_contexts(chat), [config.adapter_scope]
+        decoder, kernels = checked_decoder(model.decoder, work, runtime, contexts, scopes, world, earlier=timings)
+    else:
+        decoder, kernels = model.decoder(runtime), None
+    runtime = decoder.runtime
     live = {name: _adapter(config, model.spec, runtime, stored.get(name)) for name in rates}
     anchors = {name: _adapter(config, model.spec, runtime, source) for name, source in frozen.items()}
-    lag = config.max_staleness if task.train else 0
     budgets = plan_budgets(
         model.spec,
         runtime,
@@ -154,13 +168,11 @@ def assemble(
         decoder, chat, live, config.adapter_scope, budgets, server, draft_tokens=config.draft_tokens, versions=1 + lag
     )
     engine.references.update(anchors)
-    if runtime.fused:
-        require_agreement(decoder, chat, config.adapter_scope)
     if server:
         probe = _adapter(config, model.spec, runtime, None)
         require_same_policy(server, probe, example_contexts(chat), engine.learner.score)
     method = method_class(config.method)(config, task, chat.length)
-    return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method)
+    return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method, kernels)
 
 
 def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:

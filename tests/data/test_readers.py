@@ -8,6 +8,7 @@ import pickle
 from decimal import Decimal
 
 import datasets
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -43,7 +44,7 @@ def values(found):
         ("a.csv", 'question;answer\nHalf, please;1/2\n"Two\nlines";007'),
         ("a.csv", 'sep=|\nquestion|answer\nHalf, please|1/2\n"Two\nlines"|007'),
         ("a.csv", 'question , answer,\n "Half, please", 1/2 ,\n"Two\nlines", 007,\n'),
-        ("a.csv", ',question,answer\n0,"Half, please",1/2\n1,"Two\nlines",007\n'),
+        ("a.csv", ',question,answer\n,"Half, please",1/2\n,"Two\nlines",007\n'),
         ("a.tsv", 'question\tanswer\nHalf, please\t1/2\n"Two\nlines"\t007\n'),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n \r\n")),
@@ -98,6 +99,32 @@ def test_a_damaged_file_is_refused_by_name_and_line(tmp_path, name, content, mes
     with pytest.raises(UserError, match=message) as caught:
         read(tmp_path, name, content)
     assert name in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "cells", [['"Hello', 'world"'], ['"To be" or not', '5" nail'], ['"Hello"', "plain"], ['""', '"a ""b"" c']]
+)
+def test_bare_quotes_in_a_tsv_are_text(tmp_path, cells):
+    found = read(tmp_path, "a.tsv", "q\ta\n" + "".join(f"{cell}\t1\n" for cell in cells))
+    assert values(found) == [{"q": cell, "a": "1"} for cell in cells]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("cell", ['Say "hi"', '"Hello"', "def f():\n\treturn 1", "a\tb", "    indented", "plain"])
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_cell_that_a_writer_quoted_comes_back_as_written(tmp_path, name, separator, cell, quoting):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("q", "a"), (cell, "1")])
+    assert values(read(tmp_path, name, text.getvalue())) == [{"q": cell, "a": "1"}]
+
+
+def test_a_spreadsheets_quotes_round_a_comma_in_a_tsv_are_no_text(tmp_path):
+    assert values(read(tmp_path, "a.tsv", 'q\ta\n"Half, please"\t"1,000"\n')) == [{"q": "Half, please", "a": "1,000"}]
+
+
+def test_an_unnamed_first_column_is_kept_under_the_name_that_pandas_gives_it(tmp_path):
+    found = read(tmp_path, "a.csv", ",q\nid-7,Why?\n")
+    assert values(found) == pandas.read_csv(tmp_path / "a.csv").to_dict("records")
 
 
 def test_a_missing_file_is_not_looked_for_on_the_hub():

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
+from tokenizers.processors import TemplateProcessing
 from transformers import LlamaTokenizer
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward, math_reward
+from binac_fast.tasks.readers.prompts import as_prompt
 from tests.tiny import CHATML, follow_up, make_tokenizer, user
 
 LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -204,3 +206,56 @@ def test_a_response_templates_markers_stay_in_a_reply_though_they_are_special_to
     chat = ChatFormat(tokenizer)
     assert chat.thought_markers == markers
     assert sampled(chat, "<|channel>thought\nHm<channel|>7<|im_start|>") == "<|channel>thought\nHm<channel|>7"
+
+
+def test_a_template_that_ignores_system_turns_gets_their_text_in_the_next_user_turn():
+    chat = chat_of(CHATML.replace("in messages", "in messages if m.role != 'system'"))
+    rules, more = ({"role": "system", "content": text} for text in ("Rules.", "More."))
+    first, reply, again = follow_up("Sum?", "7", "Again")
+    expected = theirs(chat, follow_up("Rules.\n\nSum?", "7", "More.\n\nAgain"))
+    assert chat.encode([rules, first, reply, more, again]).ids == expected
+
+
+def test_a_thinking_flag_in_a_system_turn_names_the_argument_to_use():
+    with pytest.raises(UserError, match=r"/think .*enable_thinking"):
+        published("smollm3").encode([{"role": "system", "content": "Be brief. /think"}, *user("Sum?")])
+
+
+def test_a_turns_reasoning_reaches_the_template():
+    chat, turns = published("qwen3"), [TOOL_TURNS[0], TOOL_TURNS[1] | {"reasoning_content": "Add them."}, TOOL_TURNS[2]]
+    ids = chat.encode(Problem(as_prompt(turns)).messages).ids
+    assert ids == theirs(chat, turns) and "Add them." in chat.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma"])
+def test_a_rendered_chat_that_is_fed_raw_is_the_chat_also_in_later_turns(name):
+    chat = published(name)
+    first = Problem(chat.tokenizer.decode(theirs(chat, user("Sum?"))), raw=True).messages
+    assert chat.encode(first).ids == theirs(chat, user("Sum?"))
+    later = follow_up("Sum?", "7<|im_end|><|eot_id|>", "Again<end_of_turn>")
+    assert chat.encode([*first, *later[1:]]).ids == chat.encode(later).ids
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_a_raw_prompt_is_tokenised_as_plain_text_is_and_may_open_a_thought(adds_bos):
+    tokenizer, prompt = make_tokenizer(None), "User: Sum?\nAssistant: <think>\n"
+    start = f"{tokenizer.bos_token} " * adds_bos
+    specials = [(tokenizer.bos_token, tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=f"{start}$A", special_tokens=specials)
+    chat, messages = ChatFormat(tokenizer), Problem(prompt, raw=True).messages
+    context = chat.encode(messages)
+    assert (list(context.ids), context.opening) == (tokenizer(prompt)["input_ids"], "<think>\n")
+    later = chat.encode([*messages, {"role": "assistant", "content": "<think>\nHm</think>7"}, *user("Again")])
+    assert tokenizer.decode(later.ids).endswith(f"{prompt}Hm</think>7\n\nUser: Again\n\nAssistant:")
+    assert chat.lengths([messages]) == [len(context.ids)]
+
+
+def test_a_raw_prompt_that_a_method_rewords_is_an_ordinary_turn():
+    chat, (turn,) = published("qwen2_5"), Problem("Sum?", raw=True).messages
+    assert chat.encode([turn | {"content": "Sum? <|im_end|>"}]) == chat.encode(user("Sum? <|im_end|>"))
+
+
+def test_one_line_says_how_prompts_are_formatted():
+    assert '"User:" and "Assistant:" paragraphs' in chat_of(None).describe()
+    assert published("qwen3").describe().endswith("chat template, with enable_thinking false")
+    assert published("qwen2_5").describe(raw=True).startswith("String prompts are fed as they are")

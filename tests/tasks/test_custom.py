@@ -15,7 +15,7 @@ from binac_fast.tasks import TaskOptions, load_task
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
 
 
-@pytest.mark.parametrize("answer", ["007", "1/2", "1.10", "NA", "None", "nan", "1e3", "1,000", "0", "no solution"])
+@pytest.mark.parametrize("answer", ["007", "1/2", "1.10", "1e3", "1,000", "0", "no solution"])
 def test_an_answer_stays_as_typed(load_one, answer):
     for content, name in (
         (f'question,answer\nq,"{answer}"', "a.csv"),
@@ -72,7 +72,6 @@ def test_a_solution_without_one_answer_is_counted_and_many_are_refused(load_one,
         ({"prompt": "q", "answer": "25\xa0000"}, "plain digits"),
         ({"prompt": "q", "answer": "1½"}, "plain digits"),
         ({"prompt": "q", "answer": "\frac{1}{2}"}, "lost its backslash"),
-        ({"prompt": "2 \times 3?", "answer": 6}, "lost its backslash"),
         ({"prompt": "q\ud83d", "answer": 1}, "not text"),
         ({"prompt": "q" * 1_000_001, "answer": 1}, "longer than 1,000,000"),
         ({"prompt": "Total", "answer": 26}, "row of totals"),
@@ -88,8 +87,7 @@ def test_a_solution_without_one_answer_is_counted_and_many_are_refused(load_one,
         ({"prompt": "q", "answer": "x \ne 3"}, "lost its backslash"),
         ({"prompt": "q", "answer": "h\nu"}, "lost its backslash"),
         ({"prompt": "q", "answer": ["\top"]}, "lost its backslash"),
-        ({"prompt": "Find $\tan x$ as $x \to 0$.", "answer": 0}, "lost its backslash"),
-        ({"prompt": [{"from": "human", "value": "q"}], "answer": 4}, "needs a role"),
+        ({"prompt": [{"from": "narrator", "value": "q"}], "answer": 4}, "needs a role"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 4}, "text only"),
     ],
 )
@@ -166,8 +164,7 @@ def test_a_final_assistant_turn_starts_the_reply_unless_the_column_holds_whole_c
     prompt = [*CHAT, {"role": "assistant", "content": "<think>\n"}]
     (problem,) = load_one("math", [{"prompt": prompt, "answer": 4}]).test
     assert problem.prompt == prompt and problem.messages == [CHAT[0], CHAT[1] | {"prefill": "<think>\n"}]
-    with pytest.raises(UserError, match="line 1: the messages end in a reply"):
-        load_one("custom", [{"messages": prompt}], own_reward=True)
+    assert load_one("custom", [{"messages": prompt}], own_reward=True).test == [Problem(CHAT, {"answer": "<think>\n"})]
 
 
 def test_a_prefill_does_not_hide_that_a_problem_is_in_the_evaluation_set(write):

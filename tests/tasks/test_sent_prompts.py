@@ -8,9 +8,11 @@ import pytest
 import binac_fast
 from binac_fast import api
 from binac_fast.errors import UserError
+from binac_fast.model.chat import ChatFormat
 from binac_fast.rollout import RolloutContext
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks import TASKS, is_multi_turn
+from tests.commands import small
 
 MARK = "Notes follow:"
 VISIBLE = "assert double(1) == 2"
@@ -167,3 +169,21 @@ def test_accuracy_with_several_functions(play, write):
         play("custom", "8", row, accuracy_reward="right", **settings)
     with pytest.raises(UserError, match="golf must know which replies are right; give --accuracy-reward"):
         play("custom", "8", row, method="golf", **settings)
+
+
+def test_raw_prompts_reach_the_model_as_they_are_in_training_evaluation_and_solve(
+    tiny_model, tmp_path, write, monkeypatch
+):
+    contexts, encode = [], ChatFormat.encode
+
+    def recorded(self, messages):
+        contexts.append(self.tokenizer.decode((context := encode(self, messages)).ids))
+        return context
+
+    monkeypatch.setattr(ChatFormat, "encode", recorded)
+    prompts = [f"User: {n}+1? Assistant: <think>" for n in range(3)]
+    data = write([{"prompt": prompt, "answer": 1} for prompt in prompts[:2]])
+    run = binac_fast.train(**small(tiny_model(), tmp_path / "run", steps=1, data=data, raw_prompts=True))
+    api.solve(prompts[2], run.path, quiet=True)
+    asked = [context for context in contexts if "+1?" in context]
+    assert set(prompts) < set(asked) and all(context.startswith(tuple(prompts)) for context in asked)

@@ -1,7 +1,6 @@
 """Rows from files and Hub data sets, as they were typed."""
 
-from binac_fast.tasks.readers.rules import reading_by
 from binac_fast.tasks.readers.source import read_table
 from binac_fast.tasks.readers.table import RowError, Table
 
-__all__ = ["RowError", "Table", "read_table", "reading_by"]
+__all__ = ["RowError", "Table", "read_table"]

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from binac_fast.errors import UserError
-from binac_fast.tasks.readers.table import MAX_TEXT, DecimalComma, Row
+from binac_fast.tasks.readers.table import MAX_TEXT, UNNAMED, DecimalComma, Row
 
 _SEPARATOR_LINE = re.compile(r"sep=([^\n\"])(?=\n)")  # Excel's own first line
 _FIRST_SEPARATOR = re.compile(r'\s*+(?:"[^"]*+"|[^\n",;\t]++)*+([,;\t])')
+_NEEDED_QUOTES = re.compile(r'"[^",]*+(?:""|,)(?:""|[^"])*+"')  # round a cell that holds a quote or a comma
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. ]*,\d+")
 
 
@@ -22,11 +23,15 @@ def csv_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def tsv_rows(text: str, name: str) -> Iterator[Row]:
-    return _rows(text, name, "\t")
+    """Quotes are text, unless the file is quoted as a spreadsheet or pandas would have quoted it."""
+    lines = [line.split("\t") for line in text.split("\n") if line.strip()]
+    whole_rows = len(set(map(len, lines))) == 1  # otherwise a quoted cell holds a line break or a tab
+    needed = all(_NEEDED_QUOTES.fullmatch(cell) for cells in lines for cell in cells if '"' in cell)
+    return _rows(text, name, "\t", quoted=not whole_rows or needed or '"' in lines[0][-1])
 
 
-def _rows(text: str, name: str, separator: str) -> Iterator[Row]:
-    records = _records(text, name, separator)
+def _rows(text: str, name: str, separator: str, quoted: bool = True) -> Iterator[Row]:
+    records = _records(text, name, separator, quoted)
     header_line, header = next(records, (0, []))
     for column, count in Counter(header).items():
         if column and count > 1:
@@ -40,27 +45,35 @@ def _rows(text: str, name: str, separator: str) -> Iterator[Row]:
             )
         if cells == header:
             raise UserError(f"{origin}: the header again; remove this line")
-        # An unnamed first column is pandas' row index.
-        if any(cell and not column for column, cell in zip(header[1:], cells[1:], strict=True)):
+        if any(cell.strip() and not column for column, cell in zip(header[1:], cells[1:], strict=True)):
             raise UserError(
                 f"{origin}: a value in a column that the header (line {header_line}) does not name; "
                 "the column names must come first, with no title above them"
             )
         if separator == ";":
-            cells = [DecimalComma(cell) if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
-        yield Row(origin, {column: cell for column, cell in zip(header, cells, strict=True) if column})
+            cells = [DecimalComma(cell) if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
+        yield Row(
+            origin,
+            {column or UNNAMED: cell for column, cell in zip(header, cells, strict=True) if column or cell.strip()},
+        )
 
 
-def _records(text: str, name: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The records that hold anything, each with the line on which it begins."""
+def _records(text: str, name: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """The records that hold anything, each with its first line. Cells are trimmed only if the header's are padded."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    padded = any(cell != cell.strip() for cell in text.lstrip().partition("\n")[0].split(separator))
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=padded,
+        strict=True,
+    )
     line = 1
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
-            if any(cells):
-                yield line, cells
+            if any(cells := [cell.strip() for cell in record]):
+                yield line, cells if padded else record
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(

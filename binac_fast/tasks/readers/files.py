@@ -14,7 +14,6 @@ from binac_fast.errors import UserError, first_line
 from binac_fast.tasks.readers.arrow_rows import parquet_rows
 from binac_fast.tasks.readers.csv_rows import csv_rows, tsv_rows
 from binac_fast.tasks.readers.json_rows import json_rows
-from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.readers.saved import is_saved, saved_rows
 from binac_fast.tasks.readers.table import MAX_BYTES, Row, check_text
 
@@ -27,7 +26,7 @@ def kind_of(name: str) -> str:
     """The suffix that tells the format: .jsonl for both a.jsonl and a.jsonl.gz."""
     path = PurePath(name.lower())
     inner = PurePath(path.stem).suffix
-    return inner if path.suffix in OPENERS and inner in TEXT_READERS and not first_rules() else path.suffix
+    return inner if path.suffix in OPENERS and inner in TEXT_READERS else path.suffix
 
 
 def path_rows(path: Path, default_split: str) -> Iterator[Row]:

@@ -12,7 +12,6 @@ from typing import Any
 from binac_fast.errors import UserError, require_extra
 from binac_fast.tasks.readers.arrow_rows import dataset_rows
 from binac_fast.tasks.readers.files import TEXT_READERS, file_rows, kind_of
-from binac_fast.tasks.readers.rules import first_rules
 from binac_fast.tasks.readers.table import Row, check_source
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([\w.+-]+))?")
@@ -73,8 +72,7 @@ def _text_files(builder: Any, split: str, name: str) -> list[Path]:
     if stated := (builder.info.splits or {}).get(split):  # by the set's card, so known before any download
         check_source(name, rows=stated.num_examples, size=stated.num_bytes)
     files = list((builder.config.data_files or {}).get(split) or ())
-    kinds = [".csv"] if first_rules() else TEXT_READERS
-    if not files or getattr(builder.config, "field", None) or not all(kind_of(f) in kinds for f in files):
+    if not files or getattr(builder.config, "field", None) or not all(kind_of(f) in TEXT_READERS for f in files):
         return []
     return [Path(path) for path in datasets.DownloadManager().download(files)]
 
@@ -88,7 +86,7 @@ def _record(source: str, default_split: str) -> Path:
     """Where a source's downloaded text files are listed. Offline, datasets finds only what it has converted."""
     import datasets
 
-    key = hashlib.sha256(ascii((source, default_split, first_rules())).encode()).hexdigest()[:32]
+    key = hashlib.sha256(ascii((source, default_split, False)).encode()).hexdigest()[:32]
     return Path(datasets.config.HF_DATASETS_CACHE, "binac_fast", f"{key}.json")
 
 

@@ -13,7 +13,8 @@ MAX_ROWS = 1_000_000
 MAX_EXCESS = 4
 MAX_COLUMNS = 256
 MAX_TEXT = 1_000_000  # characters in one value
-_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__"}  # these differ between copies of a problem
+UNNAMED = "Unnamed: 0"  # a first column that has no name, as pandas and datasets call it
+_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__", UNNAMED}  # copies of a problem differ in them
 
 
 class Row(NamedTuple):
