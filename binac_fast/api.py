@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -11,18 +11,21 @@ from typing import Any, Literal, overload
 from binac_fast.config import expanded
 from binac_fast.engine.ranks import World, join_world
 from binac_fast.errors import UserError
+from binac_fast.inference.opening import require_withheld, restore_method, saved_state, saved_step, trained
 from binac_fast.inference.posing import Poser
 from binac_fast.inference.solver import Solver
-from binac_fast.runs.folder import RunFolder, latest_run, read_log, require_unused
+from binac_fast.runs.files import write_json, writing
+from binac_fast.runs.folder import TIMINGS, RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
 from binac_fast.runs.seen import without_seen
 from binac_fast.runs.settings import given_settings
-from binac_fast.runs.start import Start, fresh, resumed, trained
+from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.trainer import evaluation
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.callbacks import Callbacks, checked_callbacks
+from binac_fast.trainer.changed_data import resumed_task
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run import show_dry_run
 from binac_fast.trainer.loop import Trainer
@@ -32,7 +35,7 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Run:
-    """It stands for its folder wherever a path is taken."""
+    """A finished run. It can be passed wherever the path of its folder is expected."""
 
     path: Path
     metrics: list[Line] = field(repr=False)  # the lines of metrics.jsonl
@@ -84,7 +87,11 @@ def train(
         task = read_task(run_config, training=True)
         if not task.train:
             raise UserError(f"the task {run_config.task} has no problems to train on")
-        assembly = stack.enter_context(closing(assemble(run_config, task, world, start.adapters, start.references)))
+        timings = out / TIMINGS if out and start.checkpoint else None
+        assembly = assemble(run_config, task, world, start.adapters, start.references, timings=timings)
+        stack.enter_context(closing(assembly))
+        problems, change = resumed_task(start, assembly.task)
+        assembly = replace(assembly, task=problems)
 
         def create() -> Path:
             opened = folder or (RunFolder(out) if out else RunFolder.dated(run_config))
@@ -92,13 +99,18 @@ def train(
                 hold(opened)
             if not start.checkpoint:
                 opened.clear()
+            if assembly.kernels:
+                with writing(opened.path):
+                    write_json(opened.path / TIMINGS, assembly.kernels.record.model_dump())
             return opened.path
 
         path = world.by_leader(create)
         display = Display(quiet or not world.leads)
         if resume and not start.checkpoint:
             display.say(f"There is nothing to resume in {path}, so a new run starts.", "bold yellow")
-        origin = world.by_leader(lambda: start.origin_of(path, assembly.model, task.train))
+        if change:
+            display.say(f"The problems have changed: {change}.", "bold yellow")
+        origin = world.by_leader(lambda: start.origin_of(path, assembly.model, problems))
         trainer = Trainer(assembly, folder, display, origin, Callbacks(listeners, assembly, path))
         if start.checkpoint:
             trainer.restore(start.checkpoint, start.edited)
@@ -126,21 +138,27 @@ def evaluate(
     """Evaluate a run or a checkpoint; without one, the untrained `model` if that is given, else the latest run."""
     given = _given_for_use(config, settings)
     world = join_world(given.get("device"))
-    start = _on_all_ranks(world, partial(_opened, run), given)
+    start = _on_all_ranks(world, partial(_opened, run, reads_data=True), given)
+    require_withheld(start, start.config, grades=True)
     task = read_task(start.config, training=False)
     if not task.test:
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
     task = without_seen(task, start)
     assembly = assemble(start.config, task, world, start.adapters, trains=False)
+    if state := saved_state(start):
+        assembly.grading.rewards.no_verdicts = list(state.progress.no_verdicts)
     display = Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)
     with closing(assembly), display.watching(assembly):
+        restore_method(start, assembly.method)
         result = evaluation.evaluate(assembly, step=0, on_chunk=display.evaluating)
     if result.unscored:
         raise UserError(f"the evaluation gave no score: {result.unscored}")
     del result.metrics["step"]
     display.table(result)
+    if (step := saved_step(start)) is not None:
+        result.metrics["step"] = step
     return result
 
 
@@ -159,6 +177,7 @@ def solve(
         (turns,) = solver.solve([question])
     display = Display(quiet)
     display.source(start)
+    solver.describe(display.say)
     display.transcript(turns)
     return turns
 
@@ -167,7 +186,7 @@ def opened(run: Location | None, config: Location | None, settings: Mapping[str,
     """What a command that uses a run starts from. It trains nothing, so a temperature is meant for its replies."""
     if "temperature" in (settings := dict(settings)):
         settings.setdefault("eval_temperature", settings.pop("temperature"))
-    return _opened(run, _given_for_use(config, settings))
+    return _opened(run, _given_for_use(config, settings), reads_data=False)
 
 
 def _on_all_ranks(world: World, opening: Callable[[Mapping[str, Any]], Start], given: Mapping[str, Any]) -> Start:
@@ -183,8 +202,7 @@ def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict
     return given_settings(config, settings)
 
 
-def _opened(run: Location | None, given: Mapping[str, Any]) -> Start:
+def _opened(run: Location | None, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     if run is None and "model" in given:
         return fresh(given)
-    path = latest_run() if run is None else Path(expanded(run))
-    return trained(path / "run" if (path / "run/origin.json").is_file() else path, given)  # an export holds it there
+    return trained(latest_run() if run is None else Path(expanded(run)), given, reads_data=reads_data)

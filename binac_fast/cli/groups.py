@@ -21,12 +21,12 @@ HEADINGS = {
 ANSWERING = (
     *("model", "method", "task", "env", "column", "init_*", "judge_*", "unsafe_code", "trust_run", "seed"),
     *("max_*_tokens", "max_turns", "template_arguments", "critique_template", "revision_template", "condition"),
-    *("revision_context", "eval_rounds", "eval_temperature", "top_p", "top_k"),
+    *("raw_prompts", "revision_context", "eval_rounds", "eval_temperature", "top_p", "top_k"),
     *("device", "dtype", "kernels", "cache_tokens", "decode_rows", "draft_tokens"),
 )
 EVALUATING = (
     *ANSWERING,
-    *("data", "eval_data", "reward*", "accuracy_reward", "eval_size", "eval_split", "eval_samples", "eval_controls"),
+    *("data", "eval_data", "reward*", "accuracy_*", "eval_size", "eval_split", "eval_samples", "eval_controls"),
     *("negative_condition", "successor_template"),
 )
 LISTED = {"train": ("*",), "eval": EVALUATING, "solve": ANSWERING, "serve": ANSWERING}

@@ -45,6 +45,11 @@ def mark(field: FieldInfo, name: str) -> Any:
     return field.json_schema_extra.get(name) if isinstance(field.json_schema_extra, dict) else None
 
 
+def listed(value: Any) -> list[Any]:
+    """The values of a setting that may hold one or several."""
+    return value if isinstance(value, list) else [value]
+
+
 def expanded(path: str | os.PathLike[str]) -> str:
     """With ~ as a shell reads it."""
     return os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user, and rewrites the rest)

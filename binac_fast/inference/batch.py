@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from binac_fast.inference.rows import naming, pose_rows
 from binac_fast.inference.solver import Solver, Turns, turn_summary
 from binac_fast.problem import Problem
 from binac_fast.runs.adapter_files import WEIGHTS
+from binac_fast.runs.files import write_bytes
 from binac_fast.runs.origin import file_digest
 from binac_fast.runs.start import Start
 from binac_fast.runs.stored import FREE_ON_RESUME, read_trained
@@ -34,8 +35,7 @@ LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a 
 def solve_file(start: Start, source: str, output: Path, say: Callable[[str], None]) -> None:
     if output.suffix.lower() != ".jsonl":
         raise UserError(f"--output {output} is written as JSON Lines, so its name must end in .jsonl")
-    if os.path.lexists(output):
-        raise UserError(f"--output {output} exists already; name a new file")
+    _require_new(output)
     table = read_table(source, "test")
     if table.repeats:
         raise UserError(f"{source} is over the limit on size; split it")
@@ -47,6 +47,7 @@ def solve_file(start: Start, source: str, output: Path, say: Callable[[str], Non
             say(f"{len(keys) - len(left):,} of {len(keys):,} rows are answered in {journal.path}")
         failures: dict[int, UserError] = {}
         with Solver(start) as solver:
+            solver.describe(say)
             for index in left:
                 with naming(table.rows[index].origin):
                     solver.require_fit(problems[index])
@@ -64,9 +65,15 @@ def solve_file(start: Start, source: str, output: Path, say: Callable[[str], Non
             others = f" ({len(failures):,} rows failed)" if len(failures) > 1 else ""
             raise UserError(f"{table.rows[min(failures)].origin}: {failures[min(failures)]}{others}")
         answers = [journal.answers[key] for key in keys]
-        _write_new(output, map(_line, table.rows, answers))
+        _require_new(output)
+        write_bytes(output, b"".join(map(_line, table.rows, answers)))
     cut_off = sum(turns[-1]["cut_off"] for turns in answers)
     say(f"Wrote {len(keys):,} answers to {output}" + (f"; --max-new-tokens cut off {cut_off:,}" if cut_off else ""))
+
+
+def _require_new(output: Path) -> None:
+    if os.path.lexists(output):
+        raise UserError(f"--output {output} exists already; name a new file")
 
 
 def _columns(start: Start, table: Table) -> dict[str, str]:
@@ -75,7 +82,9 @@ def _columns(start: Start, table: Table) -> dict[str, str]:
     stored = start.path and read_trained(start.path)[0].get("column") == start.config.column
 
     def present(names: str) -> bool:
-        return any(cell(table.rows[0], name) is not None for name in (names, *names.split(",")))
+        choices = [name.split("+") for name in names.split(",")]
+        found = any(all(cell(table.rows[0], part) is not None for part in parts) for parts in choices)
+        return found or not names or names in table.columns
 
     return {role: name for role, name in pairs.items() if not stored or present(name)}
 
@@ -142,17 +151,4 @@ def _progress(done: int, total: int, say: Callable[[str], None]) -> Iterator[Cal
 
 
 def _line(row: Row, turns: Sequence[Mapping[str, Any]]) -> bytes:
-    values = json.loads(json.dumps(row.values, default=str), parse_constant=lambda _: None)  # dates, and NaN
-    return json_line({"input": values, "content": turns[-1]["content"], "turns": turns})
-
-
-def _write_new(path: Path, lines: Iterable[bytes]) -> None:
-    file = path.open("xb")
-    try:
-        with file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        path.unlink()
-        raise
+    return json_line({"input": row.values, "content": turns[-1]["content"], "turns": turns})

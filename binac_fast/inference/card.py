@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from binac_fast.config import short_name
 from binac_fast.config.code import is_own
+from binac_fast.inference.opening import needed_settings, saved_state, saved_step
 from binac_fast.inference.posing import Poser
 from binac_fast.methods._configs.fcp import FcpConfig
 from binac_fast.methods.fcp import Fcp, conditioned
@@ -16,8 +17,8 @@ from binac_fast.model.families import drops_softcap
 from binac_fast.model.loading import Pretrained
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.folder import read_log
+from binac_fast.runs.records import comparable, coverage
 from binac_fast.runs.start import Start
-from binac_fast.runs.state import checkpoints
 from binac_fast.runs.stored import run_of
 from binac_fast.tasks import Task
 
@@ -52,13 +53,13 @@ for turn in binac_fast.load(FOLDER{options}).solve([{question!r}])[0]:
 This runs the actor alone, for one reply{revision}. The prompt is in the form that it was trained on.
 
 ```python
-{imports}from transformers import AutoModelForCausalLM, AutoTokenizer
+{imports}from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-tokenizer = AutoTokenizer.from_pretrained(FOLDER)
 {loading}
+model.generation_config = GenerationConfig.from_pretrained(FOLDER)  # greedy, without the base model's penalties
+tokenizer = AutoTokenizer.from_pretrained(FOLDER, config=model.config)
 {inputs}
-ids = model.generate(**inputs, {generation})
-print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+{generation}
 ```
 """
 FORMS = {
@@ -69,7 +70,9 @@ FORMS = {
 }
 
 
-def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool) -> str:
+def model_card(
+    start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool, withheld: list[str]
+) -> str:
     config, on_hub = start.config, "/" in base
     method, task, form = (
         short_name(config.method),
@@ -83,7 +86,6 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
     metadata = ModelCardData(
         library_name=library, pipeline_tag="text-generation", tags=["binac-fast", method], **relation
     )
-    generation = f"max_new_tokens={config.max_new_tokens}, do_sample=False, eos_token_id={list(chat.stop_ids)}"
     return CARD.format(
         metadata=metadata.to_yaml(),
         name=name,
@@ -94,54 +96,73 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
         form=FORMS[form].format(rank=config.lora_rank),
         scores=_scores(start),
         adapters=", ".join(start.adapters),
-        notes="".join(f"\n{note}" for note in _notes(start, base)),
+        notes="".join(f"\n{note}" for note in _notes(start, base, withheld)),
         options="" if on_hub else ", model=BASE",
         question=QUESTION,
         revision=": the attempt, with no feedback or revision" if config.method == "binac" else "",
         imports="import binac_fast\n" if form == "reply" else "from peft import PeftModel\n" if form == "all" else "",
-        loading=_loading(form, repr(base) if on_hub else "BASE", drops_softcap(model.config)),
+        loading=_loading(form, repr(base) if on_hub else "BASE", model),
         inputs=_inputs(_first_prompt(start, chat), chat),
-        generation=generation
-        + (f", stop_strings={list(chat.stop_strings)}, tokenizer=tokenizer" * bool(chat.stop_strings)),
+        generation=_generation(config.max_new_tokens, list(chat.stop_strings)),
     )
 
 
 def _scores(start: Start) -> str:
     """The first evaluation, and the last one up to the step that is exported."""
-    assert start.path is not None
-    run = run_of(start.path)
-    saved = checkpoints(run)
-    step = next((step for step, path in saved.items() if path.samefile(start.path)), max(saved, default=-1))
-    lines = [line for line in read_log(run, "eval") if line["step"] <= step]
+    state, step = saved_state(start), saved_step(start)
+    if start.path is None or state is None or step is None:
+        return ""
+    lines = [line for line in read_log(run_of(start.path), "eval") if line["step"] <= step]
+    lines = comparable([line for line in lines if line["step"] > state.progress.data_changed_at])
     names = [name for name in SCORES if lines and lines[-1].get(name) is not None]
     if not names:
         return ""
     rows = [["Step", *(SCORES[name] for name in names)], ["---"] * (len(names) + 1)]
-    for line in {line["step"]: line for line in (lines[0], lines[-1])}.values():
+    shown = {line["step"]: line for line in (lines[0], lines[-1])}.values()
+    for line in shown:
         rows.append([str(line["step"]), *("" if line.get(name) is None else f"{line[name]:.3f}" for name in names)])
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    where = f"{lines[-1]['problems']:,} held-out problems of the {start.config.eval_split} split"
-    return f"\nThese are the weights of step {step}. On {where}:\n\n{table}\n"
+    gaps = "".join(f"\nScores of step {line['step']}: {words}.\n" for line in shown if (words := coverage(line)))
+    where = f"{lines[-1]['problems']:,} held-out problems of the {state.config['eval_split']} split"
+    return f"\nThese are the weights of step {step}. On {where}:\n\n{table}\n{gaps}"
 
 
-def _notes(start: Start, base: str) -> list[str]:
+def _notes(start: Start, base: str, withheld: list[str]) -> list[str]:
     config, notes = start.config, []
     if "/" not in base:
         notes.append(f"`BASE` is the folder of the base model, `{base}`.")
     for setting in ("method", "task", "env"):
         if is_own(value := getattr(config, setting)):
             notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
-    if config.judge_url and (config.judge_critiques or config.env):
-        notes.append("It was trained with a judge. The base model takes its place, unless you give `judge_url=`.")
+    answering = config.model_copy(update={"reward": []})
+    if needed := needed_settings(withheld, answering, grades=False):
+        notes.append(f"Its private settings are not included: give {' and '.join(f'`{name}=`' for name in needed)}.")
     return notes
 
 
-def _loading(form: str, base: str, eager: bool) -> str:
-    options = ', attn_implementation="eager"' * eager  # the default one drops this family's softcap
+def activation(model: Pretrained) -> dict[str, str]:
+    """Gemma 1's config says `gelu` for the tanh form, which not every version of transformers knows."""
+    return {"hidden_act": model.config.hidden_act} if model.config.model_type == "gemma" else {}
+
+
+def _loading(form: str, base: str, model: Pretrained) -> str:
+    options = ', attn_implementation="eager"' * drops_softcap(model.config)  # the default one drops the softcap
+    options += "".join(f", {name}={value!r}" for name, value in activation(model).items() if form == "all")
     if form == "merged":
         return f"model = AutoModelForCausalLM.from_pretrained(FOLDER{options})"
     opener = "binac_fast.load_peft" if form == "reply" else "PeftModel.from_pretrained"
     return f"model = {opener}(AutoModelForCausalLM.from_pretrained({base}{options}), FOLDER)"
+
+
+def _generation(tokens: int, stops: list[str]) -> str:
+    """transformers leaves a stop string in the reply, with the rest of its last token."""
+    options = f", stop_strings={stops}, tokenizer=tokenizer" if stops else ""
+    cuts = "".join(f".partition({stop!r})[0]" for stop in stops) + (".strip()" if stops else "")
+    return (
+        f"ids = model.generate(**inputs, max_new_tokens={tokens}{options})\n"
+        'reply = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)\n'
+        f"print(reply{cuts})"
+    )
 
 
 def _first_prompt(start: Start, chat: ChatFormat) -> Messages:

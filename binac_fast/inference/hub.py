@@ -14,27 +14,34 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from binac_fast.config.public import WITHHELD, built_in_fields, public_names, shown_settings
 from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
 from binac_fast.errors import UserError
-from binac_fast.inference.card import model_card
+from binac_fast.inference.card import activation, model_card
+from binac_fast.inference.opening import METHOD_FILE, method_state
+from binac_fast.methods import method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
 from binac_fast.runs.export import StoredAdapter, load_peft
-from binac_fast.runs.files import write_json
+from binac_fast.runs.files import read_json, write_json
 from binac_fast.runs.origin import Origin, identify
 from binac_fast.runs.start import Start
 from binac_fast.runs.stored import read_trained
 
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+")  # in the Hub's cache
-# Only training needs these, and they may name a file, a server or an account. So do the settings that are paths.
-PRIVATE = {
-    *("reward", "reward_weights", "accuracy_reward", "column"),
-    *("judge_url", "judge_model", "rollout_server", "report_to"),
+GRADERS = ("reward", "judge_url", "judge_model")  # an export says that it lacks these, so that nothing replaces them
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
+)
+# These keys of the base model's files name a path on the machine that saved them, or a file that is not copied.
+LOCAL_KEYS = {
+    *("_name_or_path", "name_or_path", "auto_map", "transformers_weights"),
+    *("tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"),
 }
-CODE = ("method", "task", "env")
 
 
 def export(
@@ -53,13 +60,16 @@ def export(
     with _new_folder(output) as folder:
         for name, adapter in adapters.items():
             _copy_adapter(adapter, folder / "run/adapters" / name, base)
-        _write_run(start, model, folder / "run", base)
+        withheld = _write_run(start, model, folder / "run", base)
+        _write_state(start, folder / "run")
         if merged:
-            _merge(model, adapters["actor"], chat, getattr(torch, dtype), folder)
+            _merge(model, adapters["actor"], getattr(torch, dtype), folder)
+            _copy_config(model, dtype, folder)
         else:
             _copy_adapter(adapters["actor"], folder, base)
-        _save_tokenizer(chat, folder)
-        card = model_card(start, model, chat, output.resolve().name, base, merged)
+        _copy_tokenizer(model, chat, folder)
+        _write_generation_config(chat, folder)
+        card = model_card(start, model, chat, output.resolve().name, base, merged, withheld)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     say(f"Wrote {output}: the actor {f'merged into {base}, in {dtype}' if merged else f'as an adapter of {base}'}")
     if not HUB_ID.fullmatch(base):
@@ -98,42 +108,86 @@ def _copy_adapter(adapter: StoredAdapter, folder: Path, base: str) -> None:
     write_json(folder / CONFIGS[adapter.scope], adapter.config | {"base_model_name_or_path": base})
 
 
-def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> None:
+def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list[str]:
+    """Returns the private settings that whoever opens the export must give."""
     assert start.path is not None
-    stored, private = read_trained(start.path)[0], PRIVATE | start.config.paths()
-    # An own method or task may not mark its paths.
-    private |= {
-        name for name, v in stored.items() if isinstance(v, str) and v.startswith("/") and os.access(v, os.F_OK)
-    }
-    settings = {name: value for name, value in stored.items() if name not in private} | {"model": base}
-    settings |= {name: settings[name].rpartition("/")[2] for name in CODE if settings.get(name)}
-    contents = {name: digests for name, digests in start.origin.contents.items() if name in CODE}
+    stored, kind = read_trained(start.path)[0], type(start.config)
+
+    def is_needed(name: str) -> bool:
+        """Whether a private setting's default would give other answers or scores."""
+        if name in built_in_fields(kind):
+            return name in GRADERS
+        default = kind.model_fields[name].get_default(call_default_factory=True, validated_data={})
+        return name in start.withheld or getattr(start.config, name) != default
+
+    shown = shown_settings(stored, public_names(kind))
+    settings = {name: value for name, value in shown.items() if value != WITHHELD or is_needed(name)} | {"model": base}
+    contents = {name: digests for name, digests in start.origin.contents.items() if name in ("method", "task", "env")}
     write_json(folder / "config.json", settings)
     write_json(folder / "origin.json", asdict(Origin(identify(model), contents, start.origin.form)))
+    return [name for name, value in settings.items() if value == WITHHELD]
 
 
-def _merge(model: Pretrained, actor: StoredAdapter, chat: ChatFormat, dtype: torch.dtype, folder: Path) -> None:
+def _write_state(start: Start, folder: Path) -> None:
+    kind = method_class(start.config.method)
+    if kind.public_state is False or (stored := method_state(start, kind)).get("state") is None:
+        return
+    if not kind.public_state:
+        raise UserError(
+            f"the state() of {kind.__name__} may hold training data; set its public_state to True to export that "
+            "state, or to False if its answers do not depend on it"
+        )
+    write_json(folder / METHOD_FILE, stored)
+
+
+def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: Path) -> None:
     cpu = torch.device("cpu")
     if (needed := weight_bytes(model.spec, Runtime.on(cpu, "torch", "float32"))) > (free := free_memory(cpu)):
         raise UserError(
             f"merging needs {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} are free; try --no-merge"
         )
-    base = AutoModelForCausalLM.from_pretrained(model.name, dtype=torch.float32, trust_remote_code=False)
+    base = AutoModelForCausalLM.from_pretrained(model.source, dtype=torch.float32, trust_remote_code=False)
     merged = load_peft(base, actor.folder).merge_and_unload(safe_merge=True).to(dtype)
-    ids: dict[str, Any] = {name: getattr(chat.tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
-    merged.generation_config = GenerationConfig(eos_token_id=list(chat.stop_ids), **ids)  # greedy, as evaluation is
-    vars(merged.config).pop("auto_map", None)  # it names code that is not copied
+    merged.generation_config = GenerationConfig()  # transformers refuses to save some models' own
     merged.save_pretrained(folder)
+    if (prompting := actor.folder / "binac.json").exists():  # it holds the stop strings
+        shutil.copyfile(prompting, folder / prompting.name)
     for path in model.processor_files():
         shutil.copyfile(path, folder / path.name)
     for shard in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
         shutil.copymode(folder / "config.json", shard)
 
 
-def _save_tokenizer(chat: ChatFormat, folder: Path) -> None:
+def _copy_config(model: Pretrained, dtype: str, folder: Path) -> None:
+    """transformers would write it in its own version's keys, which others read wrongly and without a word."""
+    source = model.weight_files()[0].with_name("config.json")
+    names = [name for name in ("dtype", "torch_dtype") if name in read_json(source)]
+    _copy_settings(source, folder, dict.fromkeys(names, dtype) | activation(model))
+
+
+def _copy_settings(source: Path, folder: Path, changes: dict[str, Any]) -> None:
+    stored = read_json(source)
+    if (kept := {key: value for key, value in stored.items() if key not in LOCAL_KEYS} | changes) == stored:
+        shutil.copyfile(source, folder / source.name)
+    else:
+        write_json(folder / source.name, kept)
+
+
+def _write_generation_config(chat: ChatFormat, folder: Path) -> None:
+    """Greedy and without penalties, as evaluation is. With stop strings here, transformers' pipelines would raise."""
+    ids: dict[str, Any] = {name: getattr(chat.tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
+    GenerationConfig(eos_token_id=list(chat.stop_ids), **ids).save_pretrained(folder)
+
+
+def _copy_tokenizer(model: Pretrained, chat: ChatFormat, folder: Path) -> None:
     """The arguments that the template had in training become its defaults, for callers who give none."""
+    for source in filter(Path.is_file, map(model.weight_files()[0].with_name, TOKENIZER_FILES)):
+        if source.name == "tokenizer_config.json":
+            _copy_settings(source, folder, {})
+        else:
+            shutil.copyfile(source, folder / source.name)
     template = chat.tokenizer.get_chat_template()
     used = {name: value for name, value in chat.arguments.items() if name.isidentifier() and name in template}
     defaults = "".join(f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in used.items())
-    chat.tokenizer.chat_template = defaults + template
-    chat.tokenizer.save_pretrained(folder)
+    chat.tokenizer.chat_template = defaults + template  # as the card's snippet will find it
+    (folder / "chat_template.jinja").write_text(defaults + template, encoding="utf-8")

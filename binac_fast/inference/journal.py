@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -54,4 +55,15 @@ class Journal:
 
 def json_line(value: Any) -> bytes:
     """Half of a surrogate pair becomes its JSON escape."""
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+    return _json(value).encode(errors="backslashreplace") + b"\n"
+
+
+def _json(value: Any) -> str:
+    """json.dumps would write a number that was read as 1.10 as 1.1. NaN becomes null, and a date text."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    if isinstance(value, float):
+        return repr(value) if math.isfinite(value) else "null"
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
@@ -13,7 +13,7 @@ from binac_fast.runs.start import Start
 from binac_fast.tasks import pose
 from binac_fast.tasks.interactive import in_environment
 from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.prompts import as_prompt
+from binac_fast.tasks.readers.prompts import as_messages
 
 Prompt = str | Messages
 _SLOT = "\0"  # stands for the question, to find the task's words around it
@@ -35,7 +35,8 @@ class _Parts(NamedTuple):
 
 class Poser:
     def __init__(self, start: Start) -> None:
-        self._env, self._form = start.config.env, start.origin.form or PromptForm()
+        self.env, self.raw = start.config.env, start.config.raw_prompts
+        self._form = start.origin.form or PromptForm()
         self.task = "mbpp" if start.config.task == "custom" and self._form.code else start.config.task
 
     def pose(self, prompt: Prompt, columns: Mapping[str, Any] | None = None) -> Problem:
@@ -43,7 +44,7 @@ class Poser:
         own = _Parts.of(_turns(prompt))
         text = own.question["content"]
         problem = self._worded(text) if own.question["role"] == "user" else Problem(text)
-        if columns and self._env:
+        if columns and self.env:
             problem = replace(problem, columns=columns)
         if not (own.system or own.history or own.start):
             return self.surround(problem)
@@ -63,7 +64,7 @@ class Poser:
 
     def surround(self, problem: Problem) -> Problem:
         """For a problem that is in its task's wording already."""
-        return self._played(self._form.around(problem))
+        return self._played(self._form.around(replace(problem, raw=self.raw)))
 
     def _worded(self, question: str) -> Problem:
         """A question that has the task's words around it does not get them twice."""
@@ -80,9 +81,9 @@ class Poser:
         return "", ""
 
     def _played(self, problem: Problem) -> Problem:
-        if not self._env:
+        if not self.env:
             return problem
-        played = in_environment(problem, self._env)
+        played = in_environment(problem, self.env)
         instructed = problem.prompt[:1] == self._form.before[:1]  # the trained system turn holds the instructions
         return replace(played, prompt=problem.prompt) if instructed else played
 
@@ -95,6 +96,6 @@ def _turns(prompt: Prompt) -> Messages:
     if not isinstance(prompt, list | tuple):
         raise UserError(f"a prompt is a string or a list of messages, not {prompt!r:.60}")
     try:
-        return cast(Messages, as_prompt(list(prompt)))
+        return as_messages(list(prompt))
     except RowError as error:
         raise UserError(str(error)) from None

@@ -8,10 +8,11 @@ from binac_fast.errors import UserError
 from binac_fast.inference.posing import Poser
 from binac_fast.problem import Problem
 from binac_fast.tasks import choice, gpqa, mbpp
-from binac_fast.tasks._layout import PROMPT, TOOLS, Fields, Layout, require_no_totals, require_unanswered
+from binac_fast.tasks._fields import PROMPT, TOOLS, Fields, find_columns, read_fields, with_system_and_tools
+from binac_fast.tasks._layout import Layout, require_unanswered
 from binac_fast.tasks.readers import RowError, Table
-from binac_fast.tasks.readers.columns import candidates, cell, find_column
-from binac_fast.tasks.readers.prompts import as_prompt, as_tools
+from binac_fast.tasks.readers.columns import candidates, find_column
+from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.tasks.readers.table import Row
 
 # These tasks make a prompt of several columns. A file that has one of the roles is read as their data is.
@@ -26,22 +27,21 @@ def pose_rows(table: Table, poser: Poser, chosen: Mapping[str, str]) -> list[Pro
     """`chosen` names the column for a role. No answer is read."""
     layout = _layout(table, poser.task, chosen)
     roles = {role: usual for role, usual in layout.roles.items() if role != "answer"} if layout else {"prompt": PROMPT}
-    found = {
-        role: find_column(table, role, usual, chosen.get(role)) for role, usual in (roles | {"tools": TOOLS}).items()
-    }
-    columns = {role: column for role, column in found.items() if column is not None}
-    records = [{role: cell(row, column) for role, column in columns.items()} for row in table.rows]
+    if poser.env:  # as in training, the other columns are the environment's
+        chosen = {"prompt": str(find_column(table, "prompt", PROMPT, chosen.get("prompt"))), "system": ""}
+    columns = find_columns(table, roles | {"tools": TOOLS}, chosen)
+    records = read_fields(table, columns)
     with naming(table.name):
         parse = layout.parser(records) if layout else None
 
     def pose(row: Row, fields: Fields) -> Problem:
-        require_no_totals(fields)
         if parse:
-            return poser.surround(parse(fields).problem)
-        prompt = as_prompt(fields["prompt"])
-        require_unanswered(Problem(prompt), columns["prompt"])
-        problem = poser.pose(prompt, {name: value for name, value in row.values.items() if name != columns["prompt"]})
-        return replace(problem, tools=tools) if (tools := as_tools(fields.get("tools"))) else problem
+            return poser.surround(with_system_and_tools(parse(fields).problem, fields))
+        own = with_system_and_tools(Problem(as_prompt(fields["prompt"], poser.raw)), fields)
+        require_unanswered(own)
+        others = {name: value for name, value in row.values.items() if name != columns["prompt"]}
+        problem = poser.pose(own.prompt, others)
+        return replace(problem, tools=own.tools) if own.tools else problem
 
     problems = []
     for row, fields in zip(table.rows, records, strict=True):

@@ -40,6 +40,7 @@ def serve(start: Start, host: str, port: int, name: str | None, key: str, say: C
     """SIGINT or SIGTERM stops it once the requests in flight are answered, and a second one at once."""
     name = name or _name(start)
     with listen(host, port, key) as listener, Solver(start) as solver:
+        solver.describe(say)
         server = Server(solver, listener, name, key)
 
         def at_once(number: int, _: FrameType | None) -> None:

@@ -13,6 +13,7 @@ from binac_fast.config import Config
 from binac_fast.engine.ranks import World
 from binac_fast.errors import UserError
 from binac_fast.inference.context import SolveContext
+from binac_fast.inference.opening import asks_judge, require_withheld, restore_method
 from binac_fast.inference.posing import Poser, Prompt
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout.context import Mode
@@ -20,13 +21,14 @@ from binac_fast.rollout.jobs import Lane
 from binac_fast.rollout.loop import Loop, Place
 from binac_fast.runs.records import Line, sample_lines
 from binac_fast.runs.start import Start
-from binac_fast.tasks import Task, diagnoser, is_multi_turn
+from binac_fast.tasks import Task, diagnoser
 from binac_fast.trainer.assembly import assemble
 from binac_fast.types import Completion, Tree
 
 T = TypeVar("T")
 Turns = list[Completion]
 LONGEST_TOKEN = 64  # in characters: a text of more than this many for each allowed token need not be tokenised
+UNGRADED: dict[str, Any] = {"reward": [], "reward_weights": None, "accuracy_reward": None, "accuracy_threshold": None}
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,14 @@ class Solver:
 
     def __init__(self, start: Start) -> None:
         config, self.poser = start.config, Poser(start)
-        asks_judge = config.judge_critiques or is_multi_turn(config.task)  # an environment may put questions to it
-        ungraded: dict[str, Any] = {"reward": [], "reward_weights": None, "accuracy_reward": None}
-        self.config = config.model_copy(update=ungraded | ({} if asks_judge else {"judge_url": None}))
+        ungraded = config.model_copy(update=UNGRADED)
+        require_withheld(start, ungraded, grades=False)
+        self.config = ungraded if asks_judge(ungraded) else ungraded.model_copy(update={"judge_url": None})
         task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
         self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)
         self._close = weakref.finalize(self, self._assembly.stream.close)
+        restore_method(start, self._assembly.method)
+        self._kernels = self._assembly.kernels
         self._lock, self._numbers = Lock(), count(1)
         self._lane, self._lengths = Lane(0, 1), dict[str, int]()
         # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
@@ -89,6 +93,11 @@ class Solver:
         self.close()
 
     # For the commands
+
+    def describe(self, say: Callable[[str], None]) -> None:
+        """On a GPU, says which kernels the start-up check chose."""
+        if self._kernels:
+            say(str(self._kernels))
 
     def require_fit(self, problem: Problem, sampling: Sampling | None = None) -> Problem:
         self._require_open()

@@ -21,6 +21,7 @@ class Method(ABC, Generic[C]):
     Config: ClassVar[type[Config]] = Config
     multi_turn: ClassVar[bool] = False  # whether it can play a problem that has an environment
     reads_verdicts: ClassVar[bool] = False  # whether training must know, and may say, which replies are right
+    public_state: ClassVar[bool | None] = None  # whether an export holds `state()`; a method that has one must say
 
     def __init__(self, config: C, task: Task, length: Length) -> None:
         """`length` counts the tokens of a text, or of messages in the chat template."""
@@ -52,7 +53,7 @@ class Method(ABC, Generic[C]):
         return None
 
     def restore(self, state: Any) -> None:
-        """Take back what `state` returned."""
+        """Take back what `state` returned, to resume, evaluate or solve."""
 
     def params(self, ctx: RolloutContext) -> SamplingParams:
         """For the actor's answers."""

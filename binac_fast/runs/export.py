@@ -11,7 +11,7 @@ from torch import Tensor
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import ModelSpec, drops_softcap
+from binac_fast.model.families import ModelSpec, drops_softcap, match_activation
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
@@ -154,6 +154,7 @@ def load_peft(base_model: Any, folder: str | os.PathLike[str], **options: Any) -
     stored = StoredAdapter(Path(folder))
     if isinstance(base_model, str | os.PathLike):
         base_model = AutoModelForCausalLM.from_pretrained(locate(os.fspath(base_model)), trust_remote_code=False)
+    match_activation(base_model)
     if drops_softcap(base_model.config):
         base_model.set_attn_implementation("eager")
     config = LoraConfig.from_peft_type(**stored.config)

@@ -21,8 +21,9 @@ from binac_fast.runs.state import read_progress
 RUNS = Path("runs")
 LOGS = ("metrics", "eval", "samples")
 LOCK = ".lock"
+TIMINGS = "kernels.json"
 ENTRIES = {  # all that a run writes
-    *(LOCK, "adapters", "checkpoints", "config.json", "origin.json", "report.html"),
+    *(LOCK, TIMINGS, "adapters", "checkpoints", "config.json", "origin.json", "report.html"),
     *("tensorboard", "wandb", "wandb.json", *(f"{log}.jsonl" for log in LOGS)),
 }
 
@@ -43,8 +44,8 @@ def require_unused(path: Path) -> None:
 
 def never_saved(run: Path) -> bool:
     """Whether it is empty, or a run that ended before its first checkpoint, which comes before any log line."""
-    empty_logs = {f"{log}.jsonl" for log in LOGS if not _size(run / f"{log}.jsonl")}
-    return _holds_only(run, {LOCK, "checkpoints", *empty_logs}) and _holds_only(run / "checkpoints", {".partial"})
+    allowed = {LOCK, TIMINGS, "checkpoints", *(f"{log}.jsonl" for log in LOGS if not _size(run / f"{log}.jsonl"))}
+    return _holds_only(run, allowed) and _holds_only(run / "checkpoints", {".partial"})
 
 
 def _holds_no_result(run: Path) -> bool:

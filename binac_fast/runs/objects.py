@@ -5,7 +5,7 @@ from typing import Any
 
 from binac_fast.config import Config
 from binac_fast.config.code import OBJECT, is_missing, missing_objects, name_of
-from binac_fast.config.fields import Named
+from binac_fast.config.fields import Named, listed
 from binac_fast.errors import UserError
 
 
@@ -27,8 +27,7 @@ def with_named_objects(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_objects(config: Config, settings: Iterable[str]) -> None:
-    values = {setting: getattr(config, setting) for setting in settings}
-    names = {setting: value if isinstance(value, list) else [value] for setting, value in values.items()}
+    names = {setting: listed(getattr(config, setting)) for setting in settings}
     if lacking := {setting: texts for setting, texts in names.items() if any(map(is_missing, texts))}:
         raise missing_objects(lacking)
 

@@ -1,12 +1,8 @@
 """What a run was made from, known by content: so a moved file is the same file, and an edited one is not."""
 
-import dis
 import hashlib
-import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +11,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from binac_fast.config import Config
-from binac_fast.config.code import code_file, find_code, is_missing, is_object, is_own, short_name, unwrapped
+from binac_fast.config.code import code_file, is_object, is_own, short_name
+from binac_fast.config.fields import listed
 from binac_fast.errors import UserError, first_line
 from binac_fast.model.loading import Pretrained
 from binac_fast.runs.adapter_files import WEIGHTS
@@ -47,6 +44,8 @@ class Origin:
     contents: dict[str, list[str | None]] = field(default_factory=dict)  # by setting: see `content`
     form: PromptForm | None = None
     signatures: list[str] = field(default_factory=list)  # see trust.py
+    sizes: dict[str, int] = field(default_factory=dict)  # the numbers of training and evaluation problems
+    public: list[str] = field(default_factory=list)  # the settings that a report may show
 
 
 def identify(model: Pretrained) -> ModelIdentity:
@@ -71,9 +70,7 @@ def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
 
 def content(setting: str, value: Any) -> list[str | None]:
     """A setting's value with a hash in the place of each path. None stands for a file that cannot be read."""
-    names = [
-        name if isinstance(name, str) else str(name) for name in (value if isinstance(value, list) else [value]) if name
-    ]
+    names = [str(name) for name in listed(value) if name]
     if setting in STARTS:
         return [file_digest(Path(folder, WEIGHTS)) for folder in names]
     return [_code_content(name) for name in names]
@@ -85,7 +82,7 @@ def contents(config: Config, settings: tuple[str, ...]) -> dict[str, list[str | 
 
 def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
     """Whether it is the run's code, given another way: a moved file, or an object of the same name as a file's."""
-    now, then = (names if isinstance(names, list) else [names] for names in (value, stored))
+    now, then = listed(value), listed(stored)
     if len(now) != len(then) or not all(isinstance(name, str) for name in now + then):
         return False
     known = origin.contents.get(setting, [])
@@ -100,14 +97,13 @@ def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
 
 
 def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: ModelIdentity) -> list[str]:
-    """The files in use that the run knew with another content."""
+    """The files that the settings name and whose content has changed. Files that these import are not known."""
     files = []
     for setting in CODE:
         value, before = getattr(config, setting), origin.contents.get(setting, [])
         if value and value == stored.get(setting):
-            names = value if isinstance(value, list) else [value]
-            pairs = zip(names, before, strict=False)
-            files += [str(code_file(n) or n) for n, old in pairs if not is_missing(n) and _code_content(n) != old]
+            pairs = zip(listed(value), before, strict=False)
+            files += [str(file) for name, old in pairs if (file := code_file(name)) and _code_content(name) != old]
     known = origin.model.files if origin.model else {}
     files += [f"{config.model}/{name}" for name, old in known.items() if model.files.get(name, old) != old]
     return list(dict.fromkeys(files))
@@ -121,30 +117,9 @@ def file_digest(path: Path) -> str | None:
 
 
 def _code_content(name: str) -> str | None:
-    if is_object(name):
-        return None if is_missing(name) else _source_digest(find_code(name, "code"))
     if (file := code_file(name)) is None:
         return name
     return (digest := file_digest(file)) and f"{digest}:{short_name(name)}"
-
-
-def _source_digest(value: Any) -> str | None:
-    """With the numbers and texts that it has captured. None where Python has neither, as for a class in a notebook."""
-    parts = [repr(pair) for pair in _captured(value) if isinstance(pair[1], int | float | str)]
-    with suppress(OSError, TypeError):
-        parts.append(inspect.getsource(unwrapped(getattr(value, "kind", value))))
-    return hashlib.sha256("".join(parts).encode()).hexdigest() if parts else None
-
-
-def _captured(function: Any) -> list[tuple[Any, Any]]:
-    """A partial's arguments and a closure's variables, less those that it assigns to, such as a count of calls."""
-    if isinstance(function, partial):
-        return [*enumerate(function.args), *sorted(function.keywords.items()), *_captured(function.func)]
-    with suppress(TypeError, ValueError):  # not a function, or a variable without a value
-        variables = inspect.getclosurevars(function).nonlocals
-        assigned = {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_DEREF"}
-        return [pair for pair in variables.items() if pair[0] not in assigned]
-    return []
 
 
 def _weights_digest(paths: list[Path]) -> str:

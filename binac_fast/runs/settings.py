@@ -83,7 +83,7 @@ def default_settings(given: Mapping[str, Any], device: str) -> dict[str, Any]:
         # A server's default log-probs are right at temperature 1 only, which is every method's general default.
         defaults = {name: value for name, value in defaults.items() if not name.endswith("temperature")}
         defaults |= {"adapter_scope": "all", "max_staleness": 0}
-    return defaults | {"task": task}
+    return defaults | {"task": task} | ({"adapter_scope": "all"} if given.get("raw_prompts") else {})
 
 
 def make_config(given: Mapping[str, Any]) -> Config:

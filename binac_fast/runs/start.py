@@ -1,26 +1,19 @@
 """What a command starts from: fresh adapters, a checkpoint to resume, or a trained run to use."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from binac_fast.config import Config
+from binac_fast.config.public import public_names
 from binac_fast.model.loading import Pretrained
-from binac_fast.problem import Problem
 from binac_fast.runs.checkpoint import Checkpoint
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.origin import CODE, STARTS, Origin, contents, edited, identify, same_model
-from binac_fast.runs.stored import (
-    fresh_config,
-    open_trained,
-    read_trained,
-    resumable,
-    resumed_config,
-    run_of,
-    same_task,
-)
+from binac_fast.runs.stored import fresh_config, resumable, resumed_config
 from binac_fast.runs.trust import signatures
+from binac_fast.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -32,11 +25,14 @@ class Start:
     path: Path | None = None  # the run or checkpoint
     checkpoint: Checkpoint | None = None  # if training continues from it
     edited: list[str] = field(default_factory=list)  # files that have changed since it was saved
+    withheld: list[str] = field(default_factory=list)  # settings that an export leaves out, and nobody has given
 
-    def origin_of(self, run: Path, model: Pretrained, problems: Sequence[Problem]) -> Origin:
+    def origin_of(self, run: Path, model: Pretrained, task: Task) -> Origin:
         """For the checkpoints that training is about to write in `run`."""
-        identity = self.origin.model or identify(model)
-        return Origin(identity, self.origin.contents, PromptForm.of(problems), signatures(self.config, run))
+        identity, form = self.origin.model or identify(model), PromptForm.of([*task.train, *task.test])
+        sizes = {"training": len(task.train), "evaluation": len(task.test)}
+        public = sorted(public_names(type(self.config)))
+        return Origin(identity, self.origin.contents, form, signatures(self.config, run), sizes, public)
 
 
 def fresh(given: Mapping[str, Any]) -> Start:
@@ -55,14 +51,6 @@ def resumed(run: Path, given: Mapping[str, Any]) -> Start:
     adapters = {name: checkpoint.adapters / name for name in config.learning_rates()}
     changes = edited(state.origin, state.config, config, model)
     return Start(config, origin, adapters, checkpoint.references, run, checkpoint, changes)
-
-
-def trained(path: Path, given: Mapping[str, Any]) -> Start:
-    config, adapters = open_trained(path, given)
-    stored, origin = read_trained(path)
-    changes = edited(origin, stored, config, same_model(origin, config, "use"))
-    form = (origin.form or PromptForm.logged_in(run_of(path))) if same_task(config.task, stored, origin) else None
-    return Start(config, replace(origin, form=form), adapters, path=path, edited=changes)
 
 
 def kl_references(config: Config) -> dict[str, str]:

@@ -32,12 +32,14 @@ class Progress:
     evaluated_tokens: int = 0  # generated until then
     best_step: int | None = None  # on the validation split
     best_accuracy: float = -1.0  # or the mean reward, in a run without an accuracy
-    kept_step: int | None = None  # a checkpoint that an earlier version chose on the test split, and kept
+    kept_step: int | None = None  # a checkpoint that was the best on other problems, and is kept
     edited: list[str] = field(default_factory=list)  # files that changed before a resume, for the next step's line
+    data_changed_at: int = -1  # evaluations up to this step were on other problems
     updates: dict[str, int] = field(default_factory=dict)  # optimiser steps with an advantage, by adapter
     idle_steps: int = 0  # in a row, without any advantage
     idle_counts: dict[str, int] = field(default_factory=dict)  # of their graded replies
     bad_updates: int = 0  # in a row, with a gradient that was not finite
+    no_verdicts: list[str] = field(default_factory=list)  # reward functions that gave more than 0 and 1, so no accuracy
 
     def planned_steps_done(self, config: Config) -> int:
         """Of `config.steps`. Under --epochs each stands for --problems problems, of which a step may draw more."""

@@ -10,6 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from binac_fast.config import Config, expanded, flag, short_name
 from binac_fast.config.code import is_object, is_own
+from binac_fast.config.fields import listed
+from binac_fast.config.public import WITHHELD
 from binac_fast.errors import UserError
 from binac_fast.model.loading import locate
 from binac_fast.model.runtime import choose_device
@@ -26,7 +28,7 @@ from binac_fast.tasks import task_defaults
 # These say what the adapters are, so another value would make them meaningless or be ignored.
 OF_THE_ADAPTERS = {"model", "method", "lora_rank", "lora_alpha", "target_modules", "adapter_scope", "critic", *STARTS}
 # Never stored, and never taken from a run: they belong to one invocation, and to its user.
-OF_ONE_START = {"out", "resume", "device", "unsafe_code", "trust_run"}
+OF_ONE_START = {"out", "resume", "device", "unsafe_code", "trust_run", "accept_changed_data"}
 # These change neither what is learned nor what the logged numbers mean. Moved data is checked by its content.
 FREE_ON_RESUME = {
     *("steps", "epochs", "token_budget", "patience", "eval_every", "eval_every_tokens"),
@@ -34,14 +36,19 @@ FREE_ON_RESUME = {
     *("dtype", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "rollout_server"),
     *("max_staleness", "draft_tokens"),
     *("judge_url", "judge_timeout", "judge_retries", "judge_concurrency", "judge_max_tokens"),
-    *("data", "eval_data", "triples_file", "accuracy_reward"),
+    *("data", "eval_data", "triples_file", "accuracy_reward", "accuracy_threshold"),
 }
+OF_THE_READING = {"column", "raw_prompts"}  # free under --accept-changed-data
 OF_THE_TASK = {
-    *("task", "data", "eval_data", "eval_split", "column", "data_rules", "env"),
-    *("reward", "reward_weights", "accuracy_reward"),
+    *("task", "data", "eval_data", "eval_split", "env", *OF_THE_READING),
+    *("reward", "reward_weights", "accuracy_reward", "accuracy_threshold"),
+    *("max_new_tokens", "max_prompt_tokens", "max_feedback_tokens", "max_diagnostic_tokens"),
 }
 # What a run from before these settings did.
-EARLIER = {"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0, "data_rules": 1}
+EARLIER = {
+    **{"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0},
+    "raw_prompts": False,
+}
 EARLIER_BY_METHOD = {"binac": {"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0}}
 
 
@@ -77,7 +84,8 @@ def resumable(run: Path) -> Checkpoint | None:
 def resumed_config(run: Path, state: State, given: Mapping[str, Any]) -> Config:
     stored = _settings(state.config, run)
     require_trusted_classes(stored, given, state.origin.signatures, run)
-    config = _overlay(stored, state.origin, given, stored.keys() - FREE_ON_RESUME, "resume")
+    free = FREE_ON_RESUME | (OF_THE_READING if given.get("accept_changed_data") else set())
+    config = _overlay(stored, state.origin, given, stored.keys() - free, "resume")
     if not config.epochs:  # their steps are not known yet
         require_steps_left(config, state)
     require_trust(config, given, state.origin.signatures, run, writing=True)
@@ -94,12 +102,12 @@ def same_task(task: str, stored: Mapping[str, Any], origin: Origin) -> bool:
     return same_code("task", _absolute_code(task), stored["task"], origin)
 
 
-def open_trained(path: Path, given: Mapping[str, Any]) -> tuple[Config, dict[str, Path]]:
+def open_trained(path: Path, given: Mapping[str, Any], *, reads_data: bool = True) -> tuple[Config, dict[str, Path]]:
     """The config and the adapters' folders of a run or of one of its checkpoints."""
     try:
         stored, origin = read_trained(path)
         require_trusted_classes(stored, given, origin.signatures, run_of(path))
-        config = _config_for_use(stored, origin, given)
+        config = _config_for_use(stored, origin, given, reads_data)
         require_trust(config, given, origin.signatures, run_of(path), writing=False)
         adapters = {name: path / "adapters" / name for name in config.learning_rates()}
         require_adapters(adapters.values())
@@ -131,17 +139,29 @@ def _settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
         if not isinstance(stored.get(name), kind):
             raise UserError(f"the settings stored in {path} have no valid {name}")
     earlier = EARLIER | EARLIER_BY_METHOD.get(stored["method"], {})
-    return earlier | {name: value for name, value in stored.items() if name not in OF_ONE_START}
+    if stored["method"] in ("sdpo", "golf", "fcp", "nlac") or stored.get("critique_on") == "unsolved":
+        earlier["accuracy_threshold"] = 1.0
+    if stored["task"] == "custom":  # earlier exports do not say how they were graded
+        earlier["reward"] = WITHHELD
+    return earlier | {name: value for name, value in stored.items() if name not in {*OF_ONE_START, "data_rules"}}
 
 
-def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any]) -> Config:
-    outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows"}
+def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any], reads_data: bool) -> Config:
+    outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "triples_file"}
+    outdated |= {name for name, value in stored.items() if value == WITHHELD}
     if not (same := same_task(given.get("task") or stored["task"], stored, origin)):
         outdated |= OF_THE_TASK | (_of_the_task(stored, given) - OF_THE_ADAPTERS)
-    if given.get("eval_data"):  # the validation split would not read it, and the run did not
-        outdated |= {"eval_split", "data_rules"}
-    if "reward" in given and _function(stored.get("accuracy_reward")) not in map(_function, given["reward"] or ()):
+    if given.get("eval_data"):  # the validation split would not read it
+        outdated |= {"eval_split"} if given.get("eval_split") == "validation" else {"eval_split", "data"}
+    if not reads_data:
+        outdated |= {"data", "eval_data"}
+    if "reward" in outdated and "reward" not in given:
+        outdated |= {"reward_weights", "accuracy_reward"}
+    if "reward" in given and _functions(stored.get("accuracy_reward")) - _functions(given["reward"]):
         outdated.add("accuracy_reward")
+    for name in {"reward", "accuracy_reward"} & given.keys() - outdated:
+        if _functions(given[name]) != _functions(stored.get(name)):
+            outdated.add("accuracy_threshold")
     config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")
     aside = stored["eval_size"] if stored["eval_split"] == "validation" else 0
     if config.eval_split == "validation" and same and config.eval_size > aside:
@@ -151,8 +171,8 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
     return config
 
 
-def _function(reward: Any) -> str:
-    return short_name(str(reward))
+def _functions(rewards: Any) -> set[str]:
+    return {short_name(str(reward)) for reward in listed(rewards) if reward}
 
 
 def _of_the_task(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
@@ -194,7 +214,7 @@ def _same(name: str, value: Any, stored: Any, kind: type[Config], origin: Origin
 
 def _portable(settings: Mapping[str, Any], kind: type[Config]) -> dict[str, Any]:
     """With the model's full name and absolute paths."""
-    result = {name: _absolute(str(v)) if v and name in kind.paths() else v for name, v in settings.items()}
+    result = {name: _absolute(v) if v and name in kind.paths() else v for name, v in settings.items()}
     result |= {name: os.path.realpath(str(settings[name])) for name in STARTS if settings.get(name)}  # it may be gone
     if "model" in settings:
         result["model"] = locate(str(settings["model"]))
@@ -211,6 +231,8 @@ def _absolute_code(name: str) -> str:
     return f"{_absolute(file)}:{attribute}" if file.endswith(".py") else name
 
 
-def _absolute(name: str) -> str:
-    path = expanded(name)
+def _absolute(name: Any) -> Any:
+    if isinstance(name, list):
+        return list(map(_absolute, name))
+    path = expanded(str(name))
     return os.path.realpath(path) if not is_object(name) and os.access(path, os.F_OK) else name

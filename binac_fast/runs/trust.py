@@ -1,4 +1,4 @@
-"""A run from someone else is data: what it stores may not run code, reach a server or write outside its folder.
+"""A run from someone else is data: it may not run code, read files, reach a server or write outside its folder.
 
 A user's own runs are told apart by signatures, made with a key that lies in the user's home and in no run.
 """
@@ -16,9 +16,10 @@ from typing import Any
 
 from binac_fast.config import Config, expanded
 from binac_fast.config.code import code_file, is_module, is_object
+from binac_fast.config.fields import listed
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import ENTRIES
-from binac_fast.runs.origin import CODE, file_digest
+from binac_fast.runs.origin import CODE, STARTS, file_digest
 from binac_fast.tasks.readers.hub import HUB_ID
 
 KEY_BYTES = 32
@@ -71,16 +72,18 @@ def _require_signed(actions: Iterable[Action], given: Collection[str], signed: C
 
 
 def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
-    """Local data and models are left out: they are only read, and a run resumes only on the content it started with."""
+    """The model is left out: it must have the weights that the run was trained on."""
     home = run.resolve()
     yield from _code_actions(dict(config), CODE, home)
     for setting in ("judge_url", "rollout_server"):
         if url := getattr(config, setting):
             yield Action(setting, url, "send your prompts and your key to {}")
-    for setting in sorted(config.paths() - {"init_adapter", "init_critic"}):
-        source = getattr(config, setting)
-        if source and HUB_ID.fullmatch(source) and not os.access(source, os.F_OK):  # its card may name any URL
-            yield Action(setting, source, "download the data set {}")
+    for setting in sorted(config.paths().difference(STARTS)):
+        for source in map(str, filter(None, listed(getattr(config, setting)))):
+            if os.access(source, os.F_OK):
+                yield Action(setting, os.path.realpath(source), "read the data in {}")
+            elif HUB_ID.fullmatch(source):  # its card may name any URL
+                yield Action(setting, source, "download the data set {}")
     if writing:
         if "wandb" in config.report_to:
             yield Action("report_to", "wandb", "log to {} with your key")
@@ -90,8 +93,7 @@ def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
 
 def _code_actions(settings: Mapping[str, Any], names: Iterable[str], home: Path) -> Iterator[Action]:
     for setting in names:
-        value = settings.get(setting)
-        for name in value if isinstance(value, list) else [value]:
+        for name in listed(settings.get(setting)):
             if name and not name.isidentifier() and not is_object(name):
                 file = code_file(name)
                 content = file_digest(file) if file and file.is_relative_to(home) else None

@@ -62,12 +62,12 @@ class OwnTask:
 
     def load(self, options: TaskOptions) -> Task:
         options.refuse_data(self.kind.__name__)
-        task = self._definition
+        task, raw = self._definition, options.raw_prompts
         if (test := task.eval_problems()) is None:
-            sets = hold_out(self._entries(task.problems(), "problems"))
+            sets = hold_out(self._entries(task.problems(), "problems", raw))
         else:
-            train = self._entries(task.problems(), "problems") if options.training else []
-            sets = train, self._entries(test, "eval_problems")
+            train = self._entries(task.problems(), "problems", raw) if options.training else []
+            sets = train, self._entries(test, "eval_problems", raw)
         diagnose = self._diagnose if self.kind.diagnose is not TaskDefinition.diagnose else None
         return replace(disjoint_task(*sets, options), reward=task.reward, diagnose=diagnose)
 
@@ -82,7 +82,7 @@ class OwnTask:
     def _diagnose(self, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
         return [self._definition.diagnose(*pair) for pair in zip(problems, replies, strict=True)]
 
-    def _entries(self, problems: Iterable[Problem], function: str) -> list[Entry]:
+    def _entries(self, problems: Iterable[Problem], function: str, raw: bool) -> list[Entry]:
         from binac_fast.tasks.readers import RowError
         from binac_fast.tasks.readers.prompts import as_prompt
 
@@ -94,7 +94,7 @@ class OwnTask:
             if problem.environment:
                 raise UserError(f"{where} gave a problem with an environment; name that with --env instead")
             try:
-                prompt = as_prompt(problem.prompt)
+                prompt = as_prompt(problem.prompt, raw)
             except RowError as error:
                 raise UserError(f"{where}, problem {len(entries) + 1}: {error}") from None
             entries.append(Entry(replace(problem, prompt=prompt), fingerprint(prompt)))

@@ -157,29 +157,10 @@ def test_problems_that_were_trained_on_are_not_held_out_of_other_data(tiny_model
     result = evaluate(data=changed)
     assert result.metrics["problems"] == 1 and first["prompt"] in result.samples[0]["messages"][-1]["content"]
     assert evaluate(data=rows(20)).metrics["problems"] == 2
-    with pytest.raises(UserError, match="trained on every problem"):
-        evaluate(data=seen)
-    assert evaluate(eval_data=seen).metrics["problems"] == 4
-
-
-def test_a_value_that_a_reward_has_captured_is_part_of_it(tiny_model, tmp_path):
-    def scaled(factor):
-        calls = 0
-
-        def reward(completions, offset=0):
-            nonlocal calls
-            calls += 1
-            return [factor * score + offset for score in varied(completions)]
-
-        return reward
-
-    def edited(steps, reward):
-        given = settings(tiny_model(), tmp_path / "run", reward=reward, steps=steps, eval_size=0, resume=True)
-        return binac_fast.train(**given).metrics[-1].get("edited")
-
-    rewards = [first := scaled(1), first, scaled(1), scaled(2), partial(scaled(2), offset=1)]
-    changed = ["<python>:reward"]
-    assert [edited(*pair) for pair in enumerate(rewards, 1)] == [None, None, None, changed, changed]
+    for name in ("data", "eval_data"):
+        with pytest.raises(UserError, match="trained on every problem"):
+            evaluate(**{name: seen})
+    assert evaluate(eval_data=rows(20), eval_size=20).metrics["problems"] == 16
 
 
 def test_a_stored_module_is_code_that_needs_trust(tiny_model, tmp_path, monkeypatch):

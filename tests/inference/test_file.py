@@ -1,6 +1,7 @@
 import csv
 import datetime
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -72,7 +73,7 @@ def test_each_row_gets_its_answer_in_order(solve, trained, tmp_path, suffix):
     [
         ({"messages": " "}, "missing or empty"),
         ({"messages": "7" * 600}, "over 512 tokens"),
-        ({"messages": [*user("A?"), {"role": "assistant", "content": "B"}]}, "end in a reply"),
+        ({"messages": [*user("A?"), {"role": "system", "content": "B"}]}, "must end in a user"),
         ({"messages": [{"role": "robot", "content": "B"}]}, "needs a role"),
     ],
 )
@@ -160,3 +161,41 @@ def test_the_runs_column_is_used_where_the_file_has_it(solve, trained, tmp_path,
 @pytest.mark.parametrize("flags", [[], ["Why?", "--input", "a", "--output", "b"], ["--input", "a"]])
 def test_a_question_or_two_files_are_needed(flags, capsys):
     assert main(["solve", *flags]) == 1 and "either a QUESTION" in capsys.readouterr().err
+
+
+def test_a_row_is_text_and_comes_back_as_it_was_written(solve, tmp_path, posed):
+    rows = [
+        '{"prompt": "OpenAI\\to1", "version": 1.10, "more": {"sizes": [1e3, 2.50]}}',
+        *['{"prompt": "#N/A"}', '{"prompt": "Total"}', '{"prompt": 1.10}'],
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(rows))
+    assert solve(tmp_path / "in.jsonl")[0] == 0
+    assert [problem.messages[-1]["content"] for problem in posed] == ["OpenAI\to1", "#N/A", "Total", "1.10"]
+    for row, line in zip(rows, (tmp_path / "out.jsonl").read_bytes().splitlines(), strict=True):
+        assert line.startswith(f'{{"input": {row}, '.encode())
+
+
+def test_the_output_is_whole_or_absent_whenever_the_process_ends(solve, tmp_path, monkeypatch, posed):
+    source, fsync, left = write(tmp_path / "in.jsonl", [{"prompt": q} for q in QUESTIONS]), os.fsync, {}
+
+    def noting(descriptor):  # what SIGTERM or SIGKILL would leave just before the last write is on the disk
+        left.update({} if left else {path: path.read_bytes() for path in tmp_path.iterdir()})
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    assert solve(source)[0] == 0 and left and tmp_path / "out.jsonl" not in left
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    (tmp_path / "out.jsonl").unlink()
+    for path, content in left.items():
+        path.write_bytes(content)
+    assert solve(source)[0] == 0 and len(posed) == 6 and (tmp_path / "out.jsonl").read_bytes() == whole
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+def test_joined_columns_and_a_system_column_are_posed_as_in_training(solve, trained, tmp_path, posed):
+    rows = [{"Body": f"Take {n}.", "Question": "Why?", "system": f"Be {n}."} for n in range(9)]
+    run = trained("grpo", "all", data=write(tmp_path / "data.jsonl", rows), column="prompt=Body+Question")
+    assert solve(tmp_path / "data.jsonl", "--run", run)[0] == 0
+    assert read_log(run, "samples")[0]["messages"] in [problem.messages for problem in posed]
+    assert posed[0].messages == [{"role": "system", "content": "Be 0."}, *user("Take 0.\n\nWhy?")]
+    assert solve(write(tmp_path / "b.jsonl", [{"prompt": "B?"}]), "--run", run, output="b2.jsonl")[0] == 0

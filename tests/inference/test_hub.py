@@ -9,8 +9,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import binac_fast
+from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.inference import hub
+from binac_fast.runs import files
 from tests.commands import ROOT, small
 from tests.inference.oracle import SYSTEM, peft_model
 from tests.tiny import CHATML, load_base, relative_error, user
@@ -98,3 +100,116 @@ def test_a_refused_or_failed_export_leaves_everything_as_it_was(trained, tmp_pat
     monkeypatch.setattr(hub, "free_memory", lambda _: 0)
     assert "--no-merge" in refusal(trained(scope="all"), tmp_path / "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps({k: v for k, v in (json.loads(file.read_text()) | changes).items() if v is not None}))
+
+
+def snippet_reply(folder, base):
+    shown = []
+    code = re.findall(r"```python\n(.*?)```", ModelCard.load(folder / "README.md").text, re.S)[-1]
+    exec(code, {"FOLDER": str(folder), "BASE": str(base), "print": shown.append})
+    return shown[0]
+
+
+@pytest.mark.parametrize(("scope", "flags"), [("reply", []), ("all", []), ("all", ["--no-merge"])])
+def test_the_base_models_penalties_do_not_change_the_snippets_answer(tiny_model, tmp_path, scope, flags):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    edit_json(base / "generation_config.json", repetition_penalty=5.0, no_repeat_ngram_size=1, do_sample=True, top_k=9)
+    settings = small(base, tmp_path / "run", steps=0, eval_size=0, max_new_tokens=40, adapter_scope=scope)
+    run = binac_fast.train(quiet=True, **settings).path
+    assert export(run, tmp_path / "mine", *flags) == 0
+    assert snippet_reply(tmp_path / "mine", base) == binac_fast.load(run).solve(["YOUR QUESTION"])[0][0]["reply"]
+
+
+def test_the_stop_strings_of_a_base_without_a_template_travel(tiny_model, tmp_path, monkeypatch):
+    base = tiny_model("gemma")
+    run = binac_fast.train(**small(base, tmp_path / "run", method="grpo", steps=0, eval_size=0, max_new_tokens=30)).path
+    whole = binac_fast.solve("YOUR QUESTION", run)[0]["reply"]
+    stop = re.search("[!-~]", whole[1:])[0]  # a random model never writes "User:"
+    monkeypatch.setattr("binac_fast.model.chat.PLAIN_STOPS", (stop,))
+    expected = whole.partition(stop)[0].strip()
+    folder = tmp_path / "mine"
+    assert export(run, folder) == 0
+    assert json.loads((folder / "binac.json").read_text())["stop_strings"] == ["\nUser:", "\nAssistant:"]
+    as_base = binac_fast.solve("YOUR QUESTION", model=folder, method="grpo", task="custom", max_new_tokens=30)
+    assert as_base[0]["reply"] == snippet_reply(folder, base) == expected != whole
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_base_models_config_and_tokenizer_travel_unchanged(tiny_model, tmp_path, dtype):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    edit_json(base / "config.json", rope_parameters=None, rope_theta=1e6, dtype=None, torch_dtype="bfloat16")
+    config = json.loads((base / "config.json").read_text())
+    edit_json(base / "config.json", _name_or_path="/home/me/base")
+    (base / "special_tokens_map.json").write_text('{"eos_token":"<eos>"}')
+    run = binac_fast.train(quiet=True, **small(base, tmp_path / "run", method="grpo", steps=0, eval_size=0)).path
+    folder = tmp_path / "mine"
+    assert export(run, folder, "--dtype", dtype) == 0
+    assert json.loads((folder / "config.json").read_text()) == config | {"torch_dtype": dtype}
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
+        assert (folder / name).read_bytes() == (base / name).read_bytes()
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == getattr(torch, dtype)
+
+
+def test_the_card_and_a_saved_evaluation_say_what_the_score_leaves_out(tiny_model, tmp_path):
+    (tmp_path / "few.py").write_text("def few(prompts):\n    return [1.0 if p == 'Q0' else None for p in prompts]\n")
+    rows = [{"prompt": f"Q{n}" + "?" * 900 * (n >= 4)} for n in range(10)]
+    (tmp_path / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    given = {"data": [{"prompt": "Why?"}], "eval_data": tmp_path / "test.jsonl", "reward": f"{tmp_path}/few.py:few"}
+    run = binac_fast.train(**small(tiny_model(), tmp_path / "run", method="grpo", steps=0, eval_size=10) | given).path
+    assert export(run, tmp_path / "mine", "--no-merge") == 0
+    card = (tmp_path / "mine/README.md").read_text()
+    assert "on 1 of 4 answers" in card and "6 of 10 problems were too long" in card
+    assert main(["eval", str(run), "--save", str(tmp_path / "saved.json")]) == 0
+    saved = json.loads((tmp_path / "saved.json").read_text())["metrics"]
+    assert [saved[name] for name in ("step", "problems", "graded", "too_long")] == [0, 4, 1, 6]
+
+
+@pytest.mark.parametrize("copied", [0, 1])
+def test_a_disk_that_fills_during_a_checkpoints_copy_costs_no_step(tiny_model, tmp_path, monkeypatch, copied):
+    run, write, written = tmp_path / "run", files.write_bytes, []
+
+    def filling(path, content):
+        is_copy = path.suffix == ".safetensors" and path.is_relative_to(run / "adapters")
+        if is_copy and (run / "checkpoints/step-000002").exists():
+            if len(written) == copied:
+                raise OSError(28, "No space left on device")
+            written.append(path)
+        write(path, content)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+        patch.setattr(files, "write_bytes", filling)
+        binac_fast.train(**small(tiny_model(), run, steps=2, eval_size=1))
+    assert export(run, tmp_path / "mine") == 0
+    assert "weights of step 2." in (tmp_path / "mine/README.md").read_text()
+    for name in ("actor", "critic"):
+        first, last, ours = (
+            (folder / "adapters" / name / "adapter_model.safetensors").read_bytes()
+            for folder in (run / "checkpoints/step-000000", run / "checkpoints/step-000002", tmp_path / "mine/run")
+        )
+        assert ours == last != first
+
+
+def test_adapters_that_are_no_checkpoints_get_no_step_and_no_scores(trained, tmp_path):
+    assert export(trained(), tmp_path / "mine") == 0
+    assert "step" not in (tmp_path / "mine/README.md").read_text()
+
+
+def test_raw_prompts_travel(trained, tiny_model, tmp_path):
+    rows = [{"prompt": f"User: {n}?\nAssistant: <think>"} for n in range(9)]
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = trained("grpo", "all", data=data, raw_prompts=True)
+    folder = tmp_path / "mine"
+    assert export(run, folder) == 0
+    model, tokenizer = peft_model(run)
+
+    def continued(text):
+        inputs = tokenizer(text, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        return tokenizer.decode(ids, skip_special_tokens=True)
+
+    solved = binac_fast.load(folder, model=tiny_model()).solve([rows[0]["prompt"], user(rows[0]["prompt"])])
+    assert [turns[0]["reply"] for turns in solved] == [continued(rows[0]["prompt"])] * 2
+    assert snippet_reply(folder, tiny_model()) == continued("YOUR QUESTION")

@@ -112,3 +112,8 @@ def test_sampling_differs_between_prompts_and_calls_and_repeats_with_the_seed(tr
         return found
 
     assert len(set(first := replies(eval_temperature=1.0))) == 4 and replies(temperature=1.0) == first
+
+
+@pytest.mark.parametrize("text", ["OpenAI\to1", "#N/A"])
+def test_a_message_is_text(solver, text):
+    assert sent(solver, user(text)) == sent(solver, text) == [SYSTEM, *user(text)]

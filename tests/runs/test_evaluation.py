@@ -79,7 +79,7 @@ def test_a_models_text_cannot_drive_the_terminal(capsys):
 def test_another_task_does_not_inherit_the_first_ones_defaults(run):
     config, _ = open_trained(run.path, {"task": "gsm8k", "device": "cpu"})
     assert (config.revision_template, config.reward, config.temperature) == (REVISION, [], 1.0)
-    assert config.max_new_tokens == 5  # the user's own choice stays
+    assert config.lr == 0.01  # the user's own choice stays
 
 
 @pytest.mark.parametrize(

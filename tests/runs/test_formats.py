@@ -1,4 +1,4 @@
-"""Runs that an earlier version stored open whole. When this fails, mend the reader: an archive never changes."""
+"""Runs and exports that an earlier version stored open whole. If not, mend the reader: an archive never changes."""
 
 import json
 import tarfile
@@ -7,24 +7,37 @@ from pathlib import Path
 import pytest
 
 import binac_fast
+from binac_fast import UserError
+from binac_fast.cli import main
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.state import FORMAT
-from tests.runs.formats.make import logits, resume
-from tests.tiny import load_base
+from tests.runs.formats.make import EXPORTS, QUESTION, logits, resume, solved
+from tests.tiny import load_base, user
 
 ARCHIVES = Path(__file__).with_name("formats")
-STORED = [(1, method) for method in ("binac", "grpo", "golf", "fcp", "nlac")] + [(1, "sdpo")]
+LATEST = "1-0512527"  # an archive is named after its format, and the commit that stored it
+STORED = [
+    *[("1", name) for name in ("binac", "grpo", "golf", "fcp", "nlac")],  # by cffeb0b
+    ("1-sdpo", "sdpo"),
+    *[(LATEST, name) for name in ("binac", "grpo", "sdpo", "golf", "fcp", "nlac", "tutor")],
+]
 
 
-@pytest.fixture(params=STORED, ids=lambda pair: "{}-{}".format(*pair))
-def run(request, tmp_path, monkeypatch):
-    version, method = request.param
-    own = ARCHIVES / f"{version}-{method}.tar.xz"
-    with tarfile.open(own if own.exists() else ARCHIVES / f"{version}.tar.xz") as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
-        tar.extractall(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return Path(method)
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    def unpacked(archive, name):
+        with tarfile.open(ARCHIVES / f"{archive}.tar.xz") as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+            tar.extractall(tmp_path)
+        monkeypatch.chdir(tmp_path)
+        return Path(name)
+
+    return unpacked
+
+
+@pytest.fixture(params=STORED, ids="-".join)
+def run(request, unpack):
+    return unpack(*request.param)
 
 
 def expected(run):
@@ -32,15 +45,18 @@ def expected(run):
 
 
 def test_the_present_format_is_among_them():
-    assert FORMAT in dict(STORED)
+    assert LATEST.startswith(f"{FORMAT}-")
+
+
+def whole(run):
+    stored = expected(run)["held"]
+    return stored | {"sums": {name: pytest.approx(sums, rel=1e-5, abs=0) for name, sums in stored["sums"].items()}}
 
 
 def test_it_resumes_with_its_weights_moments_and_state(run):
-    before, stored = read_log(run, "metrics"), expected(run)["held"]
+    before = read_log(run, "metrics")
     resumed, held = resume(run, steps=3)
-    assert held == stored | {
-        "sums": {name: pytest.approx(sums, rel=1e-5, abs=0) for name, sums in stored["sums"].items()}
-    }
+    assert held == whole(run)
     assert resumed.metrics[:-1] == before
     assert [line["step"] for line in resumed.evaluations] == [0, 2, 3]
 
@@ -61,3 +77,34 @@ def test_its_adapters_open_with_their_stored_logits(run):
         model = binac_fast.load_peft(load_base("model"), run / "adapters" / name)
         assert logits(model, stored["ids"]) == pytest.approx(stored["logits"], abs=1e-4)
         assert logits(load_base("model"), stored["ids"]) != pytest.approx(stored["logits"], abs=1e-2)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_answers_and_evaluates_as_its_run_did(unpack, name):
+    run, export = unpack(LATEST, name), Path("exports", name)
+    assert solved(export) == expected(run)["solved"] == solved(run, trust_run=True)
+    given = {"data": "tutor.jsonl" if name == "tutor" else "rows.jsonl", "device": "cpu", "quiet": True}
+    with pytest.raises(UserError, match="give --reward"):
+        binac_fast.evaluate(export, **given)
+    result = binac_fast.evaluate(export, reward="reward.py:score", **given)
+    assert result.metrics["reward"] == read_log(run, "eval")[-1]["reward"]
+
+
+@pytest.mark.parametrize("stored_form", [True, False])
+def test_one_rows_system_turn_that_a_run_has_stored_is_neither_sent_nor_exported(unpack, stored_form):
+    run = unpack(LATEST, "customers")
+    assert "card 4111" in (run / "origin.json").read_text()
+    if not stored_form:  # as cffeb0b left a run
+        (run / "origin.json").unlink()
+    assert solved(run, trust_run=True)[0][0] == user(QUESTION)
+    assert main(["export", "customers", "--output", "public", "--no-merge", "--trust-run"]) == 0
+    assert not [file for file in Path("public").rglob("*.*") if b"card 4111" in file.read_bytes()]
+
+
+@pytest.mark.parametrize("archive", ["1", LATEST])
+def test_data_that_reads_differently_is_named_and_the_flag_resumes_the_run_whole(unpack, archive):
+    run, rows = unpack(archive, "binac"), Path("rows.jsonl")
+    rows.write_text(rows.read_text().replace("What is", "How much is"))
+    with pytest.raises(UserError, match=r"logged prompt 'What is \d+\?'.*--accept-changed-data"):
+        resume(run, steps=3)
+    assert resume(run, steps=3, accept_changed_data=True)[1] == whole(run)

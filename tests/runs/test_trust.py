@@ -156,3 +156,25 @@ def test_nor_can_an_exception_or_an_argument(monkeypatch, capsys):
 def test_settings_of_the_wrong_kind_give_one_line(run, stored, command, capsys):
     store(run, **stored)
     assert next(iter(stored)) in refusal(command, run, capsys)
+
+
+@pytest.mark.parametrize("setting", ["data", "eval_data"])
+def test_a_stored_data_folder_is_not_read(run, tmp_path, setting, capsys):
+    (private := tmp_path / "private").mkdir()
+    (private / "notes.jsonl").write_text("".join(f'{{"prompt": "Secret {n}"}}\n' for n in range(20)))
+    store(run, task="custom", **{setting: str(private)})
+    for command in ("eval", "checkpoint", "resume"):
+        line = refusal(command, run, capsys)
+        assert f"read the data in {private}" in line and "--trust-run" in line
+    for allowed in ({"trust_run": True}, {setting: private}):
+        assert "Secret" in str(binac_fast.evaluate(run, **allowed).samples)
+    (mine := tmp_path / "mine.jsonl").write_text('{"prompt": "Mine?"}')
+    assert binac_fast.evaluate(run, eval_data=mine).samples and binac_fast.solve("Why?", run)  # neither reads it
+
+
+def test_ones_own_data_needs_no_flag_from_any_directory(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "Q{n}", "answer": 1}}\n' for n in range(20)))
+    binac_fast.train(**small(tiny_model(), "run", steps=0, data="rows.jsonl") | {"reward": []})
+    monkeypatch.chdir(tmp_path / "run")
+    assert binac_fast.evaluate(".").samples

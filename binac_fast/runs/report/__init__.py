@@ -61,11 +61,11 @@ def _content(runs: Sequence[Logs]) -> dict[str, Any]:
     names = _names([run.folder for run in runs])
     return {
         "steps_a_point": width,
-        "families": families([run.settings for run in runs], names),
+        "families": families(runs, names),
         "runs": [
             {
                 "name": name,
-                "settings": run.settings,
+                "settings": run.shown,
                 "warnings": warnings_of(run),
                 "train": curves(run.metrics, width),
                 "eval": curves(run.evaluations, 1),

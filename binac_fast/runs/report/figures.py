@@ -7,13 +7,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from binac_fast.config import Config
+from binac_fast.config.public import public_names, shown_settings
 from binac_fast.errors import UserError
+from binac_fast.methods import METHODS, config_class
 from binac_fast.runs.files import read_json
 from binac_fast.runs.folder import read_log
-from binac_fast.runs.records import Line
+from binac_fast.runs.records import Line, comparable
 
 AXES = ("step", "generated_tokens", "train_time")
-ADDRESSES = {"judge_url", "rollout_server"}  # a page gets passed on, and a URL may hold a password
 SAME_FAMILY = {"seed", "save_every", "keep_checkpoints", "report_to"}
 MOST_LABEL_CHARACTERS = 60
 
@@ -22,6 +24,7 @@ MOST_LABEL_CHARACTERS = 60
 class Logs:
     folder: Path
     settings: dict[str, Any]
+    shown: dict[str, Any]  # the same without what is private, since a page gets passed on
     metrics: list[Line]
     evaluations: list[Line]
 
@@ -30,8 +33,10 @@ class Logs:
         if not (folder / "config.json").is_file() or not (folder / "metrics.jsonl").is_file():
             raise UserError(f"{folder} is not a run's folder, which holds config.json and metrics.jsonl")
         config = read_json(folder / "config.json")
-        settings = {name: "(not shown)" if value and name in ADDRESSES else value for name, value in config.items()}
-        return cls(folder, settings, _lines(folder, "metrics"), _lines(folder, "eval"))
+        method = config.get("method")
+        public = read_json(folder / "origin.json").get("public") if (folder / "origin.json").exists() else None
+        shown = shown_settings(config, public or public_names(config_class(method) if method in METHODS else Config))
+        return cls(folder, config, shown, _lines(folder, "metrics"), comparable(_lines(folder, "eval")))
 
 
 def curves(lines: Sequence[Line], width: int) -> dict[str, Any]:
@@ -62,27 +67,27 @@ def totals(run: Logs) -> dict[str, Any]:
     }
 
 
-def families(settings: Sequence[dict[str, Any]], names: Sequence[str]) -> list[dict[str, Any]]:
+def families(runs: Sequence[Logs], names: Sequence[str]) -> list[dict[str, Any]]:
     """Runs whose settings differ only by seed, labelled by what sets them apart from the other runs."""
-    kinds = [{name: value for name, value in each.items() if name not in SAME_FAMILY} for each in settings]
+    kinds = [{name: value for name, value in run.settings.items() if name not in SAME_FAMILY} for run in runs]
     members: dict[int, list[int]] = {}
     for index, kind in enumerate(kinds):
         members.setdefault(kinds.index(kind), []).append(index)
-    labels = [_label(kinds[first], kinds) for first in members]
+    labels = [_label(kinds[first], kinds, runs[first].shown) for first in members]
     if len(set(labels)) < len(labels) or max(map(len, labels)) > MOST_LABEL_CHARACTERS:
         labels = [names[first] for first in members]
-    return [{"label": label, "runs": runs} for label, runs in zip(labels, members.values(), strict=True)]
+    return [{"label": label, "runs": indices} for label, indices in zip(labels, members.values(), strict=True)]
 
 
-def _label(kind: dict[str, Any], kinds: Sequence[dict[str, Any]]) -> str:
+def _label(kind: dict[str, Any], kinds: Sequence[dict[str, Any]], shown: dict[str, Any]) -> str:
     """Each method has defaults of its own, so settings are compared only within a method."""
     peers = [other for other in kinds if other.get("method") == kind.get("method")]
     apart = [
-        f"{name}={value}"
+        f"{name}={shown[name]}"
         for name, value in kind.items()
         if any(other.get(name) != value for other in (kinds if name in ("model", "task") else peers))
     ]
-    return " ".join([str(kind.get("method")), *apart])
+    return " ".join([str(shown.get("method")), *apart])
 
 
 def _lines(folder: Path, log: str) -> list[Line]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from binac_fast.errors import UserError
 from binac_fast.runs.files import tensor_names
@@ -31,8 +32,8 @@ def _learning(run: Logs) -> list[str]:
     except UserError:  # a run that is still being written may just have removed it
         return ["The last checkpoint cannot be read."]
     trained = [name.removesuffix(".exp_avg") for name in moments if name.endswith(".exp_avg")]
-    has_accuracy = len(config.get("reward") or ()) < 2 or any("accuracy" in line for line in run.evaluations)
-    return verdict(progress, config.get("patience", sys.maxsize), trained, has_accuracy).notes
+    chosen = len(config.get("reward") or ()) < 2 or any("accuracy" in line for line in run.evaluations)
+    return verdict(progress, config.get("patience", sys.maxsize), trained, chosen and not progress.no_verdicts).notes
 
 
 def _incidents(run: Logs) -> Iterator[str]:
@@ -45,7 +46,7 @@ def _incidents(run: Logs) -> Iterator[str]:
         yield f"A gradient was not finite and was not applied, {_steps(skipped)}."
     for line in run.metrics:
         for file in line.get("edited", ()):
-            yield f"{file} was changed before step {line['step']}."
+            yield f"{Path(file).name} was changed before step {line['step']}."
 
 
 def _replies(metrics: Sequence[Line]) -> Iterator[str]:

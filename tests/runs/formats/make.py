@@ -1,7 +1,6 @@
-"""Stores a tiny run of each method in the present format, with what it must still mean when it is opened.
+"""Stores tiny runs and exports as this version writes them, with what they must still mean when they are opened.
 
-Run `python -m tests.runs.formats.make` once for each new format, and with a method's name for one that came later. An
-archive that exists is never made again.
+Run `python -m tests.runs.formats.make COMMIT` once for each release. An archive that exists is never made again.
 """
 
 import json
@@ -16,11 +15,12 @@ from unittest.mock import patch
 import torch
 
 import binac_fast
+from binac_fast.cli import main
 from binac_fast.runs.state import FORMAT
 from binac_fast.trainer import loop
 from tests.tiny import load_base, save_model
 
-REWARD = "def score(completions, **_):\n    return [sum(map(ord, text)) % 2 for text in completions]\n"
+REWARD = "def score(completions, **_):\n    return [sum(map(ord, str(text))) % 2 for text in completions]\n"
 COMMON = {
     **{"model": "model", "data": "rows.jsonl", "reward": ["reward.py:score"], "device": "cpu", "quiet": True},
     **{"steps": 2, "problems": 2, "group_size": 2, "eval_size": 2, "max_new_tokens": 3, "max_feedback_tokens": 3},
@@ -33,10 +33,15 @@ RUNS = {
     "golf": {},
     "fcp": {"offline_steps": 1},
     "nlac": {"replay_batch": 2},
+    "tutor": {"method": "grpo", "data": "tutor.jsonl"},
+    "customers": {"method": "grpo", "data": "customers.jsonl"},
 }
+EXPORTS = {"binac": [], "grpo": [], "tutor": ["--no-merge"]}
+SYSTEM_TURNS = {"rows": None, "tutor": "Be a tutor.", "customers": "Customer {}: card 4111."}
+QUESTION = "What is 77?"
 
 
-def resume(run, steps):
+def resume(run, steps, **settings):
     """The resumed run, and what the trainer held before its first step: a sum for each tensor, by name."""
     held, run_step = {}, loop.run_step
 
@@ -56,7 +61,8 @@ def resume(run, steps):
         return run_step(assembly, optimizers, ahead, progress)
 
     with patch.object(loop, "run_step", noting):
-        return binac_fast.train(out=run, resume=True, steps=steps, trust_run=True, device="cpu", quiet=True), held
+        given = {"steps": steps, "trust_run": True, "device": "cpu", "quiet": True} | settings
+        return binac_fast.train(out=run, resume=True, **given), held
 
 
 @torch.no_grad()
@@ -80,26 +86,41 @@ def expected(run):
     return {"held": held, "adapters": adapters}
 
 
-def store(archive, methods):
+def row(n, system):
+    question = f"What is {n}?"
+    if system is None:
+        return {"prompt": question}
+    return {"prompt": [{"role": "system", "content": system.format(n)}, {"role": "user", "content": question}]}
+
+
+def solved(path, **settings):
+    (turns,) = binac_fast.load(path, device="cpu", **settings).solve([QUESTION])
+    return [[turn["messages"], turn["reply"]] for turn in turns]
+
+
+def store(archive):
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1}
     save_model("model", "qwen2", head_dim=8, **sizes)
     Path("reward.py").write_text(REWARD)
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"What is {n}?"}) + "\n" for n in range(20)))
-    for method in methods:
-        run = binac_fast.train(method=method, out=method, **COMMON | RUNS[method]).path
+    for name, system in SYSTEM_TURNS.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row(n, system)) + "\n" for n in range(20)))
+    for name, settings in RUNS.items():
+        run = binac_fast.train(out=name, **COMMON | {"method": name, "dtype": "float32"} | settings).path
         for leftover in sorted((run / "checkpoints").iterdir())[:-1]:
             shutil.rmtree(leftover)
-        for name in ("report.html", ".lock"):
-            (run / name).unlink(missing_ok=True)
-        (run / "expected.json").write_text(json.dumps(expected(run)))
+        for leftover in ("report.html", ".lock"):
+            (run / leftover).unlink(missing_ok=True)
+        (run / "expected.json").write_text(json.dumps(expected(run) | {"solved": solved(run)}))
+        if name in EXPORTS:
+            assert main(["export", name, "--output", f"exports/{name}", *EXPORTS[name]]) == 0
         for path in run.rglob("*.json"):  # relative paths let it open wherever it is unpacked
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     with tarfile.open(archive, "x:xz") as tar:
-        for name in ("model", "reward.py", "rows.jsonl", *methods):
-            tar.add(name, filter=lambda info: info.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False))
+        for path in sorted(Path().iterdir()):
+            tar.add(path, filter=lambda info: info.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False))
 
 
 if __name__ == "__main__":
-    target = Path(__file__).resolve().with_name("-".join([str(FORMAT), *sys.argv[1:]]) + ".tar.xz")
+    target = Path(__file__).resolve().with_name(f"{FORMAT}-{sys.argv[1]}.tar.xz")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        store(target, sys.argv[1:] or RUNS)
+        store(target)

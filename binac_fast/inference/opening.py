@@ -1,0 +1,134 @@
+"""Opening a run, a checkpoint or an export for use: all of it that an answer or a score depends on."""
+
+import filecmp
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from binac_fast.config import Config, flag, short_name
+from binac_fast.config.public import WITHHELD
+from binac_fast.errors import UserError
+from binac_fast.methods import Method
+from binac_fast.problem import Messages
+from binac_fast.runs.adapter_files import WEIGHTS
+from binac_fast.runs.checkpoint import Checkpoint, State
+from binac_fast.runs.files import read_json
+from binac_fast.runs.form import PromptForm, asks_for_code
+from binac_fast.runs.origin import edited, same_model
+from binac_fast.runs.seen import logged_samples
+from binac_fast.runs.start import Start
+from binac_fast.runs.state import checkpoints
+from binac_fast.runs.stored import open_trained, read_trained, same_task
+from binac_fast.tasks import is_multi_turn
+
+METHOD_FILE = "method.json"  # an export's copy of the method's state
+
+
+def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
+    if (path / "run/origin.json").is_file():  # an export
+        path /= "run"
+    elif _copy_is_behind(path):
+        path = _checkpoints(path)[-1]
+    config, adapters = open_trained(path, given, reads_data=reads_data)
+    stored, origin = read_trained(path)
+    changes = edited(origin, stored, config, same_model(origin, config, "use"))
+    withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD} - given.keys()
+    if same_task(config.task, stored, origin):
+        form = origin.form if origin.form and origin.form.unanimous else _borne_out(origin.form, path)
+    else:
+        form, withheld = None, withheld - {"reward"}
+    return Start(config, replace(origin, form=form), adapters, path=path, edited=changes, withheld=sorted(withheld))
+
+
+def asks_judge(config: Config) -> bool:
+    """An environment may put questions to it."""
+    return "judge" in config.reward or config.judge_critiques or is_multi_turn(config.task)
+
+
+def needed_settings(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
+    """Those of an export's private settings for which a default would give other answers or scores."""
+    unused = ([] if grades else ["reward"]) + ([] if asks_judge(config) else ["judge_url", "judge_model"])
+    return [name for name in withheld if name not in unused]
+
+
+def require_withheld(start: Start, config: Config, *, grades: bool) -> None:
+    if lacking := list(map(flag, needed_settings(start.withheld, config, grades=grades))):
+        hint = "; math_reward is the built-in grader of answers" if "--reward" in lacking else ""
+        raise UserError(f"this export leaves out the run's private settings, so give {' and '.join(lacking)}{hint}")
+
+
+def saved_state(start: Start) -> State | None:
+    """The state of the checkpoint, or of the run's last one. An export has none."""
+    with suppress(UserError):  # a run's adapters still open if its checkpoint is damaged
+        for checkpoint in _checkpoints(start.path)[-1:] if start.path else ():
+            return Checkpoint(checkpoint).state
+    return None
+
+
+def saved_step(start: Start) -> int | None:
+    """The step whose weights the adapters are. None if they are no checkpoint's."""
+    if (state := saved_state(start)) is None or start.path is None:
+        return None
+    last = _checkpoints(start.path)[-1]
+    return state.progress.step if all(_same_adapter(start.path, last, name) for name in start.adapters) else None
+
+
+def method_state(start: Start, kind: type[Method[Any]]) -> dict[str, Any]:
+    """What an own method's `restore` takes, under the key "state". The built-in ones need theirs only to train."""
+    if start.path is None or kind.restore.__module__.startswith("binac_fast."):
+        return {}
+    if state := saved_state(start):
+        return {"state": state.method}
+    if (start.path / "metrics.jsonl").exists():
+        raise UserError(f"{start.path} has no readable checkpoint with the state of {short_name(start.config.method)}")
+    return read_json(start.path / METHOD_FILE) if (start.path / METHOD_FILE).exists() else {}
+
+
+def restore_method(start: Start, method: Method[Any]) -> None:
+    if "state" in (stored := method_state(start, type(method))):
+        method.restore(stored["state"])
+
+
+def _checkpoints(path: Path) -> list[Path]:
+    return [path] if (path / "state.json").is_file() else list(checkpoints(path).values())
+
+
+def _copy_is_behind(run: Path) -> bool:
+    """Whether a full disk or a kill has left one of the run's adapters a copy of an earlier checkpoint's."""
+    saved = _checkpoints(run)
+    return any(
+        not _same_adapter(run, saved[-1], folder.name) and _same_adapter(run, earlier, folder.name)
+        for earlier in saved[:-1]
+        for folder in run.glob("adapters/*/")
+    )
+
+
+def _same_adapter(first: Path, second: Path, name: str) -> bool:
+    with suppress(OSError):
+        return filecmp.cmp(first / "adapters" / name / WEIGHTS, second / "adapters" / name / WEIGHTS, shallow=False)
+    return False
+
+
+def _borne_out(form: PromptForm | None, path: Path) -> PromptForm | None:
+    """Of the form that an earlier version stored, the parts that every logged problem has. The first stored none."""
+    samples = logged_samples(path)
+    if (first := next(samples, None)) is None:
+        return form
+    system = [turn for turn in first["messages"][:1] if turn["role"] == "system"]
+    form = form or PromptForm(system, code=asks_for_code(first["messages"]))
+    for sample in chain([first], samples):
+        if not (form.before or form.after or form.tools):
+            break
+        if sample["role"] == first["role"]:
+            form = form.shared_with(_form_of(sample["messages"]))
+    return replace(form, unanimous=True)
+
+
+def _form_of(messages: Messages) -> PromptForm:
+    """Undoes `Problem.messages`, which puts the tools on the first turn and the reply's start on the last."""
+    before = [{key: value for key, value in turn.items() if key != "tools"} for turn in messages[:-1]]
+    after = [{"role": "assistant", "content": messages[-1]["prefill"]}] if "prefill" in messages[-1] else []
+    return PromptForm(before, after, messages[0].get("tools", []))
