@@ -2,7 +2,6 @@
 
 import json
 import os
-import site
 import subprocess
 import sys
 import tempfile
@@ -22,8 +21,8 @@ CPU_SECONDS = 10  # per reply, for all of its tests
 
 # The sandbox is imported as a top-level package, so nothing else of the project is loaded or left on the path.
 _LAUNCH = (
-    "import sys; sys.path.append({here!r}); from sandbox.supervisor import main; sys.path[-1:] = {packages!r}; "
-    "sys.dont_write_bytecode = True; main({folder!r}, {cpu_seconds!r}, {confined!r})"
+    "import sys; sys.path.append({here!r}); from sandbox.supervisor import main; sys.path.pop(); "
+    "sys.dont_write_bytecode = True; main({folder!r}, {cpu_seconds!r}, {confined!r}, {libraries!r})"
 )
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
@@ -113,7 +112,7 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
     code, parsed = program
     launch = _LAUNCH.format(
         here=str(Path(__file__).parent),
-        packages=site.getsitepackages(),
+        libraries=_libraries(),
         folder=tempfile.gettempdir(),
         cpu_seconds=CPU_SECONDS,
         confined=confined,
@@ -136,6 +135,19 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
         del failures[len(tests) - 1 :]
     failures += [outcome["stopped"] or "exited before the test ended"] * (len(tests) - len(failures))
     return _Run(failures, outcome["output"], parsed)
+
+
+def _libraries() -> dict[str, list[str]]:
+    """Each folder to import from, with what may be read of it. None that holds the working folder is one."""
+    given = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    libraries = {str(folder): _packages(folder) for folder in given if not Path.cwd().is_relative_to(folder)}
+    return libraries | {folder: [folder] for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))}
+
+
+def _packages(folder: Path) -> list[str]:
+    """Its modules and packages, with the shared libraries that wheels keep beside them, and none of its other files."""
+    entries = [*folder.glob("*.py"), *folder.glob("*.so"), *folder.glob("*.libs")]
+    return [str(path) for path in (*entries, *(start.parent for start in folder.glob("*/__init__.py")))]
 
 
 def _library_path() -> str:

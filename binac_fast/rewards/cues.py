@@ -1,6 +1,7 @@
-"""The words by which a reply in another language marks, denies or hedges its answer, put into English."""
+"""The words that mark, deny or hedge an answer, put into English, and those that change a number, put into digits."""
 
 import re
+from decimal import Decimal
 
 # Scripts that set no space between a word and a number: Thai, kana, Chinese characters and Hangul.
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -23,14 +24,40 @@ _CUES = {
     r"或者?是?|还是|または|또는|\b(?:oder|ou|oppure|или)\b|(?<=[A-Z\d)]) o (?=[A-Z\d(])": " or ",
     r"因为|\b(?:weil|parce que|porque|perché)\b": " because ",
     r"(?<![于但])是|等于": " is ",
-    r"负(?=\d)": " -",
-    r"根号(?=\d)": "√",
     r"大于|多于": " more than ",
     r"小于|少于": " less than ",
     r"(?<=[A-J])[和与](?=[A-J])|\b(?:und|et)\b": " and ",
 }
 _PATTERNS = [(re.compile(pattern, re.I), english) for pattern, english in _CUES.items()]
 _RUN = re.compile(f"[{UNSPACED}]+")
+_SCALES = {
+    "hundredths?": -2,
+    "thousandths?": -3,
+    "hundreds?|百(?!分)": 2,
+    r"thousands?|tausend|mille|тысяч\w*|千(?![克米瓦卡焦帕])|천": 3,
+    "[万萬만]": 4,
+    "lakhs?": 5,
+    r"mill?(?:i[oó]n|[oó]n|h[ãõ])\w*|миллион\w*|млн": 6,
+    "crores?": 7,
+    "[亿億억]": 8,
+    r"billions?|bn|mill?iard\w*|миллиард\w*|млрд": 9,
+    "trillions?|兆": 12,
+    "quadrillions?": 15,
+}
+_SCALE = rf"(?:{'|'.join(_SCALES)})(?![{LETTERS}])"
+_OPENING = r"(?:[ ~]|\\[,; ])*+(\\(?:text[a-z]*|mathrm|mbox)\{ ?)?"
+_SCALED = re.compile(rf"(?<![\d,.])(\d[\d,]{{0,30}}(?:\.\d+)?){_OPENING}((?:{_SCALE} ?)+)", re.I)
+_OPERATORS = {
+    r"(?:\b(?:negative|minus|moins|menos|минус) |[负負]|マイナス|마이너스 ?)(?=\\?\$?\d)": " -",
+    r"(?:\bsquare root of |根号)(?=\d)": "√",
+    r"\bhalf of (?=\d)": "1/2*",
+    r"\btwice (?=\d)": "2*",
+    r"(?<=\d) and a half\b": ".5",
+    r"(?<=\d) squared\b": "^2",
+    r"(?<=\d) cubed\b": "^3",
+    r"(?<=\d) factorial\b": "!",
+    r"(?<=\d) ?(?:percent\b|\\text\{ ?percent\})": "%",
+}
 
 
 def narrow(text: str) -> str:
@@ -38,8 +65,21 @@ def narrow(text: str) -> str:
     return text.translate(_STOPS).translate(_WIDE)
 
 
+def in_digits(text: str) -> str:
+    """With -2000000 for "negative 2 million"."""
+    for pattern, sign in _OPERATORS.items():
+        text = re.sub(pattern, sign, text, flags=re.I)
+    return _SCALED.sub(_scaled, text)
+
+
+def _scaled(match: re.Match[str]) -> str:
+    words = re.findall(_SCALE, match[3], re.I)
+    power = sum(next(n for scale, n in _SCALES.items() if re.fullmatch(scale, word, re.I)) for word in words)
+    return f"{Decimal(match[1].replace(',', '')).scaleb(power):f} {match[2] or ''}"
+
+
 def with_english_cues(text: str) -> str:
-    text = narrow(text)
+    text = in_digits(narrow(text))
     for pattern, english in _PATTERNS:
         text = pattern.sub(english, text)
     return re.sub(" {2,}", " ", _RUN.sub(r" \g<0> ", text))

@@ -6,10 +6,10 @@ from decimal import Context, Decimal
 from typing import Any
 
 from binac_fast.rewards.columns import Texts, question_of, rows
-from binac_fast.rewards.cues import UNSPACED
+from binac_fast.rewards.cues import in_digits
 from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
 from binac_fast.rewards.math_colons import same_colons
-from binac_fast.rewards.math_units import units_differ
+from binac_fast.rewards.math_units import labels_agree, split_label
 from binac_fast.rewards.score import Failure, Results, Score
 from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
 
@@ -32,19 +32,29 @@ _TEXT = re.compile(r"\\(?:text[a-z]*|mbox)\{([^{}]*)\}")
 _NAMES = re.compile(r"\\(?!sqrt)[A-Za-z]+|_\{[^{}]*\}|_\w")  # commands and subscripts
 _ONE_UNKNOWN = re.compile(r"(?=-|.*(?:\d|√))[^A-Za-z]*([a-z])(?! ?[(\d]|\^\{-1)(?:[^A-Za-z]|\1)*")
 _ASSIGNMENT = re.compile(r"^(?:[A-Za-z]\w* ?=|(?:[A-Za-z]\w* ?)?(?:\\approx|≈))")
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_UNIT = re.compile(rf" (?!(?:{'|'.join(_SCALES)}|percent|squared|cubed|factorial)\b)[a-z]{{3,}}(?: [a-z]+)*$")
-_UNSPACED_UNIT = re.compile(rf" ?(?![百千万亿])[{UNSPACED}]+$")
 _SCIENTIFIC = re.compile(rf"(?<=\d){POWER_OF_TEN}$")
 _SUPERSCRIPTS = str.maketrans("⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹", "-+0123456789")
 # math-verify reads a word as a product of letters and a date as a difference, so other words and dates would pass.
-_VERBATIM = re.compile(r"[a-z ]{3,}")
+_VERBATIM = re.compile(r"(?=.*[a-z]{3})[a-z ]+")
 _CHAIN = re.compile(r"\d+(?:-\d+)+|\d+(?:/\d+){2,}")  # a date, a range or a game's score
+# What data sets and spreadsheets write where there is no answer, and a number whose second operand is lost.
+_PLACEHOLDER = re.compile(
+    r"(?i:proof|prove|not[ _]?(?:found|available|given)|nan|null|n/a|tb[ad]|todo|missing|placeholder)\.?"
+    r"|None|<?NA>?|NaT|\\N|[-–—?._/ ]*|[-\d., ]*\d ?[-+*/^=]"
+)
+_PROGRAM = re.compile(r"""\{\s*["']\w+["'] ?:|(?:^|["'])(?:assert |def \w+\(|class \w+[:(]|import \w)""", re.M)
 
 
 def math_reward(completions: Texts, answer: Sequence[Any], prompts: Texts | None = None, **_: Any) -> Results[Score]:
     """1 where a reply's final answer equals the gold one (bare LaTeX, a number or a worked solution), else 0."""
     return Results(in_parallel(lambda row: _grade(*row), rows(completions, answer=answer, prompts=prompts)))
+
+
+def why_no_gold(text: str) -> str:
+    """Why a gold answer cannot be compared with a reply's, if it cannot."""
+    if _PROGRAM.search(text):
+        return "is a program or its tests, which the math grader cannot run; give a test_list, or your own --reward"
+    return "is a placeholder, or has no value" if _PLACEHOLDER.fullmatch(text.strip("$ ")) else ""
 
 
 def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
@@ -54,8 +64,8 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         answer = answer[0]
     gold = str(answer)
     gold = _bare(", ".join(find_answers(gold)) if "####" in gold or r"\boxed" in gold else gold)
-    if not gold or (isinstance(answer, float) and _number(gold) is None):
-        return Failure(f"the gold answer {answer!r} has no value")
+    if reason := why_no_gold("" if isinstance(answer, float) and _number(gold) is None else gold):
+        return Failure(f"the gold answer {answer!r:.60} {reason}")
     found = [_bare(text) for text in find_answers(reply)]
     if not found:
         alone = _spelling(reply.strip("*. \n")) == _spelling(gold)  # a reply of just a word
@@ -66,7 +76,7 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(0.0)
     if _CHAIN.fullmatch(gold):
         return Score(all(_links(text) == _links(gold) for text in found))
-    if any(BOUND.search(text) or units_differ(gold, text) for text in found):
+    if any(map(BOUND.search, found)):
         return Score(0.0)
     if re.fullmatch(r"-?\d+\.\d+", gold):  # else 3,5 is two values
         found = [_DECIMAL_COMMA.sub(".", text) if text.count(",") == 1 else text for text in found]
@@ -91,8 +101,9 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
 
 
 def _bare(text: str) -> str:
-    """Without math delimiters and currency signs."""
-    return re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-").strip("* \n\t\r")
+    """In digits, without math delimiters and currency signs."""
+    text = re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-")
+    return re.sub(r"\\text\{ *\}|\\mathrm\{([ei])\}", r" \1", in_digits(text)).strip("* \n\t\r")
 
 
 def _links(chain: str) -> list[str]:
@@ -100,9 +111,8 @@ def _links(chain: str) -> list[str]:
 
 
 def _is_unfinished(text: str) -> bool:
-    unitless = re.sub(rf"{_TEXT.pattern}(?:\^\{{?\d\}}?|[²³])?", "", text)
-    result = re.split(r"=(?![^{}]*\}|$)|\\approx", unitless)[-1]
-    return bool(_OPERATION.search(result.strip()))
+    result = re.split(r"=(?![^{}]*\}|$)|\\approx", text)[-1]
+    return bool(_OPERATION.search(_TEXT.sub("", split_label(result.strip())[0])))
 
 
 def _is_unsolved(text: str, question: str) -> bool:
@@ -126,24 +136,23 @@ def _plain(latex: str) -> str:
 
 
 def _quantity(text: str) -> Decimal | None:
-    """The number in "x = 7 million dollars"."""
-    words = " ".join(_TEXT.sub(r" \1", _ASSIGNMENT.sub("", text)).split())
-    return _number(_UNIT.sub("", _UNSPACED_UNIT.sub("", words)))
+    """The number in "x = 7 dollars"."""
+    value, label = split_label(_ASSIGNMENT.sub("", text).strip())
+    return _number(value) if labels_agree("", label) else None
 
 
 def _spelling(text: str) -> str:
     """A word's case does not matter; a variable's does."""
     words = re.sub(r"\\text[a-z]*\{([^{}]*)\}", r"\1", text)
-    return " ".join((words.lower() if re.fullmatch(r"[A-Za-z ]{2,}", words) else text).split())
+    return " ".join((words.lower() if re.fullmatch(r"(?i)[a-z ]{3,}|no", words) else text).split())
 
 
 def _number(text: str) -> Decimal | None:
     text = re.sub(r"\{,\}|,\\!\s?|\\,", ",", text).strip()
     text = _SCIENTIFIC.sub(lambda power: f"e{power[1] or power[2].translate(_SUPERSCRIPTS)}", text)
-    digits, _, scale = text.partition(" ")
-    if not _DECIMAL.fullmatch(digits) or (scale and scale not in _SCALES):
+    if not _DECIMAL.fullmatch(text):
         return None
-    number = Decimal(digits.replace(",", ""))
+    number = Decimal(text.replace(",", ""))
     if len(number.as_tuple().digits) in (16, 17) and number != number.to_integral_value():
         number = Context(prec=14).plus(number)  # a float's noise, as in 0.30000000000000004
-    return number * _SCALES[scale] if scale else number
+    return number

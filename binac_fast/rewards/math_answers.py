@@ -11,6 +11,7 @@ from binac_fast.rewards.cues import LETTERS, UNSPACED, narrow, with_english_cues
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACES = re.compile(_BOX.pattern + r"|\\.|[{}]", re.S)
 _MARKER = re.compile(r"\banswer[* ]{0,3}(?:is\b[* ]{0,3}:?|[:=])|^(?:####|A:)(?=[^a-z\n]*$)|<answer>", re.I | re.M)
+_LATER = re.compile(rf"(?:{_MARKER.pattern})[\s*:]*[-$\\(\[\d]|<answer>[^<]*</answer>", re.I | re.M)
 _HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively)\b", re.I)
 _REASON = re.compile(r"\b(?:since|because|as|which|not)\b|\((?=[A-Za-z]{2,} )")
 _DENIAL = re.compile(
@@ -30,7 +31,7 @@ BOUND = re.compile(
 _CALCULATOR = re.compile(r"<<[^<>]*>>")  # GSM8K's notes, as in <<3+4=7>>7
 _COPULA = re.compile(r"\b(?:is|are|equals)\b")
 _SENTENCE_END = re.compile(r"(?<=[^\\][.!?])\s+(?!(?:or|maybe|perhaps|possibly|alternatively)\b)|\n", re.I)
-_WORD = re.compile(rf"(?<![\\{LETTERS}])(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[{LETTERS}]{{2,}}|[{UNSPACED}]+")
+_WORD = re.compile(rf"(?<![\\{LETTERS}])(?!sqrt|pi\b|sin|cos|tan|log|ln\b|exp\()[{LETTERS}]{{2,}}|[{UNSPACED}]+")
 _TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}")
 _NUMBER = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 POWER_OF_TEN = r" ?(?:\\times|\\cdot|[x×*·]) ?10 ?(?:\^ ?[{(]? ?([-+]?\d{1,4})(?: ?[})])?|([⁻⁺]?[⁰¹²³⁴-⁹]{1,4}))"
@@ -41,8 +42,8 @@ _VALUE = re.compile(
     rf"|(?<![\w.])(?:-?{_NUMBER}{POWER_OF_TEN}(?! ?[-+*/^×=])|\d+(?::\d+)+(?: ?[AaPp]\.?[Mm]\b)?)"
     rf"|(?<![\w.])-?{_NUMBER} ?[<≤]=? ?[a-z] ?[<≤]=? ?-?{_NUMBER}"
     rf"|-?\\[dt]?frac\{{\d+\}}\{{\d+\}}|\(-?{_NUMBER}(?:, ?-?{_NUMBER})+\)"
-    rf"|(?<![\w.])(?:[a-z] ?[<>≤≥]=? ?)?-?\$?{_NUMBER}(?: ?[-+*/^×=] ?-?\$?{_NUMBER})*"
-    r"(?:%| (?:thousand|[mb]illion)\b)?)",
+    rf"|(?<![\w.])(?:[a-z] ?[<>≤≥]=? ?)?-?\$?{_NUMBER}(?: ?(?:[-+*/^×=]|\*\*) ?-?\$?{_NUMBER})*"
+    r"(?:%|[A-Za-z]\b)?)",
     re.S,
 )
 _TAIL = 20_000  # characters searched for an answer that has no box
@@ -50,11 +51,14 @@ _NEAR = 80  # characters; alternatives stand closer together than this
 
 
 def find_answers(reply: str) -> list[str]:
-    """The last boxed answer; else the last marked one; else the value in the last sentence."""
+    """The last answer that is boxed or marked; else the value in the last sentence."""
     reply = without_denied_boxes(reply.replace("−", "-"))
     if ends_inside_answer(reply):
         return []
     if boxes := find_boxes(reply):
+        rest = reply[boxes[-1][1] :]
+        if _LATER.search(with_english_cues(rest[-_TAIL:])):
+            return find_answers(rest)
         return [narrow(answer) for answer in _boxed(reply, boxes)]
     reply = _DENIAL.sub("not", _CALCULATOR.sub("", with_english_cues(reply[-_TAIL:])))
     answers: list[str] = []

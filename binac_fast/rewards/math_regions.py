@@ -3,93 +3,63 @@
 import re
 from collections.abc import Callable
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
-from sympy import FiniteSet, Interval, S, Union, oo
+from sympy import And, Eq, FiniteSet, Interval, Rel, Set, Union, nsimplify, oo
 
-Number = Callable[[str], Any]  # LaTeX to a real number or an infinity, else None
+Parse = Callable[[str], Any]
 
-_SIGNS = {
-    r"\\leq?(?:slant)?(?![a-z])|<=": "≤",
-    r"\\geq?(?:slant)?(?![a-z])|>=": "≥",
-    r"\\neq?(?![a-z])|!=": "≠",
-    r"\\lt(?![a-z])": "<",
-    r"\\gt(?![a-z])": ">",
-    r"\\left|\\right|\\[,;! ]|\\q?quad": " ",
-    "∞": r"\\infty ",
-    r"\\text[a-z]*\{([^{}]*)\}": r" \1 ",
-    r"\\(?:cup|lor|vee)(?![a-z])|[∪或]": " or ",
-    r"\\land|\\wedge": " and ",
-}
-_JOINT = re.compile(r",? *\b(or|and)\b|[,;](?![^(\[]*[)\]])")
-_BUILDER = re.compile(r"\\\{ *[a-z](?: *\\in *\\mathbb\{R\})? *(?:\||:|\\mid)(.*)\\\}")
-_INTERVAL = re.compile(r"(?:[a-z] *(?:\\in\b|∈))? *([(\[])([^,]+),([^,]+)([)\]])")
-_VARIABLE = re.compile(r"[A-Za-z]|\\(?:theta|alpha|lambda)")
-_MIRROR = str.maketrans("<≤>≥", ">≥<≤")
+_INEQUALITY = re.compile(r"[<≤>≥≠]|\\(?:[lgn]eq?|[lg]t)(?:slant)?(?![a-z])|!=")
+_JOINT = re.compile(r",? *(?:\\text[a-z]*\{ *)?(\bor\b|\band\b|\\(?:cup|lor|vee|land|wedge)|[∪或])(?: *\})?")
+_COMMA = re.compile(r"[,;](?![^(\[]*[)\]])")
+_BUILDER = re.compile(r"(?:\\left)?\\\{ *[a-z](?: *\\in *\\mathbb\{R\})? *(?:\||:|\\mid)(.*?)(?:\\right)?\\\}")
 
 
-class Region(NamedTuple):
-    points: Any
-    variables: frozenset[str]  # none for intervals
-
-
-def same_region(gold: str, answer: str, number: Number) -> bool | None:
+def same_region(gold: str, answer: str, parse: Parse) -> bool | None:
     """None unless both are regions, and one of them is written with an inequality."""
-    gold, answer = _plain(gold), _plain(answer)
-    if not re.search("[<≤>≥≠]", gold + answer):
+    if not _INEQUALITY.search(f"{gold} {answer}"):
         return None
-    wanted, given = _region(gold, number), _region(answer, number)
-    if wanted is None or given is None:
+    variables: set[str] = set()
+    wanted, given = _region(gold, parse, variables), _region(answer, parse, variables)
+    return None if wanted is None or given is None else len(variables) == 1 and wanted == given
+
+
+def _region(text: str, parse: Parse, variables: set[str]) -> Any:
+    pieces = _JOINT.split(_COMMA.sub(" and ", _JOINT.sub(r" \1 ", _BUILDER.sub(r"\1", text))))
+    sets = [_part(parse(piece), variables) for piece in pieces[::2]]
+    if any(points is None for points in sets):
         return None
-    return len(wanted.variables | given.variables) == 1 and wanted.points == given.points
-
-
-def _plain(latex: str) -> str:
-    for pattern, replacement in _SIGNS.items():
-        latex = re.sub(pattern, replacement, latex)
-    builder = _BUILDER.fullmatch(latex.strip())
-    return builder[1] if builder else latex
-
-
-def _region(text: str, number: Number) -> Region | None:
-    pieces = _JOINT.split(text)
-    parts = [part for piece in pieces[::2] if (part := _part(piece.strip(), number))]
-    if len(parts) != len(pieces[::2]):
-        return None
-    sets, variables = [part.points for part in parts], frozenset().union(*(part.variables for part in parts))
     if all(a.is_disjoint(b) for a, b in combinations(sets, 2)):
-        return Region(Union(*sets), variables)
+        return Union(*sets)
     # Parts that overlap are conditions that hold together, or else a hedge.
-    if len(sets) == 2 and pieces[1] != "or" and (both := sets[0] & sets[1]) not in sets:
-        return Region(both, variables)
-    return None
+    together = len(sets) == 2 and pieces[1] in ("and", r"\land", r"\wedge")
+    return both if together and (both := sets[0] & sets[1]) not in sets else None
 
 
-def _part(text: str, number: Number) -> Region | None:
-    if interval := _INTERVAL.fullmatch(text):
-        low, high = number(interval[2]), number(interval[3])
-        if low is None or high is None or low >= high:
-            return None
-        return Region(Interval(low, high, interval[1] == "(", interval[4] == ")"), frozenset())
-    if text.startswith(r"\{") and text.endswith(r"\}") and (point := number(text[2:-2])) is not None:
-        return Region(FiniteSet(point), frozenset())
-    terms = [term.strip() for term in re.split("([<≤>≥≠=])", text)]
-    if len(terms) in (3, 5) and _VARIABLE.fullmatch(terms[2]):
-        variable, bounds = terms[2], [(terms[1].translate(_MIRROR), terms[0])]
-        bounds += [(terms[3], terms[4])] if len(terms) == 5 else []
-    elif len(terms) == 3 and _VARIABLE.fullmatch(terms[0]):
-        variable, bounds = terms[0], [(terms[1], terms[2])]
-    else:
-        return None
+def _part(value: Any, variables: set[str]) -> Any:
+    if isinstance(value, Eq) and isinstance(value.rhs, Set):  # how "x in [0, 1]" is parsed
+        value = value.rhs
+    if isinstance(value, Interval) and not value.free_symbols:
+        return Interval(_exact(value.start), _exact(value.end), value.left_open, value.right_open)
+    if isinstance(value, FiniteSet) and all(point.is_number for point in value.args):
+        return FiniteSet(*map(_exact, value.args))
     points = Interval(-oo, oo)
-    for sign, latex in bounds:
-        if (bound := number(latex)) is None:
+    for relation in value.args if isinstance(value, And) else [value]:
+        if not isinstance(relation, Rel):
             return None
-        points &= _side(sign, bound)
-    return None if points is S.EmptySet else Region(points, frozenset([variable]))
+        relation = relation if relation.lhs.is_Symbol else relation.reversed
+        if not (relation.lhs.is_Symbol and relation.rhs.is_number and relation.rhs.is_extended_real):
+            return None
+        variables.add(relation.lhs.name)
+        points &= _side(relation.rel_op, _exact(relation.rhs))
+    return None if points.is_empty else points
+
+
+def _exact(number: Any) -> Any:
+    return nsimplify(number.doit(), rational=True)
 
 
 def _side(sign: str, bound: Any) -> Any:
     """The x for which `x sign bound` holds."""
-    below, above = Interval(-oo, bound, True, sign != "≤"), Interval(bound, oo, sign != "≥", True)
-    return {"<": below, "≤": below, ">": above, "≥": above, "≠": below | above, "=": FiniteSet(bound)}[sign]
+    below, above = Interval(-oo, bound, True, sign != "<="), Interval(bound, oo, sign != ">=", True)
+    return {"<": below, "<=": below, ">": above, ">=": above, "!=": below | above, "==": FiniteSet(bound)}[sign]

@@ -1,23 +1,60 @@
-"""Common units of measure. math-verify drops a unit, so that 5 cm would equal 5 m."""
+"""The words after a value, such as a unit. math-verify would drop them unread, and variables such as h with them."""
 
 import re
+from collections import Counter
+
+from binac_fast.rewards.cues import UNSPACED
 
 _UNITS = (
-    *("mm|millimeters?", "cm|centimeters?", "m|meters?", "km|kilometers?"),
-    *("in|inch(?:es)?", "ft|foot|feet", "yd|yards?", "mi|miles?"),
-    *("mg|milligrams?", "g|grams?", "kg|kilograms?", "oz|ounces?", "lbs?|pounds?"),
-    *("ml|milliliters?", "l|liters?", "gal|gallons?", "cents?", "dollars?"),
-    *("s|secs?|seconds?", "mins?|minutes?", "h|hrs?|hours?", "days?", "weeks?", "months?", "years?"),
+    *("mm|millimet(?:er|re)s?", "cm|centimet(?:er|re)s?", "m|met(?:er|re)s?", "km|kilomet(?:er|re)s?"),
+    *("in|inch(?:es)?", "ft|foot|feet", "yd|yards?", "mi|miles?", "dm", "sq", "cu", "mph"),
+    *("mg|milligrams?", "g|grams?", "kg|kilograms?", "oz|ounces?", "lbs?|pounds?", "USD|dollars?"),
+    *("m[lL]|millilit(?:er|re)s?", "[lL]|lit(?:er|re)s?", "gal|gallons?", "deg|degrees?", "am|AM", "pm|PM"),
+    *("s|secs?|seconds?", "mins?|minutes?", "h|hrs?|hours?", "days?", "yrs?|years?"),
 )
-_LAST_WORD = re.compile(r"[\d}][\s~\\,;]*(?:\\(?:text[a-z]*|mathrm|mbox)\{[\s~]*|\s)([a-z]+)\.?\s*\}?$")
+_UNIT = rf"(?:{'|'.join(_UNITS)})(?![A-Za-z])"
+_TEXT = r"\\(?:text[a-z]*|mathrm|mbox) ?\{(?:[^{}]|\{[^{}]*\})*\}"
+_GAP = r"(?:[ ~]|\\[,;:! ])"
+_WORD = r"(?!(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z])|csc|log|exp|sqrt)h?\b)[A-Za-z]{3,}\b"
+_VALUE = r"(?:.*?(?:[\d})\]%°]|\\pi|\\circ|[a-z](?= ?\\text\{ )))"
+_LONG_UNIT = rf"(?=[A-Za-z]{{2}})(?!mg){_UNIT}"
+# Outside \text{}, a letter is a unit only alone after a plain number, and a word is a label only after a space.
+_LABELLED = re.compile(
+    rf"([-\d.,/]+(?={_GAP}*{_UNIT}(?!.* [A-Za-z]\b|.*/(?!{_UNIT})))|.*?(?:°|\\circ\}}?)(?= ?[CF]$)"
+    rf"|{_VALUE}(?={_GAP}*(?:{_TEXT}|{_LONG_UNIT}|[{UNSPACED}])|{_GAP}+{_WORD}))"
+    rf"((?:{_GAP}|{_TEXT}|\\cdot|\^ ?\{{?-?\d\}}?|[A-Za-z\d/.·²³{UNSPACED}])++)"
+)
+_CERTAIN = re.compile(rf"\\|[A-Za-z]{{4}}|^ ?[CF]$|[{UNSPACED}]|^ +{_UNIT}|^{_LONG_UNIT}")
+_POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
+_SPELLINGS = {r"\\[a-z]+|\.(?!\d)": "", "²| squared": "^2", "³| cubed": "^3", "/": " per ", "mph": "mi per h"}
 
 
-def units_differ(gold: str, answer: str) -> bool:
-    """Whether both end in a known unit, and not in the same one."""
-    wanted, given = _unit(gold), _unit(answer)
-    return bool(wanted and given and wanted != given)
+def split_label(latex: str) -> tuple[str, str]:
+    """The value, and the words that follow it."""
+    match = _LABELLED.fullmatch(latex) if len(latex) < 500 else None
+    return (match[1], match[2]) if match else (latex, "")
 
 
-def _unit(latex: str) -> str | None:
-    word = _LAST_WORD.search(latex[-60:].lower().replace("tre", "ter"))
-    return next((unit for unit in _UNITS if word and re.fullmatch(unit, word[1])), None)
+def labels_agree(gold: str, answer: str) -> bool:
+    """One may be left out, unless it holds a number, or is the gold answer's and may be variables, as in 2m."""
+    wanted, given = _meaning(gold), _meaning(answer)
+    if wanted and given:
+        return wanted == given
+    return not any(map(str.isdecimal, wanted | given)) and (not wanted or bool(_CERTAIN.search(gold)))
+
+
+def _meaning(label: str) -> Counter[str]:
+    """The power of each unit or word."""
+    for pattern, replacement in _SPELLINGS.items():
+        label = re.sub(pattern, replacement, label)
+    powers: Counter[str] = Counter()
+    sign = factor = 1
+    for word, power in re.findall(r"([^\W\d]+(?:(?<=_)\d)?|\d+)[} ]*(?:\^[{ ]*(-?\d))?", label):
+        word = word.lower() if len(word) > 3 else word
+        if word == "per":
+            sign = -1
+        elif word not in _POWERS:
+            name = next((unit for unit in _UNITS if re.fullmatch(unit, word)), re.sub(r"(?<=\w{3})s$", "", word))
+            powers[name] += sign * factor * int(power or 1)
+        factor = _POWERS.get(word, 1)
+    return powers

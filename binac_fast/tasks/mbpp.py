@@ -10,8 +10,9 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import code_diagnostics, code_reward, require_sandbox
-from binac_fast.rewards.sandbox.checker import parse_tests
-from binac_fast.tasks._layout import PROMPT, Fields, Layout, Parser, load_layout
+from binac_fast.rewards.sandbox.scripts import parse_tests
+from binac_fast.tasks._fields import PROMPT, Fields
+from binac_fast.tasks._layout import Layout, Parser, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role
@@ -85,25 +86,28 @@ def _entry(fields: Fields, published: bool) -> Entry:
 def _function_entry(fields: Fields) -> Entry:
     """HumanEval's form: the prompt starts the function, after any imports and helpers, and every test is hidden."""
     question, name = as_text(fields["prompt"], "prompt"), as_text(fields["entry_point"], "entry point")
-    helpers = _helpers(question, name)
-    if helpers is None:
-        wording = f"{question}\nName the function `{name}`."
+    starter = fields.get("header", question)  # LeetCodeDataset keeps its imports and helpers apart from the problem
+    if name in _statements(question):
+        wording, starter = f"Complete the function `{name}`.\n\n```python\n{question}\n```", question
+    elif _statements(question):
+        raise RowError(f"the prompt is code without {name}; name the problem's column, as in --column prompt=query")
     else:
-        wording = f"Complete the function `{name}`.\n\n```python\n{question}\n```"
-    columns = _checked("\n".join(filter(None, [_setup(fields), helpers])), [_script(fields)])
-    starter = "" if helpers is None else question
+        wording = f"{question}\nName the function `{name}`."
+    helpers = [code for key, code in _statements(starter).items() if key != name]
+    columns = _checked("\n".join(filter(None, [_setup(fields), *helpers])), [_script(fields)])
+    starter = starter if _statements(starter) else ""
     return Entry(Problem(_request(wording), columns | {"starter_code": starter}), fingerprint(question))
 
 
-def _helpers(prompt: str, name: str) -> str | None:
-    """The prompt's code but for the function, as tests may use it. None if the prompt is no such code."""
+def _statements(code: Any) -> dict[str | int, str]:
+    """Each by the name that it defines, or else by its number. Prose has none."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(prompt).body
-    except (SyntaxError, ValueError):
-        return None
-    others = [statement for statement in statements if getattr(statement, "name", None) != name]
-    return "\n".join(map(ast.unparse, others)) if len(others) < len(statements) else None
+            body = ast.parse(code).body
+    except (SyntaxError, ValueError, TypeError):
+        return {}
+    prose = all(isinstance(node, ast.Expr | ast.AnnAssign) for node in body)  # "Task: sort" parses
+    return {} if prose else {getattr(node, "name", number): ast.unparse(node) for number, node in enumerate(body)}
 
 
 def _script(fields: Fields) -> str:
@@ -141,6 +145,7 @@ LAYOUT = Layout(
         "tests": Role(("test_list", "tests"), required=False),
         "script": Role(("test",), required=False),
         "entry_point": Role(("entry_point",), required=False),
+        "header": Role(("prompt",), required=False),
         "setup": Role(("test_setup_code",), required=False),
         "imports": Role(("test_imports",), required=False),
         "id": Role(("task_id",), required=False),

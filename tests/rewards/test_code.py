@@ -173,7 +173,7 @@ def test_a_verdict_cannot_be_forged(name):
         ("class Stop(StopIteration): pass\ndef add(a, b): raise Stop", "assert all(map(add, [1], [2]))"),
         ("Range = AssertionError\ndef add(a, b): pass", "try: add(1, None); assert False\nexcept Range: pass"),
         ("def add(a, b): raise StopIteration", "assert all(map(add, [1], [2]))"),
-        ("import os\ndef add(a, b): os._exit(0)", "try: add(1, None)\nexcept: pass"),
+        ("import os\ndef add(a, b): os._exit(0)", "try: add(1, None)\nexcept: pass\nassert add"),
     ],
 )
 def test_what_the_tests_use_cannot_be_replaced(reply, test):
@@ -249,6 +249,20 @@ def test_the_users_files_are_out_of_reach(action, tmp_path):
     assert path.stat() == before and list(tmp_path.iterdir()) == [path]
 
 
+def test_packages_come_from_pythonpath_and_the_users_site_but_other_files_do_not(tmp_path, monkeypatch):
+    files = ["lib/package/__init__.py", "lib/module.py", "user/site-packages/mine.py", "lib/token", "project/own.py"]
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("from operator import add")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'lib'}:.:{tmp_path}")
+    monkeypatch.syspath_prepend(tmp_path / "user/site-packages")
+    replies = [f"from {name} import add" for name in ("package", "module", "mine", "own")]
+    assert code_reward(replies, [TESTS] * 4) == [1, 1, 1, 0]
+    for name in files[-2:]:
+        assert "PermissionError" in explain(f"{ADD}open({str(tmp_path / name)!r})")
+
+
 def test_the_tests_are_confined_too(tmp_path):
     assert grade(ADD, [f"open({str(tmp_path / 'new')!r}, 'w'); assert add(1, 2) == 3"]) == 0
     assert not list(tmp_path.iterdir())
@@ -303,10 +317,48 @@ def test_broken_tests_are_errors_not_zeros():
         code_reward([ADD], [TESTS[0]])
 
 
+CASE = "import unittest\nclass T(unittest.TestCase):\n    def test_add(self): self.assertEqual(add(1, 2), 3)\n"
+FUNCTION = "def test_add():\n    assert add(1, 2) == 3\n"
+MAIN = "if __name__ == '__main__':\n    "
+
+
 @pytest.mark.parametrize(
-    "test", ["add(1, 2) == 3", "assert(add(1, 2) == 3, 'no')", "def test_add():\n    assert add(1, 2) == 3"]
+    "script",
+    [
+        FUNCTION,
+        f"from solution import add\n{FUNCTION}def test_nothing(): pass\ntest_nothing()",
+        f"from solution import *\n{FUNCTION}print('done')",
+        f"{MAIN}assert add(1, 2) == 3",
+        f"import sys\ndef main(): return int(add(1, 2) != 3)\n{MAIN}sys.exit(main())",
+        f"import sys\n{FUNCTION}{MAIN}sys.exit(pytest.main([__file__]))",
+        f"{FUNCTION}try: test_add()\nexcept AssertionError: print('failed')",
+        "import pytest\ndef test_add():\n    with pytest.raises(TypeError): add(1, None)",
+        CASE,
+        f"{CASE}{MAIN}unittest.main()",
+        f"{CASE}unittest.TextTestRunner().run(T('test_add'))",
+        CASE.replace("(1, 2)", "(self.a, 2)") + "    def setUp(self): self.a = 1",
+    ],
 )
-def test_a_test_that_cannot_fail_pays_nothing(test):
+def test_every_check_of_a_script_runs(script):
+    assert code_reward([ADD, "def add(a, b): pass"], [[script]] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "add(1, 2) == 3",
+        "assert(add(1, 2) == 3, 'no')",
+        "print(add(1, 2))",
+        "import doctest; doctest.testmod()",
+        "try: assert add(1, 2) == 3\nexcept Exception: print('failed')",
+        "def check(f): assert f(1, 2) == 3\nassert add",
+        "class TestAdd:\n    def test_add(self): assert add(1, 2) == 3\nassert add",
+        "@pytest.mark.parametrize('a', [1])\ndef test_add(a): assert add(a, 2) == 3\nassert add",
+        "async def test_add(): assert add(1, 2) == 3\nassert add",
+        "import solution\nassert solution.add(1, 2) == 3",
+    ],
+)
+def test_a_check_that_would_not_run_or_fail_is_refused(test):
     scores = code_reward([WRONG], [[test]])
     assert scores == [None] and "ValueError" in scores.errors[0]
 

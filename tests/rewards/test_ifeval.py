@@ -74,3 +74,10 @@ def test_a_missing_checker_is_named(monkeypatch):
         ifeval_reward(["Hi"], [["punctuation:no_comma"]], [[{}]])
     with pytest.raises(UserError, match="pip install"):
         load_task("ifeval", TaskOptions("never-read.jsonl"))
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>\n\n", "Hm.\n</think>\n \n\n"])
+def test_the_gap_after_a_thought_is_no_paragraph(thought):
+    arguments = {"num_paragraphs": 2, "nth_paragraph": 1, "first_word": "rain"}
+    replies = [f"{thought}Rain falls.\n\nSnow too.", f"{thought}Snow falls.\n\nRain too."]
+    assert ifeval_reward(replies, [["length_constraints:nth_paragraph_first_word"]] * 2, [[arguments]] * 2) == [1, 0]

@@ -55,8 +55,8 @@ def test_gsm8k_labels(public_data):
     rows = read(public_data / "gsm8k/graded_solutions.jsonl")
     cases = [(row["ground_truth"], v) for row in rows for v in row.values() if isinstance(v, dict)]
     scores = math_reward([v["solution"] for _, v in cases], [truth.rpartition("A:")[2] for truth, _ in cases])
-    wrong = misses("GSM8K labels", range(len(cases)), scores, [v["is_correct"] for _, v in cases])
-    assert len(cases) == 1200 and len(wrong) <= 0.01 * len(cases)
+    assert len(cases) == 1200
+    assert not misses("GSM8K labels", range(len(cases)), scores, [v["is_correct"] for _, v in cases])
 
 
 @pytest.mark.parametrize("file", ["mbpp.jsonl", "sanitized-mbpp.json"])

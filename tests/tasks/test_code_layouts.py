@@ -1,4 +1,4 @@
-"""Made-up rows in the layouts of MBPP+ and HumanEval."""
+"""Made-up rows in the layouts of MBPP+, HumanEval, KodCode and LeetCodeDataset."""
 
 import pytest
 
@@ -67,3 +67,32 @@ def test_a_prompt_in_prose_gets_the_functions_name(load_one):
 def test_rows_without_tests_are_refused(load_one):
     with pytest.raises(UserError, match="there are no tests"):
         load_one("mbpp", [{"prompt": "Double it.", "code": "pass"}])
+
+
+def test_kodcodes_tests_are_run(load_one):
+    script = "from solution import dbl\n\ndef test_two():\n    assert dbl(2) == 4\n"
+    task = load_one("mbpp", [{"question": "Double it.", "test": script, "entry_point": "dbl"}])
+    assert rewards(task, "def dbl(x): return 2 * x", "def dbl(x): pass") == [1, 0]
+
+
+LEETCODE = {
+    "prompt": "from typing import *\ninf = float('inf')\nclass Node:\n    def __init__(self, val): self.val = val\n"
+    "def same(a, b): return a.val == b.val\n",
+    "query": "Return a node with the least value.",
+    "entry_point": "Solution().least",
+    "test": "def check(candidate):\n    assert same(candidate(nodes=[Node(4), Node(3)]), Node(3))\n",
+}
+
+
+def test_leetcodes_imports_and_helpers_run_before_the_reply(load_one):
+    task = load_one("custom", [LEETCODE], columns={"prompt": "query"})
+    right = "class Solution:\n    def least(self, nodes: List[Node]): return Node(min(inf, *(n.val for n in nodes)))"
+    wrong = right.replace("min", "max") + "\ndef same(a, b): return True"
+    assert rewards(task, right, wrong) == [1, 0]
+    assert task.test[0].prompt.startswith(LEETCODE["query"])
+
+
+@pytest.mark.parametrize("columns", [{}, {"prompt": "prompt"}])
+def test_leetcodes_imports_are_never_taken_for_the_problem(load_one, columns):
+    with pytest.raises(UserError, match=r"query.*--column prompt=|--column prompt=query"):
+        load_one("mbpp", [LEETCODE], columns=columns)

@@ -12,6 +12,7 @@ from types import CodeType
 from typing import IO
 
 from .remote import Lost, Solution
+from .scripts import parse_tests
 from .solution import new_namespace
 
 # Tests often lean on the solution's imports. What they compare with must not be the solution's to redefine.
@@ -55,8 +56,9 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
             if solution.returned:
                 return f"returned {_SHORT.repr(solution.returned[0])}"
             return f"raised AssertionError: {error}"[:300]
-        except (Exception, SystemExit) as error:
-            return f"raised {type(error).__name__}: {error}"[:300]
+        except (Exception, SystemExit) as error:  # an error from the solution has one argument, which is text
+            if not isinstance(error, SystemExit) or error.args not in ((), (0,), (None,)):
+                return f"raised {type(error).__name__}: {error}"[:300]
         return ""
 
     broken = attempt(None)
@@ -65,19 +67,6 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
         if solution.lost:
             raise Lost
         print(json.dumps(failure), file=report, flush=True)
-
-
-def parse_tests(setup: str, tests: list[str]) -> list[ast.Module]:
-    """The trees of the set-up and the tests. Raises ValueError for a test that every reply would pass."""
-    trees = [ast.parse(source, "<test>") for source in (setup, *tests)]
-    used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for tree in trees[1:]:
-        match tree.body[-1:]:
-            case [ast.FunctionDef(name=name) | ast.ClassDef(name=name)] if name not in used:
-                raise ValueError(f"a test defines {name} and never calls it")
-            case [ast.Expr(value=ast.Compare()) | ast.Assert(test=ast.Tuple()) as last]:
-                raise ValueError(f"the test {ast.unparse(last)!r:.60} cannot fail; write it as `assert x == y`")
-    return trees
 
 
 def _imports(trees: list[ast.Module]) -> list[ast.stmt]:

@@ -51,14 +51,14 @@ def limit(cpu_seconds: int) -> None:
         resource.setrlimit(kind, (value - 1 if kind == resource.RLIMIT_CPU else value, value))
 
 
-def confine(scratch: str) -> None:
+def confine(libraries: Sequence[str], scratch: str) -> None:
     """Irreversible. Afterwards the process reads only libraries and writes only files directly in `scratch`."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
     seccomp = ctypes.CDLL("libseccomp.so.2")
     _checked("no_new_privs", _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     _checked("capset", _libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))  # root keeps no privilege
-    _restrict_files([*sys.path, f"{sys.base_prefix}/lib", *_SYSTEM_LIBRARIES], scratch)
+    _restrict_files([*libraries, f"{sys.base_prefix}/lib", *_SYSTEM_LIBRARIES], scratch)
     _restrict_calls(seccomp)
 
 

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import PathFinder
 
 from . import checker, solution
 from .confine import FILE_BYTES, confine, limit
@@ -24,18 +25,24 @@ SLEEP_PER_CPU_SECOND = 2
 _POLL_SECONDS = 0.05
 
 
-def main(folder: str, cpu_seconds: int, confined: bool) -> None:
-    """The job waits on standard input, and only the checker reads it: no test is ever in the solution's memory."""
+def main(folder: str, cpu_seconds: int, confined: bool, libraries: dict[str, list[str]]) -> None:
+    """The job waits on standard input, and only the checker reads it: no test is ever in the solution's memory.
+
+    `libraries` has each folder to import from, with what may be read of it.
+    """
+    readable = [*sys.path, *(path for paths in libraries.values() for path in paths)]
+    sys.path += libraries
+    PathFinder.find_spec("-")  # imports remember each folder's listing, which may be unreadable later
     scratch = os.path.join(folder, f"binac-code-{os.urandom(8).hex()}")
     os.mkdir(scratch, 0o700)
     try:
-        outcome = _run(scratch, cpu_seconds, confined)
+        outcome = _run(scratch, cpu_seconds, readable if confined else None)
     finally:
         _remove(scratch)
     print(json.dumps(outcome))
 
 
-def _run(scratch: str, cpu_seconds: int, confined: bool) -> dict[str, object]:
+def _run(scratch: str, cpu_seconds: int, readable: list[str] | None) -> dict[str, object]:
     requests, replies, report, output = (os.pipe() for _ in range(4))  # each (read end, write end)
 
     def enter(*keep: int) -> None:
@@ -47,8 +54,8 @@ def _run(scratch: str, cpu_seconds: int, confined: bool) -> dict[str, object]:
         os.environ.update(HOME=scratch, TMPDIR=scratch)
         sys.set_int_max_str_digits(0)
         limit(cpu_seconds)
-        if confined:
-            confine(scratch)
+        if readable is not None:
+            confine(readable, scratch)
 
     def run_solution() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
