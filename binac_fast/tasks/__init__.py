@@ -1,11 +1,14 @@
 """Problems and graders.
 
-A task is one file here with `load(options) -> Task` and, optionally, `pose(question)`, `defaults(device)` and
+A task is one file here with `load(options) -> Task`, or `generate() -> Task` if it reads no data. It may also have
+`defaults(device)`, and for free questions `pose(question)` or worked `EXAMPLES`, and `check(question, reply)` or
 `diagnose_posed(unsafe_code, problems, replies)`.
 """
 
 import importlib
 import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,18 +47,27 @@ TASKS = tuple(
 
 
 def load_task(name: str, options: TaskOptions) -> Task:
-    return _module(name).load(options)
+    if not hasattr(module := _module(name), "generate"):
+        return module.load(options)
+    options.refuse_data(name)
+    task = module.generate()
+    task = replace(task, train=task.train if options.training else [], test=task.test[: options.eval_size])
+    return replace(task, diagnose=task.diagnose or diagnoser(name, options.unsafe_code))
 
 
 def pose(name: str, question: str) -> Problem:
     """A free question, worded as the task words its own problems."""
     module = _module(name)
-    return module.pose(question) if hasattr(module, "pose") else Problem(question)
+    if hasattr(module, "pose"):
+        return module.pose(question)
+    return Problem(question, examples=getattr(module, "EXAMPLES", ()))
 
 
 def diagnoser(name: str, unsafe_code: bool) -> Diagnose | None:
     """The task's diagnostics for a free question, if it can have any."""
     module = _module(name)
+    if hasattr(module, "check"):
+        return partial(_checked, module.check)
     return partial(module.diagnose_posed, unsafe_code) if hasattr(module, "diagnose_posed") else None
 
 
@@ -69,6 +81,12 @@ def task_defaults(name: str, device: str, method: str) -> dict[str, Any]:
 def is_multi_turn(name: str) -> bool:
     """Whether the task's file sets `MULTI_TURN`: its problems are played in an environment."""
     return getattr(_module(name), "MULTI_TURN", False)
+
+
+def _checked(check: Callable[[str, str], str], problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
+    from binac_fast.rewards.columns import final_text, question_of  # not above: --help reads the tasks' defaults
+
+    return [check(question_of(p.prompt), final_text(reply)) for p, reply in zip(problems, replies, strict=True)]
 
 
 def _module(name: str) -> Any:

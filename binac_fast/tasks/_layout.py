@@ -8,14 +8,7 @@ from typing import Any
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.math_answers import find_answers, find_boxes
-from binac_fast.tasks._fields import (  # noqa: F401
-    PROMPT,
-    TOOLS,
-    Fields,
-    find_columns,
-    read_fields,
-    with_system_and_tools,
-)
+from binac_fast.tasks._fields import Fields, find_columns, read_fields, with_system_and_tools
 from binac_fast.tasks._split import Entry, disjoint_task, hold_out
 from binac_fast.tasks.readers import RowError, Table, read_table
 from binac_fast.tasks.readers.columns import Role, candidates
@@ -85,8 +78,7 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
                 raise RowError("this looks like a spreadsheet's row of totals, not a problem; remove it")
             entry = parse(fields)
             require_unanswered(entry.problem)
-            if (problem := with_system_and_tools(entry.problem, fields)) is not entry.problem:
-                entry = replace(entry, problem=problem)
+            problem = with_system_and_tools(entry.problem, fields)
         except RowError as error:
             faults.append(f"{row.origin}: {error}")
             if table.editable and not isinstance(error, Unusable):
@@ -94,8 +86,8 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
             continue
         if options.own_reward:
             others = {column: value for column, value in row.values.items() if column != columns["prompt"]}
-            entry = replace(entry, problem=replace(entry.problem, columns={**others, **entry.problem.columns}))
-        entries.append(entry)
+            problem = replace(problem, columns={**others, **problem.columns})
+        entries.append(Entry(problem, entry.key, entry.split))
     if len(faults) > MAX_UNUSABLE * len(records):
         raise UserError(f"{faults[0]} ({len(faults)} of {len(records)} rows are unusable)")
     if faults:
@@ -105,7 +97,7 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
     return entries
 
 
-def require_unanswered(problem: Problem, _: str = "") -> None:
+def require_unanswered(problem: Problem) -> None:
     """A final assistant turn is the start of the reply, and must not be all of it."""
     if isinstance(problem.prompt, str) or problem.prompt[-1]["role"] != "assistant":
         return

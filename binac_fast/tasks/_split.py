@@ -45,13 +45,11 @@ def _varied(entries: Iterable[Entry]) -> set[bytes]:
     return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
 
 
-def _apart(entries: list[Entry], varied: set[bytes]) -> list[Entry]:
-    """The entries, with the system turn in each key that is `varied`."""
-    apart = []
-    for entry in entries:
-        system = _system(entry.problem) if entry.key in varied else b""
-        apart.append(replace(entry, key=hashlib.sha256(entry.key + system).digest()) if system else entry)
-    return apart
+def _apart(entries: list[Entry], varied: set[bytes] | None = None) -> list[Entry]:
+    """The entries, with the system turn in each key that is `varied`; unless given, that varies among them."""
+    varied = _varied(entries) if varied is None else varied
+    pairs = ((entry, _system(entry.problem) if entry.key in varied else b"") for entry in entries)
+    return [replace(e, key=hashlib.sha256(e.key + system).digest()) if system else e for e, system in pairs]
 
 
 def _system(problem: Problem) -> bytes:
@@ -59,25 +57,21 @@ def _system(problem: Problem) -> bytes:
     return fingerprint(*turns) if any(turns) else b""
 
 
-def _entries(problems: Iterable[Problem]) -> list[Entry]:
-    return [Entry(problem, fingerprint(problem.messages)) for problem in problems]
-
-
 def unseen(problems: list[Problem], conversations: Iterable[Messages]) -> list[Problem]:
     """The problems that none of the conversations asks."""
-    entries = _entries(problems)
+    entries = [Entry(problem, fingerprint(problem.messages)) for problem in problems]
     keys = {entry.key for entry in entries}
     seen = [Entry(Problem(turns), key) for turns in conversations if (key := fingerprint(turns)) in keys]
-    varied = _varied(entries + seen)
-    taken = {entry.key for entry in _apart(seen, varied)}
-    return [entry.problem for entry in _apart(entries, varied) if entry.key not in taken]
+    both = _apart(entries + seen)
+    taken = {entry.key for entry in both[len(entries) :]}
+    return [entry.problem for entry in both[: len(entries)] if entry.key not in taken]
 
 
 def hold_out(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
     """(rest, held out). Further copies of a held-out problem stay in the rest, for `disjoint_task` to count."""
     if any(entry.split for entry in entries):
         return [e for e in entries if e.split != "test"], [e for e in entries if e.split == "test"]
-    entries = _apart(entries, _varied(entries))
+    entries = _apart(entries)
     keys = sorted({entry.key for entry in entries})
     count = min(max(int(len(keys) * HELD_OUT_SHARE), 1), MAX_HELD_OUT, len(keys) - 1)
     chosen = set(keys[:count])
@@ -87,8 +81,7 @@ def hold_out(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 def set_aside(problems: list[Problem], size: int) -> tuple[list[Problem], list[Problem]]:
     """(rest, a validation set of `size` problems). Those that share a wording all go one way."""
-    entries = _entries(problems)
-    keys = [entry.key for entry in _apart(entries, _varied(entries))]
+    keys = [entry.key for entry in _apart([Entry(problem, fingerprint(problem.messages)) for problem in problems])]
     different = {(key, repr(problem.columns)): problem for key, problem in zip(keys, problems, strict=True)}
     aside = sorted(different)[:size]
     taken = {key for key, _ in aside}

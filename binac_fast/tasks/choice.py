@@ -14,16 +14,11 @@ from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers import RowError
 from binac_fast.tasks.readers.columns import Role
 from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
-from binac_fast.tasks.task import Task, TaskOptions
 
 LETTER, FROM_0, FROM_1, TEXT = "a letter or label", "an index from 0", "a position from 1", "a choice's text"
 _OPTION_ROLES = {
     c: Role((c, f"option_{c}", f"option{c}", f"choice_{c}", f"choice{c}"), required=False) for c in "abcdefghij"
 }
-
-
-def load(options: TaskOptions) -> Task:
-    return load_layout(LAYOUT, options, choice_reward)
 
 
 def pose(question: str) -> Problem:
@@ -118,3 +113,4 @@ LAYOUT = Layout(
     train="allenai/ai2_arc:ARC-Challenge:train",
     test="allenai/ai2_arc:ARC-Challenge:test",
 )
+load = partial(load_layout, LAYOUT, reward=choice_reward)

@@ -1,17 +1,15 @@
 """Turn a request into a device's command. The reward is sparse, and a checker names the device's commands."""
 
 import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts, final_text, question_of
-from binac_fast.tasks._exact import exact_scores
-from binac_fast.tasks._split import fingerprint, wordings
-from binac_fast.tasks.numbers import HELD_OUT_SHARE
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.rewards.columns import Texts
+from binac_fast.tasks._generated import exact_scores, split_by, turns
+from binac_fast.tasks._split import fingerprint
+from binac_fast.tasks.task import Task
 
 # Each device's commands, and two ways to ask for each. No request holds its command, so an echo is never right.
 REQUESTS = {
@@ -110,36 +108,20 @@ def defaults(device: str) -> dict[str, Any]:
     }
 
 
-def load(options: TaskOptions) -> Task:
+def generate() -> Task:
     """A problem's side is set by its answer, so no held-out one is trained on reworded."""
-    options.refuse_data("commands")
-    examples = _worked_turns()
     problems = [
-        Problem(wording.format(f"{device} {number}") + ".", {"answer": f"{command} {number}"}, examples=examples)
+        Problem(wording.format(f"{device} {number}") + ".", {"answer": f"{command} {number}"}, examples=EXAMPLES)
         for device, requests in REQUESTS.items()
         for command, ways in requests.items()
         for wording in ways
         for number in range(10, 100)
     ]
-    sides: tuple[list[Problem], list[Problem]] = ([], [])
-    for problem in sorted(problems, key=lambda problem: fingerprint(problem.prompt)):
-        sides[zlib.crc32(problem.columns["answer"].encode()) % HELD_OUT_SHARE == 0].append(problem)
-    train, held = sides
-    return Task(
-        train if options.training else [], held[: options.eval_size], command_reward, _diagnose, held_out=wordings(held)
-    )
-
-
-def pose(question: str) -> Problem:
-    return Problem(question, examples=_worked_turns())
-
-
-def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return _diagnose(problems, replies)
+    problems.sort(key=lambda problem: fingerprint(problem.prompt))
+    return split_by(((problem.columns["answer"], problem) for problem in problems), command_reward)
 
 
 def command_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
-    """The whole reply must be the command and the number."""
     return exact_scores(completions, answer, FORM)
 
 
@@ -153,14 +135,11 @@ def check(request: str, reply: str) -> str:
     return "No errors." if FORM.fullmatch(reply.strip()) else "Error: give one command and one number."
 
 
-def _diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return [check(question_of(p.prompt), final_text(reply)) for p, reply in zip(problems, replies, strict=True)]
+def _worked(request: str, *replies: str) -> Iterator[str]:
+    asked = request
+    for reply in replies:
+        yield from (asked, reply)
+        asked = f"{request}\n{check(request, reply)}"
 
 
-def _worked_turns() -> list[dict[str, str]]:
-    turns = []
-    for request, *replies in WORKED:
-        asked = [request, *(f"{request}\n{check(request, reply)}" for reply in replies[:-1])]
-        for question, reply in zip(asked, replies, strict=True):
-            turns += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-    return turns
+EXAMPLES = turns(*(text for worked in WORKED for text in _worked(*worked)))

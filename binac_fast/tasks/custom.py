@@ -9,7 +9,7 @@ from binac_fast.tasks._fields import PROMPT, TOOLS, Fields
 from binac_fast.tasks._gold import ANSWER, gold_answer
 from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers import Table, read_table
+from binac_fast.tasks.readers import read_table
 from binac_fast.tasks.readers.prompts import as_prompt
 from binac_fast.tasks.task import Task, TaskOptions
 
@@ -24,11 +24,9 @@ def load(options: TaskOptions) -> Task:
 
     reader = cache(read_table)
     source, split = (options.eval_data, "test") if options.eval_data else (options.data, "train")
-    if source and not options.own_reward and "answer" not in options.columns and _has_tests(reader(source, split)):
-        return mbpp.load(options)
+    if source and not options.own_reward and "answer" not in options.columns:
+        columns = set(reader(source, split).columns)
+        if "test_list" in columns or {"test", "entry_point"} <= columns:
+            return mbpp.load(options)
     layout = Layout({"prompt": PROMPT, "answer": ANSWER, "tools": TOOLS}, lambda _: entry)
     return load_layout(layout, options, math_reward, reader)
-
-
-def _has_tests(table: Table) -> bool:
-    return "test_list" in table.columns or {"test", "entry_point"} <= set(table.columns)

@@ -10,10 +10,10 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts, final_text, question_of
-from binac_fast.tasks._exact import exact_scores
+from binac_fast.rewards.columns import Texts
+from binac_fast.tasks._generated import exact_scores, turns
 from binac_fast.tasks._split import fingerprint, wordings
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.task import Task
 
 OWNERS = "Ali Anna Ben Chen Dan Eva Ida Jo Kim Lea Max Mia Noah Omar Pia Raj Sam Uma Yara Zoe".split()  # noqa: SIM905
 NAMES = (  # noqa: SIM905
@@ -26,7 +26,7 @@ FORM = re.compile(r"\w+\.\w+")
 LISTED = 3  # files in a folder
 CRITIQUE = "{diagnostics} What is your advice?"
 REVISION = "{feedback} {problem}"
-WORKED = (
+EXAMPLES = turns(
     "Open Tom's diary.",
     "diary.txt",
     CRITIQUE.format(diagnostics="No such file. The folder has song.wav, diary.md and map.png."),
@@ -34,7 +34,6 @@ WORKED = (
     REVISION.format(feedback="Use the md file.", problem="Open Tom's diary."),
     "diary.md",
 )
-EXAMPLES = tuple({"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(WORKED))
 
 
 def defaults(device: str) -> dict[str, Any]:
@@ -52,28 +51,16 @@ def defaults(device: str) -> dict[str, Any]:
     }
 
 
-def load(options: TaskOptions) -> Task:
-    options.refuse_data("files")
-
+def generate() -> Task:
     def problems(names: Sequence[str]) -> list[Problem]:
         requests = sorted((f"Open {owner}'s {name}." for owner in OWNERS for name in names), key=fingerprint)
         return [Problem(request, {"answer": _meant(request)}, examples=EXAMPLES) for request in requests]
 
     held = problems(HELD_OUT)
-    train = problems(NAMES) if options.training else []
-    return Task(train, held[: options.eval_size], file_reward, _diagnose, held_out=wordings(held))
-
-
-def pose(question: str) -> Problem:
-    return Problem(question, examples=EXAMPLES)
-
-
-def diagnose_posed(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return _diagnose(problems, replies)
+    return Task(problems(NAMES), held, file_reward, held_out=wordings(held))
 
 
 def file_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
-    """The whole reply must be the file's name."""
     return exact_scores(completions, answer, FORM)
 
 
@@ -97,7 +84,3 @@ def _name(request: str) -> str:
 
 def _meant(request: str) -> str:
     return next(file for file in folder(request) if file.startswith(f"{_name(request)}."))
-
-
-def _diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return [check(question_of(p.prompt), final_text(reply)) for p, reply in zip(problems, replies, strict=True)]

@@ -1,6 +1,7 @@
 """Graduate-level science questions: test on GPQA Diamond, train on the rest of the extended set."""
 
 import hashlib
+from functools import partial
 
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks import choice
@@ -9,7 +10,6 @@ from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers.columns import Role
 from binac_fast.tasks.readers.values import as_text
-from binac_fast.tasks.task import Task, TaskOptions
 
 _OPTIONS = {
     "correct": Role(("correct_answer",)),
@@ -17,10 +17,6 @@ _OPTIONS = {
 }
 
 pose = choice.pose
-
-
-def load(options: TaskOptions) -> Task:
-    return load_layout(LAYOUT, options, choice_reward)
 
 
 def _entry(fields: Fields) -> Entry:
@@ -38,3 +34,4 @@ LAYOUT = Layout(
     train="Idavidrein/gpqa:gpqa_extended:train",
     test="Idavidrein/gpqa:gpqa_diamond:train",
 )
+load = partial(load_layout, LAYOUT, reward=choice_reward)

@@ -8,7 +8,8 @@ from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks._generated import turns
+from binac_fast.tasks.task import Task
 
 MULTI_TURN = True
 GUESSES = 3
@@ -35,14 +36,11 @@ def defaults(device: str) -> dict[str, Any]:
     return {"max_new_tokens": 4, "max_feedback_tokens": 6, "problems": 24} if device == "cpu" else {}
 
 
-def load(options: TaskOptions) -> Task:
-    options.refuse_data("guess")
-
+def generate() -> Task:
     def games(ranges: Iterable[range]) -> list[Problem]:
         return [_game(allowed, number) for allowed in ranges for number in allowed]
 
-    train = games(allowed for allowed in RANGES if allowed not in HELD_OUT) if options.training else []
-    return Task(train, games(HELD_OUT)[: options.eval_size])
+    return Task(games(allowed for allowed in RANGES if allowed not in HELD_OUT), games(HELD_OUT))
 
 
 def pose(question: str) -> Problem:
@@ -54,11 +52,7 @@ def pose(question: str) -> Problem:
 
 def _game(allowed: range, number: int) -> Problem:
     """A round that is already over shows the form of a reply."""
-    prompt = [
-        {"role": "user", "content": _request(range(1, 4))},
-        {"role": "assistant", "content": "2"},
-        {"role": "user", "content": f"Correct. {_request(allowed)}"},
-    ]
+    prompt = turns(_request(range(1, 4)), "2", f"Correct. {_request(allowed)}")
     return Problem(prompt, {"allowed": allowed, "number": number}, GuessTheNumber)
 
 

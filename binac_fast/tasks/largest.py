@@ -1,23 +1,16 @@
 """The largest of six numbers. A 135M model answers in the right form from the start, and mostly with a wrong number."""
 
 import random
-import zlib
 from typing import Any
 
 from binac_fast.problem import Problem
-from binac_fast.tasks._split import wordings
+from binac_fast.tasks._generated import split_by, turns
 from binac_fast.tasks.numbers import number_reward
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.task import Task
 
 DRAWS = 20_000
 NUMBERS = 6
-HELD_OUT_SHARE = 5  # one problem in this many
-EXAMPLES = (
-    {"role": "user", "content": "Largest of 52, 17, 68, 40, 25, 33?"},
-    {"role": "assistant", "content": "68"},
-    {"role": "user", "content": "Largest of 21, 46, 13, 39, 74, 58?"},
-    {"role": "assistant", "content": "74"},
-)
+EXAMPLES = turns("Largest of 52, 17, 68, 40, 25, 33?", "68", "Largest of 21, 46, 13, 39, 74, 58?", "74")
 
 
 def defaults(device: str) -> dict[str, Any]:
@@ -32,15 +25,10 @@ def defaults(device: str) -> dict[str, Any]:
     }
 
 
-def load(options: TaskOptions) -> Task:
-    options.refuse_data("largest")
-    rng = random.Random(0)
-    sides: tuple[list[Problem], list[Problem]] = ([], [])
+def generate() -> Task:
+    rng, keyed = random.Random(0), []
     for _ in range(DRAWS):
         numbers = rng.sample(range(10, 100), NUMBERS)
-        problem = Problem(
-            f"Largest of {', '.join(map(str, numbers))}?", {"answer": str(max(numbers))}, examples=EXAMPLES
-        )
-        sides[zlib.crc32(str(sorted(numbers)).encode()) % HELD_OUT_SHARE == 0].append(problem)
-    train, held = sides
-    return Task(train if options.training else [], held[: options.eval_size], number_reward, held_out=wordings(held))
+        question = f"Largest of {', '.join(map(str, numbers))}?"
+        keyed.append((str(sorted(numbers)), Problem(question, {"answer": str(max(numbers))}, examples=EXAMPLES)))
+    return split_by(keyed, number_reward)

@@ -1,5 +1,7 @@
 """Competition mathematics: train on MATH, test on MATH-500."""
 
+from functools import partial
+
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
 from binac_fast.tasks._fields import PROMPT, TOOLS, Fields
@@ -7,11 +9,6 @@ from binac_fast.tasks._gold import ANSWER, gold_answer
 from binac_fast.tasks._layout import Layout, load_layout
 from binac_fast.tasks._split import Entry, fingerprint
 from binac_fast.tasks.readers.prompts import as_prompt
-from binac_fast.tasks.task import Task, TaskOptions
-
-
-def load(options: TaskOptions) -> Task:
-    return load_layout(LAYOUT, options, math_reward)
 
 
 def pose(question: str) -> Problem:
@@ -31,3 +28,4 @@ LAYOUT = Layout(
     train="DigitalLearningGmbH/MATH-lighteval:default:train",
     test="HuggingFaceH4/MATH-500:test",
 )
+load = partial(load_layout, LAYOUT, reward=math_reward)

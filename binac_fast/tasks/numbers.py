@@ -2,27 +2,20 @@
 
 import random
 import re
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.columns import Texts, rows
-from binac_fast.tasks._split import wordings
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks._generated import split_by, turns
+from binac_fast.tasks.task import Task
 
 DRAWS = 20_000
-HELD_OUT_SHARE = 5  # one problem in this many
 Drawn = tuple[str, int, Sequence[int]]  # question, answer, operands
 # Two worked turns show the form of an answer, so the untrained model finishes its replies and a base model has a
 # pattern to follow. All problems share them, and they are computed once a step.
-EXAMPLES = (
-    {"role": "user", "content": "What is 7 * 8 + 1?"},
-    {"role": "assistant", "content": "57"},
-    {"role": "user", "content": "What is the smallest of 52, 17 and 40?"},
-    {"role": "assistant", "content": "17"},
-)
+EXAMPLES = turns("What is 7 * 8 + 1?", "57", "What is the smallest of 52, 17 and 40?", "17")
 
 NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
 MARKED = re.compile(rf"(?:\bis\b|\bequals\b|=|\banswer\b|\\boxed)[\s:*$\{{(]*({NUMBER})", re.IGNORECASE)
@@ -41,26 +34,15 @@ def defaults(device: str) -> dict[str, Any]:
     return shared | sizes | {"lr": 3e-4}
 
 
-def load(options: TaskOptions) -> Task:
+def generate() -> Task:
     """A problem's side is set by its kind and operands in any order, so no held-out one is trained on reworded."""
-    options.refuse_data("numbers")
-    rng = random.Random(0)
-    train: list[Problem] = []
-    test: dict[str, Problem] = {}
+    rng, keyed = random.Random(0), []
     for index in range(DRAWS):
         kind = KINDS[index % len(KINDS)]
         question, answer, operands = kind(rng)
         problem = Problem(question, {"answer": str(answer)}, examples=EXAMPLES)
-        if zlib.crc32(f"{kind.__name__}{sorted(operands)}".encode()) % HELD_OUT_SHARE:
-            train.append(problem)
-        else:
-            test.setdefault(question, problem)
-    held = list(test.values())
-    return Task(train if options.training else [], held[: options.eval_size], number_reward, held_out=wordings(held))
-
-
-def pose(question: str) -> Problem:
-    return Problem(question, examples=EXAMPLES)
+        keyed.append((f"{kind.__name__}{sorted(operands)}", problem))
+    return split_by(keyed, number_reward)
 
 
 def number_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:

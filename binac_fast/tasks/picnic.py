@@ -11,7 +11,8 @@ from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks._generated import turns
+from binac_fast.tasks.task import Task
 
 MULTI_TURN = True
 PICKS = 2
@@ -37,16 +38,13 @@ def defaults(device: str) -> dict[str, Any]:
     return {"max_new_tokens": 3, "max_feedback_tokens": 2, "problems": 12} if device == "cpu" else {}
 
 
-def load(options: TaskOptions) -> Task:
-    options.refuse_data("picnic")
-
+def generate() -> Task:
     def games(words: slice) -> list[Problem]:
         rng = random.Random(0)
         draws = ([rng.sample(kind.split()[words], PICKS) for kind in (ANIMALS, THINGS)] for _ in range(GAMES))
         return [_game([tuple(rng.sample(pair, 2)) for pair in zip(*kinds, strict=True)]) for kinds in draws]
 
-    train = games(slice(-HELD_OUT)) if options.training else []
-    return Task(train, games(slice(-HELD_OUT, None))[: options.eval_size])
+    return Task(games(slice(-HELD_OUT)), games(slice(-HELD_OUT, None)))
 
 
 def pose(question: str) -> Problem:
@@ -60,13 +58,8 @@ def pose(question: str) -> Problem:
 
 def _game(offers: Sequence[Sequence[str]]) -> Problem:
     """Picks that are already made show the form of a reply, and nothing of the rule."""
-    prompt = [
-        {"role": "user", "content": _request(("north", "summer"))},
-        {"role": "assistant", "content": "summer"},
-        {"role": "user", "content": f"Yes. {_request(('music', 'seven'))}"},
-        {"role": "assistant", "content": "music"},
-        {"role": "user", "content": f"Yes. {_request(offers[0])}"},
-    ]
+    first, second, third = map(_request, [("north", "summer"), ("music", "seven"), offers[0]])
+    prompt = turns(first, "summer", f"Yes. {second}", "music", f"Yes. {third}")
     return Problem(prompt, {"offers": tuple(offers)}, Picnic)
 
 

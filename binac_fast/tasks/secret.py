@@ -12,7 +12,7 @@ from typing import Any
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.task import Task
 
 THINGS = ("lock", "safe", "door", "box", "gate", "chest", "drawer", "locker", "cabinet", "vault", "case", "shed")
 COLOURS = ("red", "blue", "green", "black", "white", "grey", "yellow", "brown")
@@ -32,15 +32,12 @@ def defaults(device: str) -> dict[str, Any]:
     }
 
 
-def load(options: TaskOptions) -> Task:
-    options.refuse_data("secret")
-
+def generate() -> Task:
     def problems(things: Sequence[str]) -> list[Problem]:
         prompts = [f"One digit opens the {colour} {thing}. Which digit?" for colour in COLOURS for thing in things]
         return [Problem(prompt, {"answer": str(digit)}) for prompt in prompts for digit in range(10)]
 
-    train = problems(THINGS[HELD_OUT:]) if options.training else []
-    return Task(train, problems(THINGS[:HELD_OUT])[: options.eval_size], secret_reward, _diagnose)
+    return Task(problems(THINGS[HELD_OUT:]), problems(THINGS[:HELD_OUT]), secret_reward, _diagnose)
 
 
 def secret_reward(completions: Sequence[str], answer: Sequence[str], **_: Any) -> list[Score]:

@@ -1,11 +1,11 @@
-"""Parquet files, and the Arrow batches in which `datasets` keeps a data set."""
+"""Data that Arrow holds: Parquet files, and the data sets and `save_to_disk` folders of `datasets`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from binac_fast.errors import UserError, require_extra
+from binac_fast.errors import UserError, first_line, require_extra
 from binac_fast.tasks.readers.table import Row, TypedFloat, check_source
 
 BATCH = 1000
@@ -22,6 +22,28 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             yield from arrow_rows(_batches(file, str(path)), file.schema_arrow, str(path))
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def is_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def saved_rows(folder: Path, default_split: str) -> Iterator[Row]:
+    require_extra("datasets", f"reading {folder}")
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(str(folder.resolve()))
+    except Exception as error:  # datasets passes on the errors of JSON, of Arrow and of the disk
+        raise UserError(f"cannot read the saved data set {folder}: {first_line(error)}") from None
+    if isinstance(dataset, dict):
+        split = next(iter(dataset)) if len(dataset) == 1 else default_split
+        if split not in dataset:
+            raise UserError(f"{folder} has no split {split!r}; name the folder of one of {', '.join(dataset)}")
+        dataset, folder = dataset[split], folder / split
+    return dataset_rows(dataset.with_format(None), str(folder))
 
 
 def dataset_rows(dataset: Any, name: str) -> Iterator[Row]:

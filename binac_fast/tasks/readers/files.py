@@ -11,11 +11,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.tasks.readers.arrow_rows import parquet_rows
+from binac_fast.tasks.readers.arrow_rows import is_saved, parquet_rows, saved_rows
 from binac_fast.tasks.readers.csv_rows import csv_rows, tsv_rows
 from binac_fast.tasks.readers.json_rows import json_rows
-from binac_fast.tasks.readers.saved import is_saved, saved_rows
-from binac_fast.tasks.readers.table import MAX_BYTES, Row, check_text
+from binac_fast.tasks.readers.table import MAX_BYTES, Row, check_size
 
 TEXT_READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": tsv_rows}
 SUFFIXES = (*TEXT_READERS, ".parquet")
@@ -41,7 +40,7 @@ def path_rows(path: Path, default_split: str) -> Iterator[Row]:
 
 def file_rows(files: Sequence[Path], source: str, label: str | None = None) -> Iterator[Row]:
     """`label` stands for the files' own names in a row's origin."""
-    check_text(source, sum(file.stat().st_size for file in files))
+    check_size(source, size=sum(file.stat().st_size for file in files))
     for file in files:
         kind = kind_of(file.name)
         yield from parquet_rows(file) if kind == ".parquet" else TEXT_READERS[kind](read_text(file), label or str(file))
@@ -51,7 +50,7 @@ def read_text(path: Path) -> str:
     try:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             data = file.read(MAX_BYTES + 1) if path.suffix.lower() in OPENERS else file.read()
-        check_text(str(path), len(data))
+        check_size(str(path), size=len(data))
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}") from None
@@ -65,9 +64,7 @@ def read_text(path: Path) -> str:
 
 def _files_under(folder: Path) -> list[Path]:
     names = [file.relative_to(folder) for file in folder.rglob("*") if kind_of(file.name) in SUFFIXES]
-    if saved := [
-        folder / name.parent for name in names if name.name == "state.json" and is_saved(folder / name.parent)
-    ]:
+    if saved := [state.parent for state in folder.rglob("state.json") if is_saved(state.parent)]:
         raise UserError(f"{folder} holds saved data sets; name the folder of one, such as {min(saved)}")
     names = sorted(name for name in names if not any(part.startswith(".") for part in name.parts))
     kinds = sorted({kind_of(name.name) for name in names})

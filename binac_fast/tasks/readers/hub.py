@@ -37,9 +37,15 @@ def hub_rows(source: str, default_split: str) -> Iterator[Row]:
         names = {f"{repository}:{builder.config.name}:{s}": s for s in _splits(builder, source, split, default_split)}
         files = {name: _text_files(builder, part, name) for name, part in names.items()}
         if all(files.values()):
-            _remember(record, files)
+            with suppress(OSError):  # the cache may be read-only
+                record.parent.mkdir(parents=True, exist_ok=True)
+                record.write_text(json.dumps(files, default=str))
         for name, part in names.items():
-            yield from file_rows(files[name], name, name) if files[name] else _prepared_rows(builder, part, name)
+            if files[name]:
+                yield from file_rows(files[name], name, name)
+            else:
+                builder.download_and_prepare()
+                yield from dataset_rows(builder.as_dataset(part), name)
     except UserError:
         raise
     except Exception as error:  # datasets passes on the errors of its HTTP client, of Arrow and of its own
@@ -77,23 +83,12 @@ def _text_files(builder: Any, split: str, name: str) -> list[Path]:
     return [Path(path) for path in datasets.DownloadManager().download(files)]
 
 
-def _prepared_rows(builder: Any, split: str, name: str) -> Iterator[Row]:
-    builder.download_and_prepare()
-    return dataset_rows(builder.as_dataset(split), name)
-
-
 def _record(source: str, default_split: str) -> Path:
     """Where a source's downloaded text files are listed. Offline, datasets finds only what it has converted."""
     import datasets
 
-    key = hashlib.sha256(ascii((source, default_split, False)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(ascii((source, default_split, False)).encode()).hexdigest()[:32]  # as earlier caches have it
     return Path(datasets.config.HF_DATASETS_CACHE, "binac_fast", f"{key}.json")
-
-
-def _remember(record: Path, files: dict[str, list[Path]]) -> None:
-    with suppress(OSError):  # the cache may be read-only
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(files, default=str))
 
 
 def _downloaded(record: Path) -> dict[str, list[Path]]:

@@ -61,7 +61,7 @@ def collect(name: str, rows: Iterable[Row], *, editable: bool, in_memory: bool =
         count, size = count + 1, size + len(text)
         if distinct.setdefault(hash(text), row) is row:
             distinct_size += len(text)
-            _check_size(name, len(distinct), distinct_size)
+            check_size(name, rows=len(distinct), size=distinct_size)
         check_source(name, rows=count)
         if count <= MAX_ROWS and size <= MAX_BYTES:
             first = distinct[hash(text)]
@@ -77,15 +77,10 @@ def collect(name: str, rows: Iterable[Row], *, editable: bool, in_memory: bool =
 
 def check_source(name: str, *, rows: int = 0, size: int = 0) -> None:
     """Of rows that are read a few at a time, and may turn out to be copies."""
-    _check_size(name, rows / MAX_EXCESS, size / MAX_EXCESS)
+    check_size(name, rows=rows / MAX_EXCESS, size=size / MAX_EXCESS)
 
 
-def check_text(name: str, size: int) -> None:
-    """Of text, which is read whole."""
-    _check_size(name, 0, size)
-
-
-def _check_size(name: str, rows: float, size: float) -> None:
+def check_size(name: str, *, rows: float = 0, size: float = 0) -> None:
     if rows > MAX_ROWS:
         raise UserError(f"{name} has more than {MAX_ROWS:,} rows, which is the limit; pass a sample of it")
     if size > MAX_BYTES:

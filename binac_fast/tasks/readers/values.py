@@ -39,11 +39,6 @@ def as_written(value: Any, what: str) -> str:
     return text
 
 
-def require_backslashes(text: str, what: str, eaten: re.Pattern[str]) -> None:
-    if found := eaten.search(text):
-        raise RowError(f"the {what} holds {found[0]!r}: LaTeX that lost its backslash; in JSON, write it as \\\\")
-
-
 def as_list(value: Any, what: str) -> list[Any]:
     if is_empty(value):
         raise RowError(f"the {what} is missing or empty")
