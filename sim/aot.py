@@ -7,7 +7,6 @@ import pickle
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +29,7 @@ class Report:
     threads: int  # a block
     registers: int  # a thread
     spills: int  # bytes of stack a thread
+    cubin: str  # the machine code's file, in Triton's cache
 
     @property
     def fits(self) -> bool:
@@ -49,7 +49,7 @@ def compile_ahead(launches: Sequence[Launch]) -> list[Report]:
     return [Report(*job, *result) for job, result in zip(jobs, results, strict=True)]
 
 
-def _compile(launch: Launch, arch: int) -> tuple[int, bool, int, int, int]:
+def _compile(launch: Launch, arch: int) -> tuple[int, bool, int, int, int, str]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
@@ -60,12 +60,11 @@ def _compile(launch: Launch, arch: int) -> tuple[int, bool, int, int, int]:
     values = {name: entries[name][1] for name in kernel.arg_names}
     options, *source = kernel._pack_args(make_backend(target), launch.options, values, specialisation, launch.options)
     compiled = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    return compiled.metadata.shared, "wgmma" in compiled.asm["ptx"], 32 * compiled.metadata.num_warps, registers, stack
+    threads = 32 * compiled.metadata.num_warps
+    return compiled.metadata.shared, "wgmma" in compiled.asm["ptx"], threads, registers, stack, cubin
 
 
 if __name__ == "__main__":

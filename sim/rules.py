@@ -1,18 +1,22 @@
 """What CUDA makes of one of torch's ops: which inputs it refuses, when the host waits, and which ops it alone has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from sim import streams, transfers
+from sim import attention, streams, transfers
 from sim.memory import ON_HOST, on_device, place_of
 from sim.state import DeviceError, device
 
 GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "mv", "addmv", "dot", "_addmm_activation"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+CUDA_ONLY: dict[str, Callable[..., Any]] = {
+    "_flash_attention_forward": attention.forward,
+    "_flash_attention_backward": attention.backward,
+}
 ANY_DEVICES = {"_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "set_"}
 
 
@@ -36,7 +40,7 @@ def compute(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = op.overloadpacket.__name__
     if name in GEMMS and op._overloadname in ("dtype", "dtype_out"):
         return _gemm_with_dtype(name, args, kwargs)
-    return op(*args, **kwargs)
+    return CUDA_ONLY.get(name, op)(*args, **kwargs)
 
 
 def _reads_values(op: OpOverload, kwargs: dict[str, Any]) -> bool:

@@ -27,7 +27,7 @@ def huge(completions, **_):
 def small(model, out, reward="varied", **changes):
     sizes = {"steps": 2, "problems": 2, "max_new_tokens": 5, "max_feedback_tokens": 3, "eval_size": 4, "lora_rank": 4}
     common = {"model": str(model), "out": str(out), "reward": [f"{__file__}:{reward}"], "device": "cpu"}
-    return common | {"dtype": "float32"} | sizes | changes
+    return common | {"dtype": "float32", "accuracy_threshold": 1} | sizes | changes
 
 
 def as_flags(settings):

@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "sim: needs the simulated device; skipped without --sim")
     config.addinivalue_line("markers", "no_sim(reason): the simulated device cannot serve it; skipped there")
-    config.addinivalue_line("markers", "large: a GPU test that takes long on the simulated device")
+    config.addinivalue_line("markers", "large: takes long on the simulated device")
     if config.getoption("sim"):
         sim.install(sim.CARDS[config.getoption("card")])
 
@@ -76,9 +76,19 @@ def forks_skip_the_imports():
 
 @pytest.fixture(scope="session", autouse=True)
 def state_stays_out_of_the_home(tmp_path_factory):
-    """Training keeps a key of the user's there."""
+    """Training keeps a key of the user's there, and a card's timings."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("BINAC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def everything_takes_equally_long_on_the_simulated_device():
+    """The interpreter's times say nothing, so the tables' tiles hold."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sim.device.installed:
+            patch.setattr("binac_fast.engine.self_check.timing.seconds", lambda call: 1.0)
         yield
 
 

@@ -1,37 +1,44 @@
-"""`binac doctor`: the start-up checks, printed, on a real model or on a small random one of each family."""
+"""`binac doctor`: the start-up checks and their choices, on a real model or on a small random one of each family."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
+from textwrap import indent
 from typing import Any, get_args
 
 import torch
 
-from binac_fast.engine.self_check import example_contexts, run_checks
+from binac_fast.engine.ranks import World
+from binac_fast.engine.self_check import Kernels, Workload, checked_decoder, example_contexts
+from binac_fast.engine.self_check.timing import KERNELS
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
-from binac_fast.model.families import FAMILIES, describe
+from binac_fast.model.families import FAMILIES, ModelSpec, describe
 from binac_fast.model.loading import Pretrained, RandomWeights
 from binac_fast.model.lora import Scope
 from binac_fast.model.runtime import Runtime, choose_device
+from binac_kernels.attention.tiles import tile_for
+
+RANK, SLOTS = 16, 4  # as in a default run on a GPU
 
 
 def doctor(model: str | None = None, device: str | None = None, dtype: str | None = None) -> None:
     runtime = Runtime.on(choose_device(device), dtype=dtype)
     runtime.require_support()
-    packages = ["torch", "transformers"] + (["triton"] if runtime.fused else [])
-    hardware = torch.cuda.get_device_name() if runtime.fused else f"CPU, {torch.get_num_threads()} threads"
+    cuda = runtime.device.type == "cuda"
+    packages = ["torch", "transformers"] + ["triton"] * cuda
+    hardware = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}; {', '.join(f'{name} {version(name)}' for name in packages)}")
-    failed = 0
-    for name, decoder, contexts in _models(model, runtime):
-        checks = list(run_checks(decoder, contexts, get_args(Scope)))
-        faults, closest = [check for check in checks if not check.passed], max(checks, key=lambda c: c.value / c.limit)
-        print(f"{name}: {len(checks) - len(faults)} of {len(checks)} checks passed")
-        for check in faults or [closest]:
-            print(f"  {'FAIL' if faults else 'closest:'} {check.name}: {check.value:.2g} (limit {check.limit:.2g})")
-        failed += len(faults)
-    if failed:
-        raise UserError(f"{failed} checks failed; train with --kernels torch on this machine")
+    faults = 0
+    for name, spec, load, contexts in _models(model):
+        work = Workload.filling(runtime.device, spec, RANK, SLOTS)
+        decoder, kernels = checked_decoder(load, work, runtime, contexts, get_args(Scope), World(), timed=bool(model))
+        print("\n".join([f"{name}:", *_choices(kernels), *(_timings(kernels, decoder) if model and cuda else ())]))
+        faults += sum(len(choice.rejected) for choice in (*kernels.ops.values(), kernels.model))
+    if faults:
+        advice = "training takes the variants that passed" if cuda else "train with --kernels torch on this machine"
+        raise UserError(f"{faults} variants failed their check; {advice}")
 
 
 def small_config(model_type: str) -> Any:
@@ -42,12 +49,28 @@ def small_config(model_type: str) -> Any:
     return FAMILIES[model_type].example_config(model_type, **sizes, **heads)
 
 
-def _models(model: str | None, runtime: Runtime) -> Iterator[tuple[str, Decoder, list[Context]]]:
+def _models(model: str | None) -> Iterator[tuple[str, ModelSpec, Callable[[Runtime], Decoder], list[Context]]]:
     if model:
         files = Pretrained(model)
-        yield files.name, files.decoder(runtime), example_contexts(files.chat())
+        yield files.name, files.spec, files.decoder, example_contexts(files.chat())
         return
     contexts = [Context((*range(10, 50), *range(start, start + 30), 7, 8), header=70) for start in (100, 200)]
     for model_type in FAMILIES:
         spec = describe(small_config(model_type))
-        yield f"random {model_type}", Decoder(spec, RandomWeights(spec), runtime), contexts
+        yield f"random {model_type}", spec, partial(Decoder, spec, RandomWeights(spec)), contexts
+
+
+def _choices(kernels: Kernels) -> Iterator[str]:
+    for name, choice in (kernels.ops | {"whole model": kernels.model}).items():
+        taken = "C++" if choice.taken == "auto" else choice.taken
+        yield f"  {name}: {taken}" + (f" (closest check: {choice.closest})" if choice.closest else "")
+        for variant, fault in choice.rejected.items():
+            yield f"    FAIL {variant}:\n{indent(fault.details or fault.summary, ' ' * 6)}"
+
+
+def _timings(kernels: Kernels, decoder: Decoder) -> Iterator[str]:
+    for kernel, op in KERNELS.items():
+        if (taken := kernels.ops[op].taken).startswith("triton"):
+            yield f"  tile of {op}, {kernel}: {tile_for(kernel, taken, decoder.head, decoder.spec.head_size)}"
+    yield f"  drafts fill a decode pass up to {decoder.runtime.cheap_rows} rows"
+    yield f"  these timings are kept in {kernels.record.path}; delete it to measure again"

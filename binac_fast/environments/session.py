@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Any
 
 from binac_fast.environments.environment import Environment, Outcome
-from binac_fast.errors import UserError
+from binac_fast.errors import UserError, describe
 from binac_fast.problem import Messages, Problem
-from binac_fast.rewards.calling import describe
+from binac_fast.rewards.calling import own_copy
 from binac_fast.rewards.columns import ends_in_thought, final_text
 from binac_fast.rewards.score import Failure
 
@@ -35,7 +35,7 @@ class Session:
     def reset(self, problem: Problem) -> str:
         with blaming(self.kind):
             self._environment = self.kind()
-            opening = self._environment.reset(problem)
+            opening = self._environment.reset(own_copy(problem, "a problem"))
         if not isinstance(opening, str | None):
             raise UserError(f"{self.kind.__name__}.reset must return a str or None, not {type(opening).__name__}")
         return opening or ""

@@ -78,8 +78,11 @@ class Decoder:
         return self._logits(self._for_head(x))
 
     def plain(self) -> "Decoder":
-        """The same model on torch ops. The weights are shared where both back ends lay them out alike."""
-        runtime = replace(self.runtime, backend="torch")
+        """The same model on torch ops."""
+        return self.on(replace(self.runtime, backend="torch", variants={}))
+
+    def on(self, runtime: Runtime) -> "Decoder":
+        """The same model on other kernels. The weights are shared where both back ends lay them out alike."""
         backend = choose_backend(self.spec, runtime)
         if type(backend) is not type(self.backend):
             return Decoder(self.spec, self._weights, runtime)

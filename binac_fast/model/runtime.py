@@ -1,7 +1,8 @@
 """Where, in what precision and on which kernels a model runs."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -27,6 +28,10 @@ class Runtime:
     dtype: torch.dtype
     backend: Backend = "auto"
     trains: bool = True  # False lets a back end leave out what only the backward pass needs
+    # The rest is what the start-up check finds on a GPU.
+    variants: Mapping[str, Backend] = field(default_factory=dict, hash=False)  # by op, in place of `backend`
+    graphs: bool = True  # whether decode passes run in CUDA graphs
+    cheap_rows: int = 128  # up to this many rows, a decode pass costs little more than the smallest
 
     @classmethod
     def on(cls, device: str | torch.device, backend: Backend = "auto", dtype: str | None = None) -> "Runtime":
@@ -41,7 +46,6 @@ class Runtime:
         if self.device.type == "cpu" and self.backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 for Triton's slow interpreter")
 
-    @property
-    def fused(self) -> bool:
-        """Triton's kernels on a GPU: they are checked at start-up, and decode in CUDA graphs."""
-        return self.device.type == "cuda" and self.backend != "torch"
+    def variant(self, op: str) -> Backend:
+        """The `backend` argument of one of the ops that `engine/self_check/variants.py` lists."""
+        return self.variants.get(op, self.backend)

@@ -8,7 +8,6 @@ import torch
 
 from binac_fast.engine.budgets import Budgets
 from binac_fast.engine.engine import Engine
-from binac_fast.engine.self_check.ops import compare_ops
 from binac_fast.model.backends import ModelBackend
 from binac_fast.model.backends.base import Store
 from binac_fast.model.loading import Pretrained
@@ -16,6 +15,7 @@ from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_kernels import pack_forest, tree_attention
 from tests.engine.test_against_transformers import check_against_twin
+from tests.engine.test_doctor import op_checks
 from tests.kernels.attention_cases import random_sequences
 from tests.kernels.test_cpu import instruction_set  # noqa: F401
 from tests.tiny import FAMILIES, perturb
@@ -42,7 +42,7 @@ def test_bf16_log_probs_and_gradients(tiny_model, family, scope, micro_batch_tok
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_each_op_in_bf16(tiny_model, family):
-    checks = list(compare_ops(Pretrained(str(tiny_model(family))).spec, Runtime.on("cpu", "auto", "bfloat16"), 5, 2))
+    checks = op_checks(Pretrained(str(tiny_model(family))).spec, Runtime.on("cpu", "auto", "bfloat16"), 5)
     assert checks and [check for check in checks if not check.value < 0.01] == []
 
 

@@ -53,6 +53,19 @@ def test_triton_on_random_forests(seed, triton_device):
     case.check("triton", **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_torchs_varlen_attention_on_random_forests(seed):
+    case, options = TreeCase.draw(200 + seed, 70, dtype=torch.bfloat16, device="cuda")
+    case.check("varlen", **options | {"softcap": None})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_cautious_kernels_on_random_forests(seed, triton_device):
+    case, options = TreeCase.draw(300 + seed, 60, dtype=torch.float16, device=triton_device)
+    case.check("cautious", **options)
+
+
 @pytest.mark.parametrize("table", ["HOPPER", "PORTABLE"])
 @pytest.mark.parametrize(("size", "heads", "window"), [(64, (3, 1), None), (96, (2, 2), 100), (256, (2, 1), None)])
 def test_triton_at_every_tile_shape(table, size, heads, window, triton_device, monkeypatch):

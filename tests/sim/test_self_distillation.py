@@ -12,7 +12,7 @@ pytestmark = pytest.mark.sim
 
 def test_the_loss_and_gradient_are_trls(tiny_model, tmp_path):
     engine = engine_with_teacher(tiny_model(), device="cuda", dtype="float32")  # as TRL's twin is
-    assert engine.decoder.runtime.fused
+    assert engine.decoder.head.is_cuda
     config, rollout = collect(engine, distillation_weight=0.5)
     trainer, batch = trl_batch(tiny_model(), tmp_path, engine, config, of_role(rollout, "attempt"), {})
     assert_same_update(engine, rollout.updates[0], trainer.model, trainer.compute_loss(trainer.model, batch))
@@ -20,5 +20,5 @@ def test_the_loss_and_gradient_are_trls(tiny_model, tmp_path):
 
 def test_the_distilled_gradient_is_the_formulas(tiny_model):
     engine = make_engine(tiny_model(), "reply", device="cuda", dtype="float32", micro_batch_tokens=64)
-    assert engine.decoder.runtime.fused
+    assert engine.decoder.head.is_cuda
     assert_distilled_gradient(tiny_model(), engine, "problem", "So")

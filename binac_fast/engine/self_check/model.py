@@ -21,6 +21,7 @@ from binac_fast.types import Completion, SamplingParams
 
 REPLY_TOKENS = 12
 DRAFT_TOKENS = 1
+TRUNCATED = SamplingParams(REPLY_TOKENS, top_k=50, top_p=0.95)
 UPDATE_SIZES = 0.06 / 2.0 ** np.arange(4, -1, -1)  # of B's entries. Larger ones magnify rounding
 ROUNDING_SPREAD = 3  # a gap within this factor of those before the update is rounding, however little the update moved
 
@@ -43,7 +44,7 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
     rank, seeds, params = decoder.slots.rank, count(), SamplingParams(REPLY_TOKENS)
     adapter, limit = Adapter(decoder.spec, decoder.runtime, rank, alpha=6 * rank**0.5), gap_limit(decoder.runtime.dtype)
 
-    def sample() -> list[Completion]:
+    def sample(params: SamplingParams = params) -> list[Completion]:
         requests = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
         return [Completion([], request.context, request.ids, "", "", logp=request.logp) for request in requests]
 
@@ -52,7 +53,7 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
         ours, theirs = (list(chain(*filter(None, table))) for table in (rows, plain.score(replies, adapter)))
         return float(np.abs(np.subtract(ours, theirs)).mean())
 
-    yield (drafted := Check(f"sampler log-probs with drafts, scope {scope}", gap(sample()), limit))
+    yield (drafted := Check(f"log-probs with drafts and top-p, scope {scope}", gap(sample(TRUNCATED)), limit))
     sampler.batches.draft_tokens = 0
     before = sample()
     yield (undrafted := Check(f"sampler log-probs, scope {scope}", gap(before), limit))

@@ -1,166 +1,213 @@
-"""Each op of a back end against torch in fp32, on the same random inputs, in the model's shapes and over several tiles.
+"""One op against torch in fp32, on the same random inputs, in every form in which a run calls it.
 
-Nothing passes from one op to the next, so rounding does not build up and the limit can be tight.
+Only that op runs on the kernels under test, and nothing passes from one op to the next. So a fault names its op, and
+rounding does not build up, which lets the limit be tight.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from binac_fast.engine.self_check.check import Check
-from binac_fast.model.backends import choose_backend
-from binac_fast.model.families import ModelSpec
+from binac_fast.engine.self_check.inputs import Inputs, Workload
+from binac_fast.model.backends.base import Projected
 from binac_fast.model.layer import Layer
 from binac_fast.model.loading import RandomWeights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_fast.model.slots import AdapterSlots
-from binac_kernels import pack_forest, policy_loss, tree_attention, tree_layout
+from binac_kernels import policy_loss, token_logprobs, tree_attention
+from binac_kernels.backend import Backend
+from binac_kernels.head.layout import MAX_TILE_WIDTH
 
-TOKENS = 139  # two of the largest tiles, the second part full
-CONTEXT, WINDOW = 70, 100
-DECODE_ROWS = 11
-LARGEST_VOCABULARY = 20_000  # three tiles
 LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.03}  # of the relative error; bf16's rounding gives under 0.01
+BLOCK_ROWS = 128  # the error is that of the worst block, so that a fault in one tile is not lost among the others
+SAMPLED_ROWS = 36
+LIKELY_TOKENS = 60
+# The passes without gradients: whose adapter the rows take, and the dtype of the slots that their KV is stored in.
+PASSES = {
+    "scoring": ("one", None),
+    "scoring by the base model": ("none", None),
+    "prefill": ("one", torch.int64),
+    "prefill by the base model": ("none", torch.int64),
+    "mixed prefill": ("mixed", torch.int64),
+    "decode": ("mixed", torch.int32),
+}
 
 Results = dict[str, Tensor]
+Reader = Callable[[Projected, int, torch.dtype | None], Results]  # of a projection, its rows and the slots' dtype
 
 
-def compare_ops(spec: ModelSpec, runtime: Runtime, rank: int, slots: int) -> Iterator[Check]:
-    windows = {window and min(window, WINDOW) for window in spec.windows}
-    spec = replace(spec, windows=spec.windows[:1], ropes=spec.ropes[:1])
-    fast, plain = (_Ops(spec, on, rank, slots) for on in (runtime, Runtime(runtime.device, torch.float32, "torch")))
-    cases: list[Callable[[_Ops], Results]] = [_Ops.qkv, _Ops.out, _Ops.gate_up, _Ops.down, _Ops.head, _Ops.sample]
-    cases += [lambda ops, window=window: ops.attention(window) for window in windows]
-    for case in cases:
-        with torch.enable_grad():
-            ours, theirs = case(fast), case(plain)
-        errors = [
-            (ours[name].detach().float() - exact.detach()).norm() / exact.detach().norm()
-            for name, exact in theirs.items()
-        ]
-        for name, error in zip(theirs, torch.stack(errors).tolist(), strict=True):
-            yield Check(name, error, LIMITS[runtime.dtype])
+def compare_op(op: str, variant: Backend, work: Workload, runtime: Runtime) -> Iterator[Check]:
+    tested = runtime if variant == "auto" else replace(runtime, backend="torch", variants={op: variant})
+    exact = replace(runtime, dtype=torch.float32, backend="torch", variants={})
+    limit = LIMITS[torch.float32 if op == "sample" else runtime.dtype]  # logits are always fp32
+    with torch.enable_grad():
+        for ours, theirs in zip(*(getattr(_Cases(work, on), op)() for on in (tested, exact)), strict=True):
+            errors = torch.stack([_error(ours[name].detach(), theirs[name].detach()) for name in theirs])
+            yield from (Check(name, error, limit) for name, error in zip(theirs, errors.tolist(), strict=True))
 
 
-class _Ops:
-    """One random layer on one back end. Two of these draw the same numbers, which bf16 holds exactly."""
+def _error(ours: Tensor, exact: Tensor) -> Tensor:
+    """Relative to the block's own size, or to the mean block's if that is larger."""
 
-    def __init__(self, spec: ModelSpec, runtime: Runtime, rank: int, slots: int) -> None:
-        self.spec, self.runtime, self.backend = spec, runtime, choose_backend(spec, runtime)
-        self.layer = Layer(0, RandomWeights(spec, runtime.device), self.backend)
-        self.generator = torch.Generator(runtime.device).manual_seed(0)
-        self.adapters = [Adapter(spec, runtime, rank, rank, seed) for seed in range(slots)]
-        for adapter in self.adapters:
-            adapter.randomise(rank**-0.5)  # its term is about as large as the frozen one
-        held = AdapterSlots([self.layer.linears])
-        self.slot = held.hold(self.adapters)[-1]
+    def by_block(values: Tensor) -> Tensor:
+        squares = values.float().reshape(len(values), -1).square().sum(1)
+        return F.pad(squares, (0, -len(squares) % BLOCK_ROWS)).view(-1, BLOCK_ROWS).sum(1)
 
-    def qkv(self) -> Results:
-        spec, store = self.spec, self.backend.pool(DECODE_ROWS)
-        turns = 10 * self._random(TOKENS, spec.head_size // 2).detach().float()
+    sizes = by_block(exact)
+    return (by_block(ours.float() - exact) / sizes.maximum(sizes.mean())).amax().sqrt()
 
-        def op(projected: object, rows: int) -> Results:
-            slots = torch.arange(rows, dtype=torch.int32, device=turns.device).flip(0)
-            target = None if torch.is_grad_enabled() else (*store, slots)
-            angles = turns[:rows].cos(), turns[:rows].sin()
-            q, k, v = self.backend.qkv(projected, angles, self.layer.qk_norms, target)
-            return {"q": q, "k": k, "v": v} if target is None else {"q": q, "stored k": store[0], "stored v": store[1]}
 
-        return self._through("qkv", op)
+class _Cases(Inputs):
+    """Each op has a method of its name, which yields the results of one call after another."""
 
-    def out(self) -> Results:
-        return self._add_norm("out", *self.layer.attention_norms)
+    def linear(self) -> Iterator[Results]:
+        """Its kernels are all in the backward pass."""
+        for name, reader in self._readers().items():
+            yield from self._trained(name, reader)
 
-    def down(self) -> Results:
-        return self._add_norm("down", *self.layer.mlp_norms)
+    def add_norm(self) -> Iterator[Results]:
+        stream = self.random(self.work.rows, self.spec.hidden).requires_grad_(self.runtime.trains)
+        first = {"norm": self.backend.add_norm(stream, None, self._layer.mlp_norms[0], None)[1]}
+        yield _named("first layer", first | self._gradients(first, residual=stream))
+        yield from self._every_pass("out")
+        yield from self._trained("down", self._readers()["down"])
 
-    def gate_up(self) -> Results:
-        return self._through("gate_up", lambda projected, _: {"product": self.backend.gate(projected)})
+    def qkv(self) -> Iterator[Results]:
+        return self._every_pass("qkv")
 
-    def attention(self, window: int | None) -> Results:
-        """Three replies that part at different depths, after a context in the pool."""
-        spec, device = self.spec, self.runtime.device
-        trunk = list(range(CONTEXT + TOKENS))
-        forest = pack_forest([trunk, trunk[: CONTEXT + 9] + [0] * 37, trunk[:CONTEXT] + [0] * 21])
-        live, homes = forest.positions >= CONTEXT, torch.arange(len(forest))
-        pool = self.backend.pool(len(forest))
-        for held in pool:
-            held.copy_(self._random(*held.shape).detach())
-        q, k, v = (self._random(int(live.sum()), n, spec.head_size) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
-        out = tree_attention(
-            q, k, v, tree_layout(forest, live, homes, device=device), context=pool, scale=spec.attention_scale,
-            softcap=spec.attention_softcap, window=window, backend=self.runtime.backend,
-        )  # fmt: skip
-        out.backward(self._random(*out.shape).detach())
+    def gate(self) -> Iterator[Results]:
+        return self._every_pass("gate_up")
 
-        table = torch.zeros(3, len(trunk), dtype=torch.int32)
-        for index, row in enumerate(table):
-            row[: len(forest.path(index))] = forest.path(index)
-        lengths = forest.offsets.diff().int()
-        indices = (index.to(device) for index in (table, lengths, self.backend.plan(table, lengths)))
-        decoded = self.backend.decode_attention(q[:3].detach(), pool, *indices, window)  # type: ignore[call-arg, arg-type]
-        results = {"output": out, "dQ": q.grad, "dK": k.grad, "dV": v.grad, "decode": decoded}
-        return _named("attention" if window is None else "windowed attention", results)
+    def tree_attention(self) -> Iterator[Results]:
+        spec, backend = self.spec, self.runtime.variant("tree_attention")
+        for window in self.work.windows:
+            for cached in (True, False):
+                q, k, v, layout, pool = self.tree(cached)
+                out = tree_attention(
+                    *(x.requires_grad_(self.runtime.trains) for x in (q, k, v)), layout, context=pool,
+                    scale=spec.attention_scale, softcap=spec.attention_softcap, window=window, backend=backend,
+                )  # fmt: skip
+                name = _attention(window) + (" after a cached context" if cached else "")
+                yield _named(name, {"output": out} | self._gradients({"output": out}, queries=q, keys=k, values=v))
 
-    def head(self) -> Results:
-        hidden, weight = self._head_inputs(TOKENS)
-        targets = torch.randint(len(weight), (TOKENS,), generator=self.generator, device=weight.device)
-        result = policy_loss(
-            hidden, weight, targets, None, self._random(TOKENS).detach().float(),
-            temperature=0.8, softcap=self.spec.logit_softcap, backend=self.runtime.backend,
-        )  # fmt: skip
-        result.loss.backward()
-        return _named("head", {"log-probs": result.logp, "entropy": result.entropy, "gradient": hidden.grad})
+    def decode_attention(self) -> Iterator[Results]:
+        for window in self.work.windows:
+            yield {f"{_attention(window)} in decode": self.backend.decode_attention(*self.decode(), window)}
 
-    def sample(self) -> Results:
+    def head(self) -> Iterator[Results]:
+        """Up to three tiles of the vocabulary, of which the last is as wide as the model's."""
+        words = min(self.spec.vocabulary, 2 * MAX_TILE_WIDTH + self.spec.vocabulary % MAX_TILE_WIDTH)
+        weight, backend = self._head_weight(words), self.runtime.variant("head")
+        scaling = {"temperature": 0.8, "softcap": self.spec.logit_softcap}
+
+        def arguments(rows: int, trains: bool) -> tuple[Tensor, Tensor, Tensor]:
+            targets = torch.randint(words, (rows,), generator=self.generator, device=weight.device)
+            return self.random(rows, self.spec.hidden).requires_grad_(trains), weight, targets
+
+        for trains in {False, self.runtime.trains}:
+            given = arguments(self.work.rows, trains)
+            results = {"log-probs": token_logprobs(*given, **scaling, backend=backend)[0]}  # type: ignore[arg-type]
+            yield _named("head" if trains else "head in scoring", results | self._gradients(results, input=given[0]))
+        if self.runtime.trains:
+            given, rewards = arguments(self.work.tokens, True), self.random(self.work.tokens).float()
+            loss = policy_loss(*given, None, rewards, **scaling, backend=backend)  # type: ignore[arg-type]
+            results = {"log-probs": loss.logp, "entropy": loss.entropy}
+            yield _named("loss", results | self._gradients({"loss": loss.loss}, input=given[0]))
+
+    def sample(self) -> Iterator[Results]:
         """A few tokens of each row hold nearly all the mass, so that rounding does not change which is drawn."""
-        hidden, weight = self._head_inputs(DECODE_ROWS)
-        logits = self.backend.head(weight)(hidden.detach())
-        peaked = torch.full_like(logits, -torch.inf)
-        peaked[:, :: len(weight) // 7] = self._random(*peaked[:, :: len(weight) // 7].shape).detach().float()
-        uniform = torch.rand(DECODE_ROWS, generator=self.generator, device=weight.device)
-        temperatures = torch.arange(DECODE_ROWS, device=weight.device) % 3 / 2
-        tokens, logp = self.backend.sample(peaked, uniform, temperatures)
-        return _named("sampling", {"logits": logits, "tokens": tokens.float(), "log-probs": logp})
+        words, device = self.spec.vocabulary, self.runtime.device
+        head = self.backend.head(self._head_weight(min(words, MAX_TILE_WIDTH)))
+        yield {"logits": head(self.random(self.work.rows, self.spec.hidden))}
+        logits = self.random(SAMPLED_ROWS, words).float() - 40
+        likely = logits[:, :: max(words // LIKELY_TOKENS, 1)]
+        likely.copy_(self.random(*likely.shape))
+        uniform, row = torch.rand(SAMPLED_ROWS, generator=self.generator, device=device), torch.arange(SAMPLED_ROWS)
+        temperatures, top_k, top_p = torch.stack([row % 4 / 2, row // 4 % 3 * 4, 1 - row // 12 * 0.3]).to(device)
+        for name, limits in {"sampling": (), "sampling under top-k and top-p": (top_k, top_p)}.items():
+            tokens, logp = self.backend.sample(logits, uniform, temperatures, *limits)
+            yield _named(name, {"tokens": tokens.float(), "log-probs": logp})
 
-    def _head_inputs(self, rows: int) -> tuple[Tensor, Tensor]:
-        size = self.spec.hidden
-        weight = self._random(min(self.spec.vocabulary, LARGEST_VOCABULARY), size).detach()
-        return self._random(rows, size), weight * 2.0 ** -round(math.log2(size) / 2 - 1)
+    @cached_property
+    def _layer(self) -> Layer:
+        spec = replace(self.spec, windows=self.spec.windows[:1], ropes=self.spec.ropes[:1])
+        layer, rank = Layer(0, RandomWeights(spec, self.runtime.device), self.backend), self.work.rank
+        self._adapters = [Adapter(spec, self.runtime, rank, rank, seed) for seed in range(self.work.slots)]
+        for adapter in self._adapters:
+            adapter.randomise(rank**-0.5)  # its term is about as large as the frozen one
+        AdapterSlots([layer.linears]).hold(self._adapters)  # each in the slot of its number
+        return layer
 
-    def _add_norm(self, name: str, weight: Tensor, update_weight: Tensor | None) -> Results:
-        stream = self._random(TOKENS, self.spec.hidden)
+    def _readers(self) -> dict[str, Reader]:
+        """For each projection, the op that reads it."""
+        spec, backend, layer = self.spec, self.backend, self._layer
 
-        def op(projected: object, rows: int) -> Results:
-            residual = stream if torch.is_grad_enabled() else stream.detach()[:rows]
-            return dict(
-                zip(("sum", "norm"), self.backend.add_norm(residual, projected, weight, update_weight), strict=True)
-            )
+        def qkv(projected: Projected, rows: int, dtype: torch.dtype | None) -> Results:
+            turns, pool = 10 * self.random(rows, spec.head_size // 2).float(), backend.pool(rows)
+            store = dtype and (*pool, torch.arange(rows, dtype=dtype, device=turns.device).flip(0))
+            q, k, v = backend.qkv(projected, (turns.cos(), turns.sin()), layer.qk_norms, store)
+            return {"q": q, "k": k, "v": v} | ({"stored k": pool[0], "stored v": pool[1]} if store else {})
 
-        return self._through(name, op) | _named(name, {"gradient of the residual": stream.grad})
+        def out(projected: Projected, rows: int, _: object) -> Results:
+            self._stream = self.random(rows, spec.hidden).requires_grad_(torch.is_grad_enabled())
+            total, norm = backend.add_norm(self._stream, projected, *layer.attention_norms)
+            return {"sum": total, "norm": norm}
 
-    def _through(self, name: str, op: Callable[[object, int], Results]) -> Results:
-        """A projection and the op that reads it: as in an update, and as in a decode batch that mixes adapters."""
-        linear, lora = self.layer.linears[name], self.adapters[-1].layers[0][name]
-        x = self._random(TOKENS, self.spec.packings[name].inputs)
-        results = op(self.backend.project(linear, x, self.slot), TOKENS)
-        torch.autograd.backward(list(results.values()), [self._random(*y.shape).detach() for y in results.values()])
-        gradients = {"gradient of the input": x.grad}
-        for module, (rows, ranks) in zip(self.spec.packings[name].outputs, lora.parts, strict=True):
-            gradients |= {f"dA of {module}": lora.grad_a[ranks], f"dB of {module}": lora.grad_b[rows]}
-        with torch.no_grad():
-            choice = torch.arange(DECODE_ROWS, dtype=torch.int32, device=x.device) % (len(self.adapters) + 1) - 1
-            mixed = op(self.backend.project(linear, x.detach()[:DECODE_ROWS], choice), DECODE_ROWS)
-        return _named(name, results | gradients) | _named(f"{name} in decode", mixed)
+        def down(projected: Projected, rows: int, _: object) -> Results:
+            """As in the last layer, nothing reads the sum."""
+            return {"norm": backend.add_norm(self.random(rows, spec.hidden), projected, *layer.mlp_norms)[1]}
 
-    def _random(self, *shape: int) -> Tensor:
-        noise = torch.randn(shape, generator=self.generator, device=self.runtime.device)
-        return noise.bfloat16().to(self.runtime.dtype).requires_grad_()
+        return {"qkv": qkv, "out": out, "gate_up": lambda y, *_: {"product": backend.gate(y)}, "down": down}
+
+    def _slots(self) -> range:
+        """The last first. Where a slot's columns need not be aligned, each slot may get a kernel of its own."""
+        return range(self.work.slots)[::-1][: None if self.work.rank % 8 else 1]
+
+    def _trained(self, name: str, reader: Reader) -> Iterator[Results]:
+        packing, linear = self.spec.packings[name], self._layer.linears[name]
+        for slot in self._slots() if self.runtime.trains else ():
+            rows = self.work.tokens if slot == self._slots()[0] else self.work.rows
+            x, lora = self.random(rows, packing.inputs).requires_grad_(), self._adapters[slot].layers[0][name]
+            results = reader(self.backend.project(linear, x, slot), rows, None)
+            results |= self._gradients(results, input=x, **({"residual": self._stream} if "sum" in results else {}))
+            for module, (outputs, ranks) in zip(packing.outputs, lora.parts, strict=True):
+                results |= {f"dA of {module}": lora.grad_a[ranks], f"dB of {module}": lora.grad_b[outputs]}
+            yield _named(name, results)
+
+    def _every_pass(self, name: str) -> Iterator[Results]:
+        reader, rows = self._readers()[name], self.work.rows
+        yield from self._trained(name, reader)
+        mixed = torch.arange(rows, dtype=torch.int32, device=self.runtime.device) % (self.work.slots + 1) - 1
+        selections = {"one": self._slots(), "none": [None], "mixed": [mixed]}
+        for label, (whose, dtype) in PASSES.items():
+            for selection in selections[whose]:
+                with torch.no_grad():
+                    x = self.random(rows, self.spec.packings[name].inputs)
+                    results = reader(self.backend.project(self._layer.linears[name], x, selection), rows, dtype)
+                yield _named(f"{name} in {label}", results)
+
+    def _gradients(self, outputs: Results, **inputs: Tensor) -> Results:
+        """Of those inputs that require one, under random weights on the outputs."""
+        if not (inputs := {name: x for name, x in inputs.items() if x.requires_grad}):
+            return {}
+        upstream = [self.random(*y.shape).to(y.dtype) for y in outputs.values()]
+        gradients = torch.autograd.grad(list(outputs.values()), list(inputs.values()), upstream)
+        return {f"gradient of the {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
+
+    def _head_weight(self, words: int) -> Tensor:
+        return self.random(words, self.spec.hidden) * 2.0 ** -round(math.log2(self.spec.hidden) / 2 - 1)
 
 
-def _named(op: str, results: dict[str, Tensor | None] | Results) -> Results:
-    return {f"{op}, {name}": tensor for name, tensor in results.items() if tensor is not None}
+def _attention(window: int | None) -> str:
+    return "attention" if window is None else "windowed attention"
+
+
+def _named(call: str, results: Results) -> Results:
+    return {f"{call}, {name}": tensor for name, tensor in results.items()}

@@ -31,22 +31,22 @@ class FusedBackend(ModelBackend):
         normed = (4 if spec.output_norms else 2) * spec.hidden + spec.qk_norm * (q + 2 * kv)
         # Each projection's input, each norm's, q, k and v, and gate and up.
         fused = 2 * spec.hidden + q + spec.intermediate + normed + q + 2 * kv + 2 * spec.intermediate
-        if self.runtime.backend != "torch":
-            return fused
-        return fused + spec.intermediate + (widening - 1) * normed  # the activation too, and norms keep fp32
+        # On torch ops the activation is kept too, and norms keep fp32.
+        plain = {op for op in ("gate", "add_norm", "qkv") if self.runtime.variant(op) == "torch"}
+        return fused + ("gate" in plain) * spec.intermediate + bool(plain - {"gate"}) * (widening - 1) * normed
 
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> FusedLinear:
         return FusedLinear(weight.to(self.runtime.device, self.runtime.dtype), bias, splits)
 
     def project(self, linear: FusedLinear, x: Tensor, selection: Selection) -> Projection:
-        return linear.op(x, selection, backend=self.runtime.backend)
+        return linear.op(x, selection, backend=self.runtime.variant("linear"))
 
     def add_norm(
         self, stream: Tensor, update: Projection | None, weight: Tensor, update_weight: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         return ops.add_norm(
             stream, update, weight, update_weight=update_weight,
-            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.backend,
+            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.variant("add_norm"),
         )  # fmt: skip
 
     def qkv(
@@ -58,11 +58,11 @@ class FusedBackend(ModelBackend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return ops.qkv_rotary(
             projected, *angles, self.spec.heads, self.spec.kv_heads, weights=weights, store=store,
-            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.backend,
+            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.variant("qkv"),
         )  # fmt: skip
 
     def gate(self, projected: Projection) -> Tensor:
-        return ops.gated_activation(projected, self.spec.activation, backend=self.runtime.backend)
+        return ops.gated_activation(projected, self.spec.activation, backend=self.runtime.variant("gate"))
 
     def pool(self, slots: int) -> Pool:
         shape = slots, self.spec.kv_heads, self.spec.head_size
@@ -77,11 +77,15 @@ class FusedBackend(ModelBackend):
     ) -> Tensor:
         return ops.decode_attention(
             q, *pool, table, lengths, plan, scale=self.spec.attention_scale, softcap=self.spec.attention_softcap,
-            window=window, backend=self.runtime.backend,
+            window=window, backend=self.runtime.variant("decode_attention"),
         )  # fmt: skip
 
     def head(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(ops.head_logits, weight=weight)
 
-    def sample(self, logits: Tensor, uniform: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.sample_tokens(logits, uniform, temperatures, self.spec.logit_softcap, backend=self.runtime.backend)
+    def sample(
+        self, logits: Tensor, uniform: Tensor, temperatures: Tensor,
+        top_k: Tensor | None = None, top_p: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        cap, backend = self.spec.logit_softcap, self.runtime.variant("sample")
+        return ops.sample_tokens(logits, uniform, temperatures, cap, top_k=top_k, top_p=top_p, backend=backend)

@@ -69,7 +69,7 @@ def _decode(
     if uses_triton(backend, q):
         from binac_kernels.attention import decode_triton
 
-        return decode_triton.decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window)
+        return decode_triton.decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window, backend)
     if uses_native(backend, q):
         return cpu.decode_attention(q, k_cache, v_cache, table, lengths, scale=scale, softcap=softcap, window=window)
     if q.is_cpu:

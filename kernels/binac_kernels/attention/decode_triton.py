@@ -21,7 +21,7 @@ from binac_kernels.attention.blocks_triton import (
     store_rows,
     strided,
 )
-from binac_kernels.attention.tiles import chip, tiles_for
+from binac_kernels.attention.tiles import chip, tile_for
 
 MAX_SPLITS = tl.constexpr(128)
 MERGE_SPLITS, MERGE_DIMS = tl.constexpr(32), tl.constexpr(64)  # the tile that a merging program adds at a time
@@ -37,12 +37,13 @@ def decode(
     scale: float,
     softcap: float | None,
     window: int | None,
+    backend: str = "triton",
 ) -> Tensor:
     common = common_arguments(q, k_cache, scale, softcap, window)
     blocks, block_rows, _ = plan.shape
-    tile, queries = tiles_for(q).decode, block_rows * common["GROUP"]
-    tile = tile._replace(queries=min(tile.queries, max(16, triton.next_power_of_2(queries))))
-    passes = triton.cdiv(queries, tile.queries)
+    tile, queries = tile_for("decode", backend, q, q.shape[2]), block_rows * common["GROUP"]
+    tile = tile._replace(held=min(tile.held, max(16, triton.next_power_of_2(queries))))
+    passes = triton.cdiv(queries, tile.held)
     programs = blocks * passes * common["KV_HEADS"]
     splits = min(MAX_SPLITS.value, max(1, 2 * chip(q.device).multiprocessors // programs))
     out = q.new_empty(q.shape)
@@ -64,7 +65,7 @@ def decode(
             ROWS=block_rows,
             BLOCK_R=triton.next_power_of_2(block_rows),
             **common,
-            **tile.arguments(),
+            **tile.arguments("BLOCK_M", "BLOCK_N"),
         )
         grid = q.shape[0] * q.shape[1], triton.cdiv(q.shape[2], MERGE_DIMS.value)
         merge_kernel[grid](partial, lse, out, splits, common["SIZE"])

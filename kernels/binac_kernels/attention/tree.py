@@ -1,12 +1,13 @@
 """Causal attention over a forest: the public function and its custom ops."""
 
-from types import ModuleType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from binac_kernels.attention import tree_native, tree_torch
+from binac_kernels.attention import tree_library, tree_native, tree_torch
 from binac_kernels.attention.checks import check_heads, check_options, check_pool, resolve_options
 from binac_kernels.attention.layout import TreeLayout, tree_layout
 from binac_kernels.autocast import autocast
@@ -31,6 +32,7 @@ def tree_attention(
 
     `context` is the KV pool, (k_cache, v_cache), each [S, Hkv, D]. It is read in place and gets no gradient. A score is
     softcap · tanh(scale · q·k / softcap), with scale 1/√D by default. A key `window` or more positions back is unseen.
+    Besides the usual ones, `backend` may be `flash-attn` or `varlen`: that library's, or torch's, fused attention.
     """
     check_kind("a tensor", q=q, k=k, v=v)
     k_cache, v_cache = (None, None) if context is None else context
@@ -38,13 +40,17 @@ def tree_attention(
         check_kind("a tensor", k_cache=k_cache, v_cache=v_cache)
     q, k, v = (autocast(x, None if k_cache is None else k_cache.dtype) for x in (q, k, v))
     check_heads(q, k, v, "k and v")
-    check_options(q, scale, softcap, window, backend)
+    by_library = backend in tree_library.BACKENDS
+    check_options(q, scale, softcap, window, "torch" if by_library else backend)
     if context is not None:
         check_pool(q, *context)
         if context[0].shape[1] != k.shape[1]:
             raise ValueError(f"k has {shape_of(k)[1]} heads, but k_cache has {shape_of(context[0])[1]}")
-    tables = list(_layout_for(q, k, layout))
-    return _forward(q, k, v, k_cache, v_cache, tables, scale, softcap, window, backend)[0]
+    layout = _layout_for(q, k, layout)
+    if by_library:
+        options = resolve_options(q, scale, softcap, window)
+        return tree_library.attend(q, k, v, _context(k_cache, v_cache, layout), layout, *options, backend)
+    return _forward(q, k, v, k_cache, v_cache, list(layout), scale, softcap, window, backend)[0]
 
 
 def _layout_for(q: Tensor, k: Tensor, layout: TreeLayout | Forest) -> TreeLayout:
@@ -62,12 +68,12 @@ def _layout_for(q: Tensor, k: Tensor, layout: TreeLayout | Forest) -> TreeLayout
     return layout
 
 
-def _implementation(backend: str, q: Tensor) -> ModuleType:
+def _implementation(direction: str, backend: str, q: Tensor) -> Callable[..., Any]:
     if uses_triton(backend, q):
         from binac_kernels.attention import tree_triton
 
-        return tree_triton
-    return tree_native if uses_native(backend, q) else tree_torch
+        return partial(getattr(tree_triton, direction), backend=backend)
+    return getattr(tree_native if uses_native(backend, q) else tree_torch, direction)
 
 
 def _context(k_cache: Tensor | None, v_cache: Tensor | None, layout: TreeLayout) -> tuple[Tensor, Tensor] | None:
@@ -99,7 +105,7 @@ def _forward(
     context = _context(k_cache, v_cache, layout)
     options = resolve_options(q, scale, softcap, window)
     with torch.autocast(q.device.type, enabled=False):
-        return _implementation(backend, q).forward(q, k, v, context, layout, *options)
+        return _implementation("forward", backend, q)(q, k, v, context, layout, *options)
 
 
 @_forward.register_fake
@@ -129,7 +135,7 @@ def _backward(
     context = _context(k_cache, v_cache, layout)
     options = resolve_options(q, scale, softcap, window)
     with torch.autocast(q.device.type, enabled=False):
-        return _implementation(backend, q).backward(d_out, out, lse, q, k, v, context, layout, *options)
+        return _implementation("backward", backend, q)(d_out, out, lse, q, k, v, context, layout, *options)
 
 
 @_backward.register_fake

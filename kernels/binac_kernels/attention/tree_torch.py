@@ -29,7 +29,7 @@ def forward(
     softcap: float | None,
     window: int | None,
 ) -> tuple[Tensor, Tensor]:
-    keys, values = _all_keys(k, v, context, layout)
+    keys, values = all_keys(k, v, context, layout)
     queries = _by_kv_head(q, keys)
     out = queries.new_empty(len(q) + 1, *queries.shape[1:])
     for batch in _batches(layout, window):
@@ -54,7 +54,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A tile holds all of its keys, so the softmax is computed again without `out` and `lse`."""
     size = q.shape[2]
-    keys, values = _all_keys(k, v, context, layout)
+    keys, values = all_keys(k, v, context, layout)
     queries, d_out = _by_kv_head(q, keys), _by_kv_head(d_out, keys)
     dq = queries.new_empty(len(q) + 1, *queries.shape[1:])
     dk, dv = torch.zeros_like(keys), torch.zeros_like(values)
@@ -99,7 +99,7 @@ def _batches(layout: TreeLayout, window: int | None) -> Iterator[Batch]:
         yield Batch(rows, padded_rows < stop, keys, unseen, min(live_ancestors, ancestors) + height)
 
 
-def _all_keys(k: Tensor, v: Tensor, context: tuple[Tensor, Tensor] | None, layout: TreeLayout) -> tuple[Tensor, Tensor]:
+def all_keys(k: Tensor, v: Tensor, context: tuple[Tensor, Tensor] | None, layout: TreeLayout) -> tuple[Tensor, Tensor]:
     """The live rows and then the context, [T + C, Hkv, D], in at least fp32."""
     if context is not None:
         k = torch.cat([k, context[0].index_select(0, layout.context_slots)])

@@ -20,8 +20,9 @@ MAX_LOG_RATIO = tl.constexpr(layout.MAX_LOG_RATIO)
 BLOCK_H = 1024
 ABSORB_WARPS = 8
 FINISH_WARPS = 4
-# Neither the number of tokens nor the objective causes a new compilation.
+# Neither the number of tokens, nor the row at which a tile begins, nor the objective causes a new compilation.
 UNSPECIALIZED = ["softmax_stride", "table_stride", "cispo", "has_old", "has_ref"]
+UNSPECIALIZED += ["targets_ptr", "signals_ptr", "scores_ptr"]
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -191,11 +192,11 @@ def finish(
     objective, has_old, has_ref = policy or Policy(Objective(), False, False)
     cispo = objective.kind == "cispo"
     high = objective.epsilon_high if cispo else 1 + objective.epsilon_high
+    numbers = temperature, objective.utility_weight, 1 - objective.epsilon, high, objective.beta
     with torch.cuda.device_of(scores):
         finish_kernel[(len(targets),)](
             softmax, targets, weight, signals, scores, total,
-            softmax.stride(0), scores.stride(0), *weight.stride(), weight.shape[1], temperature,
-            objective.utility_weight, 1 - objective.epsilon, high, objective.beta, math.log(objective.shaping),
-            int(cispo), int(has_old), int(has_ref),
+            softmax.stride(0), scores.stride(0), *weight.stride(), weight.shape[1],
+            *map(float, numbers), math.log(objective.shaping), int(cispo), int(has_old), int(has_ref),
             BLOCK_H=BLOCK_H, num_warps=FINISH_WARPS,
         )  # fmt: skip

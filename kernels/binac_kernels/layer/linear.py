@@ -186,7 +186,7 @@ def _backward(
         if uses_triton(backend, x) and rank <= LARGEST_FUSED_RANK and len(x):
             from binac_kernels.layer.linear_triton import low_rank_backward
 
-            low_rank_backward(wide, low, b, splits, scale, d_low, grad_b)
+            low_rank_backward(wide, low, b, splits, scale, d_low, grad_b, backend)
         else:
             parts = wide.split(splits, 1), low.split(rank, 1), b.split(splits, 1), d_low.split(rank, 1)
             for part, low_part, b_part, d_low_part, total in zip(*parts, grad_b.split(splits), strict=True):

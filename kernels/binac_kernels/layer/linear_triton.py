@@ -12,31 +12,33 @@ import triton.language as tl
 from torch import Tensor
 
 from binac_kernels.attention.blocks_triton import dot
-from binac_kernels.attention.tiles import chip
+from binac_kernels.attention.tiles import chip, tile_for
 from binac_kernels.layer.projection_triton import store
 
 SUM_ROWS = tl.constexpr(32)
+LEAST_STEPS = 4  # of a program: more than any tile has stages, so a narrow projection fills its pipeline too
 
 
 def low_rank_backward(
-    grad: Tensor, low: Tensor, b: Tensor, splits: list[int], scale: float, d_low: Tensor, grad_b: Tensor
+    grad: Tensor, low: Tensor, b: Tensor, splits: list[int], scale: float, d_low: Tensor, grad_b: Tensor, backend: str
 ) -> None:
     """Write grad·bᵀ to `d_low` [T, parts·rank], and add scale·gradᵀ·low to `grad_b` [N, rank], part by part."""
     (tokens, width), rank, multiprocessors = grad.shape, len(b), chip(grad.device).multiprocessors
-    block_t, block_n = (16, 64) if grad.dtype == torch.float32 else (64, 256)
+    block_n, block_t, warps, stages, _ = tile_for("products", backend, grad)
     tiles = sum(triton.cdiv(size, block_n) for size in splits)
     # Enough chunks of tokens for four programs on each multiprocessor.
-    chunk = block_t * triton.cdiv(triton.cdiv(tokens, block_t), triton.cdiv(4 * multiprocessors, tiles))
+    steps = triton.cdiv(triton.cdiv(tokens, block_t), triton.cdiv(4 * multiprocessors, tiles))
+    chunk = block_t * max(steps, LEAST_STEPS)
     chunks = triton.cdiv(tokens, chunk)
     low_sums = grad.new_empty(tiles, tokens, rank, dtype=torch.float32)
     b_sums = grad.new_empty(chunks, width, rank, dtype=torch.float32)
     shape = dict(zip(("FIRST", "SECOND", "THIRD"), (*splits, 0, 0), strict=False))
     shape |= {"PARTS": len(splits), "RANK": rank, "BLOCK_N": block_n, "BLOCK_R": max(16, triton.next_power_of_2(rank))}
-    warps = 4 if rank <= 16 else 8
+    warps *= 1 if rank <= 16 else 2
     with torch.cuda.device_of(grad):
         products_kernel[(tiles, chunks)](
             grad, grad.stride(0), low, b, low_sums, b_sums, tokens, chunk, **shape,
-            BLOCK_T=block_t, num_warps=warps, num_stages=2,
+            BLOCK_T=block_t, num_warps=warps, num_stages=stages,
         )  # fmt: skip
         programs = triton.cdiv(width, SUM_ROWS.value) + triton.cdiv(tokens, SUM_ROWS.value) * len(splits)
         sums_kernel[(programs,)](
@@ -74,8 +76,9 @@ def products_kernel(
         grad_mask, low_mask = (rows < tokens) & (columns < end)[None, :], (rows < tokens) & (ranks < RANK)
         grad = tl.load(grad_ptr + rows * grad_stride + columns[None, :], mask=grad_mask, other=0.0)
         low = tl.load(low_ptr + (rows * PARTS + part) * RANK + ranks, mask=low_mask, other=0.0)
-        tl.store(low_sums_ptr + (tile.to(tl.int64) * tokens + rows) * RANK + ranks, dot(grad, b), mask=low_mask)
+        # In the other order the running sum's product stays in flight across steps, and ptxas serialises every wgmma.
         total = dot(tl.trans(grad), low, total)
+        tl.store(low_sums_ptr + (tile.to(tl.int64) * tokens + rows) * RANK + ranks, dot(grad, b), mask=low_mask)
     tl.store(b_sums_ptr + (tl.program_id(1).to(tl.int64) * WIDTH + columns[:, None]) * RANK + ranks, total, mask=b_mask)
 
 

@@ -1,0 +1,103 @@
+"""Random inputs in a model's shapes, on which the kernels are checked and timed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from binac_fast.model.backends import choose_backend
+from binac_fast.model.backends.base import Pool
+from binac_fast.model.families import ModelSpec
+from binac_fast.model.runtime import Runtime
+from binac_kernels import Forest, TreeLayout, pack_forest, tree_layout
+from binac_kernels.attention.tiles import chip
+
+LONGEST_REPLY = 1035
+LEAST_ROWS = 11
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run's kernels are specialised for, and how many tokens they are tried on."""
+
+    spec: ModelSpec
+    rank: int
+    slots: int  # for adapters
+    tokens: int
+
+    @classmethod
+    def filling(cls, device: torch.device, spec: ModelSpec, rank: int, slots: int) -> "Workload":
+        """Kernels split their work among the multiprocessors. This gives each as much as an update does, so that the
+        kernels' loops run as long. The last tile is part full."""
+        multiprocessors = chip(device).multiprocessors if device.type == "cuda" else 2
+        return cls(spec, rank, slots, 64 * multiprocessors + 11)
+
+    @property
+    def rows(self) -> int:
+        """Of a decode pass."""
+        return max(LEAST_ROWS, self.tokens // 128)
+
+    @property
+    def reply(self) -> int:
+        return min(self.tokens, LONGEST_REPLY)
+
+    @property
+    def context(self) -> int:
+        return self.reply // 2 + 1
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Each kind of attention that the model has. A long window is shortened, so that it hides some keys."""
+        return list(dict.fromkeys(window and min(window, 3 * self.reply // 4) for window in self.spec.windows))
+
+
+class Tree(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: TreeLayout
+    pool: Pool | None
+
+
+class Inputs:
+    """Two of these draw the same numbers, which bf16 holds exactly, whatever their precision and kernels."""
+
+    def __init__(self, work: Workload, runtime: Runtime) -> None:
+        self.work, self.spec, self.runtime = work, work.spec, runtime
+        self.backend = choose_backend(work.spec, runtime)
+        self.generator = torch.Generator(runtime.device).manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        noise = torch.randn(shape, generator=self.generator, device=self.runtime.device)
+        return noise.bfloat16().to(self.runtime.dtype)
+
+    def tree(self, cached: bool) -> Tree:
+        """For `tree_attention`: replies to one context, which lies in the pool if it is `cached`."""
+        spec, forest = self.spec, self._forest()
+        live = forest.positions >= cached * self.work.context
+        layout = tree_layout(forest, live, torch.arange(len(forest)), device=self.runtime.device)
+        q, k, v = (self.random(int(live.sum()), n, spec.head_size) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
+        return Tree(q, k, v, layout, self._pool(self.work.context) if cached else None)
+
+    def decode(self) -> tuple[Tensor, Pool, Tensor, Tensor, Tensor]:
+        """The back end's `decode_attention` takes these: rows of unequal lengths, of which eight share a context."""
+        work, spec = self.work, self.spec
+        rows, width = max(3, work.tokens // 128), work.context + work.reply
+        table = torch.arange(rows * width, dtype=torch.int32).view(rows, width)
+        table[:, : work.context] = table[torch.arange(rows) // 8 * 8, : work.context]
+        lengths = (width - torch.arange(rows) * 59 % work.reply).int()
+        table, lengths, plan = (x.to(self.runtime.device) for x in (table, lengths, self.backend.plan(table, lengths)))
+        return self.random(rows, spec.heads, spec.head_size), self._pool(rows * width), table, lengths, plan
+
+    def _forest(self) -> Forest:
+        """Long replies, and two short ones that part from the first at different depths."""
+        work, context = self.work, [0] * self.work.context
+        replies = [[number] * work.reply for number in range(work.tokens // work.reply)]
+        return pack_forest([context + reply for reply in (*replies, [0] * 9 + [1] * 37, [len(replies)] * 21)])
+
+    def _pool(self, slots: int) -> Pool:
+        pool = self.backend.pool(slots)
+        for held in pool:
+            held.copy_(self.random(*held.shape))
+        return pool

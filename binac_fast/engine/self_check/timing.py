@@ -1,0 +1,123 @@
+"""What only the card can tell: which tiles are fastest, and up to how many rows a decode pass is cheap."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from binac_fast.engine.batches import LEAST_GAIN
+from binac_fast.engine.self_check.inputs import Inputs, Workload
+from binac_fast.engine.self_check.record import Record
+from binac_fast.errors import UserError
+from binac_fast.model.decoder import Decoder
+from binac_fast.model.layer import Store
+from binac_fast.model.runtime import Runtime
+from binac_kernels.attention.tiles import backend_with, candidates
+
+# The op of each kernel that has tiles to choose from. The first two also run without training.
+KERNELS = {
+    "decode": "decode_attention",
+    "forward": "tree_attention",
+    "dkv": "tree_attention",
+    "dq": "tree_attention",
+    "products": "linear",
+}
+BUDGET = 50  # seconds, after which no further candidate is begun. Nearly all of it goes into compiling
+MARGIN = 0.98  # a candidate must take less than this share of the best time so far, so that noise changes nothing
+REPLAYS, TRIALS = 5, 3
+PASS_ROWS = 8, 16, 32, 64, 128, 256
+PASS_LENGTH = 512
+
+Launch = Callable[[str], object]  # takes the `backend`
+
+
+def seconds(call: Callable[[], object]) -> float:
+    """The device's time for a call. It is replayed from a CUDA graph, so that the host's does not count."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        call()
+    best = math.inf
+    for _ in range(TRIALS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(REPLAYS):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        best = min(best, start.elapsed_time(end) / 1000 / REPLAYS)
+    return best
+
+
+@torch.no_grad()
+def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str, int]:
+    """Each kernel's fastest candidate. One that fails is passed over, and a kernel whose table tile fails keeps it."""
+    deadline, inputs = time.monotonic() + BUDGET, Inputs(work, runtime)
+    kernels = list(KERNELS)[: None if runtime.trains else 2]
+    counts = {k: len(candidates(k, runtime.dtype, runtime.device, work.spec.head_size)) for k in kernels}
+    chosen, best = dict.fromkeys(kernels, 0), dict[str, float]()
+    # Every kernel gets its turn before any gets another.
+    for number, kernel in [(n, k) for n in range(max(counts.values())) for k in kernels if n < counts[k] > 1]:
+        if time.monotonic() > deadline or (number and kernel not in best):
+            continue
+        backend = backend_with({kernel: number})
+        try:
+            with record.trying(KERNELS[kernel], backend):
+                taken = seconds(partial(_launch(kernel, inputs), backend))
+        except UserError:
+            raise
+        except Exception:  # most often, the tile needs more shared memory than the card has
+            continue
+        if taken < MARGIN * best.get(kernel, math.inf):
+            chosen[kernel], best[kernel] = number, taken
+    return chosen
+
+
+@torch.no_grad()
+def cheap_rows(decoder: Decoder) -> int:
+    """The most rows at which drafts pay for their cost with the least gain that keeps them on."""
+    backend, device = decoder.backend, decoder.runtime.device
+    pools = [backend.pool(PASS_LENGTH) for _ in decoder.layers]
+
+    def cost(rows: int) -> float:
+        """A draft's rows read the keys of the row that they continue, so here all rows share theirs."""
+        table = torch.arange(PASS_LENGTH, dtype=torch.int32).repeat(rows, 1)
+        lengths = torch.full((rows,), PASS_LENGTH, dtype=torch.int32)
+        table, lengths, plan = (x.to(device) for x in (table, lengths, backend.plan(table, lengths)))
+        zeros, ones = torch.zeros_like(lengths), torch.ones(rows, device=device)
+        fed = zeros.long(), lengths, zeros, Store(pools, zeros), table, lengths, plan
+        return seconds(lambda: backend.sample(decoder.decode(*fed), ones / 2, ones))
+
+    cheapest, most = cost(PASS_ROWS[0]), PASS_ROWS[0]
+    for rows in PASS_ROWS[1:]:
+        if cost(rows) > LEAST_GAIN * cheapest:
+            break
+        most = rows
+    return most
+
+
+def _launch(kernel: str, inputs: Inputs) -> Launch:
+    """The kernel's launcher on inputs of an update's size, with as little else as can be."""
+    from binac_kernels.attention import decode_triton, tree_triton
+    from binac_kernels.layer.linear_triton import low_rank_backward
+
+    work, spec = inputs.work, inputs.spec
+    options = spec.attention_scale, spec.attention_softcap, max(work.windows, key=lambda window: window or math.inf)
+    if kernel == "decode":
+        q, pool, *indices = inputs.decode()
+        return partial(decode_triton.decode, q, *pool, *indices, *options)
+    if kernel == "products":
+        splits = list(spec.packings["gate_up"].outputs.values())
+        grad, low = inputs.random(work.tokens, sum(splits)), inputs.random(work.tokens, len(splits) * work.rank)
+        b = inputs.random(work.rank, sum(splits))
+        return partial(low_rank_backward, grad, low, b, splits, 1.0, low.clone(), b.T.float().contiguous())
+    q, k, v, layout, context = inputs.tree(cached=True)
+    if kernel == "forward":
+        return partial(tree_triton.forward, q, k, v, context, layout, *options)
+    lse = torch.full(q.shape[:2], math.log2(work.reply), device=q.device)  # the time does not depend on the values
+    return partial(tree_triton.backward, q, q, lse, q, k, v, context, layout, *options)
