@@ -1,9 +1,9 @@
 """Note a launcher's launches without running them, for `compile_ahead`."""
 
-from sim.aot import SHARED_LIMIT, SPILL_LIMIT, compile_ahead
+from sim.aot import REGISTER_LIMIT, SHARED_LIMIT, SPILL_LIMIT, compile_ahead
 from sim.launches import describe
 
-__all__ = ["ARCHS", "SHARED_LIMIT", "SPILL_LIMIT", "Recorder", "compile_ahead"]
+__all__ = ["ARCHS", "REGISTER_LIMIT", "SHARED_LIMIT", "SPILL_LIMIT", "Recorder", "compile_ahead"]
 ARCHS = (80, 89, 90)
 
 

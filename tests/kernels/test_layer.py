@@ -108,16 +108,20 @@ def test_any_size(device, backend, name, size, tokens, rank, joined):
 
 @both
 @pytest.mark.parametrize("name", NAMES)
-def test_each_row_of_a_mixed_batch_has_its_own_adapter(device, backend, name):
-    case = Case(name, 45, 19, device, torch.float32)
-    linear, factors = make_linear(case.splits, 23, 5, 3, device, torch.float32)
-    x, choice = torch.randn(19, 23, device=device), (torch.randperm(19) % 5 - 1).int().to(device)  # no slot is 3
+@pytest.mark.parametrize(
+    ("slots", "rank", "dtype", "tolerance"), [(3, 5, torch.float32, 1e-5), (7, 24, torch.float16, 4e-3)]
+)
+def test_each_row_of_a_mixed_batch_has_its_own_adapter(device, backend, name, slots, rank, dtype, tolerance):
+    """The seven slots take two products, and one slot lies across both. The highest choice is no slot."""
+    case = Case(name, 45, 19, device, dtype)
+    linear, factors = make_linear(case.splits, 23, rank, slots, device, dtype)
+    x, choice = torch.randn(19, 23).to(device, dtype), (torch.randperm(19) % (slots + 2) - 1).int().to(device)
     with torch.no_grad():
         ours = case.fused(linear(x, choice), *case.extra, backend=backend)
         rows = [unfused(linear, x.double(), *wide(*pair)) for pair in [*factors, ()]]
         y = torch.stack([rows[slot][row] for row, slot in enumerate(choice.tolist())])
         for actual, expected in zip(ours, case.exact(y, *wide(*case.extra)), strict=True):
-            assert_near(actual, expected)
+            assert_near(actual, expected, tolerance)
 
 
 @both

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from binac_kernels.layer.projection import Projection
-from binac_kernels.layer.projection_triton import load_tile, projection_arguments, store, zero_extra
+from binac_kernels.layer.projection_triton import load_tiles, projection_arguments, store, zero_extra
 
 BLOCK_T, BLOCK_N, WARPS = 32, 128, 8
 
@@ -37,13 +37,9 @@ def gate_kernel(
     rows = (tl.program_id(0) // TILES).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     columns = tl.program_id(0) % TILES * BLOCK_N + tl.arange(0, BLOCK_N)
     real_rows, real_columns = rows < tokens, columns < HALF
-    gate = load_tile(
-        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, columns, real_columns, 0,
-        WIDTH, PARTS, SLOTS, RANK,
-    )  # fmt: skip
-    up = load_tile(
-        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, HALF + columns, real_columns, 1,
-        WIDTH, PARTS, SLOTS, RANK,
+    gate, up = load_tiles(
+        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, columns, real_columns, 0, 1,
+        HALF, WIDTH, PARTS, SLOTS, RANK,
     )  # fmt: skip
 
     # Both activations are x · sigmoid(z): z = x for SiLU, and 2·√(2/π)·(x + 0.044715·x³) for GELU.

@@ -52,14 +52,17 @@ def _launch(
     del shared["PARTS"]
     if update is None:
         shared |= {"y_ptr": None, "y_stride": None}
-    width = triton.next_power_of_2(size)
-    height = 1 if shared["choice_ptr"] is not None else min(max(ELEMENTS // width, 1), 32)
+    width, mixed = triton.next_power_of_2(size), shared["choice_ptr"] is not None
+    height = 1 if mixed else min(max(ELEMENTS // width, 1), 32)
+    # With 64 registers two blocks share an SM. Large tiles need more, as does a decode row to load all of B at once.
+    large = height * width * rows.element_size() > 2 * ELEMENTS
+    per_warp, registers = (256, 128) if mixed or large else (512, 64)
     with torch.cuda.device_of(rows):
         kernel[(triton.cdiv(tokens, height),)](
             **shared, **arguments, weight_ptr=weight.contiguous(),
             update_weight_ptr=None if update_weight is None else update_weight.contiguous(),
             eps=float(eps), offset=float(offset), BLOCK_T=height, BLOCK_H=width,
-            num_warps=min(max(height * width // 512, 4), 16), num_stages=1,
+            num_warps=min(max(height * width // per_warp, 4), 16), num_stages=1, maxnreg=registers,
         )  # fmt: skip
 
 
@@ -91,17 +94,19 @@ def add_norm_kernel(
     real = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
     places = rows[:, None] * WIDTH + columns[None, :]
     x = tl.load(residual_ptr + rows[:, None] * residual_stride + columns[None, :], mask=real, other=0.0)
+    weight = tl.load(weight_ptr + columns[None, :], mask=columns[None, :] < WIDTH, other=0.0)
+    if update_weight_ptr is not None:
+        update_weight = tl.load(update_weight_ptr + columns[None, :], mask=columns[None, :] < WIDTH, other=0.0)
     if y_ptr is not None:
         y = load_whole_rows(
             y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, rows < tokens, columns, WIDTH, SLOTS, RANK
         )
         if update_weight_ptr is not None:
-            y *= inverse_rms(y * y, eps, WIDTH) * load_gain(update_weight_ptr, columns, columns < WIDTH, offset)
+            y *= inverse_rms(y * y, eps, WIDTH) * (offset + update_weight.to(tl.float32))
         x = (x.to(tl.float32) + y).to(x.dtype)  # the norm is that of the sum as it is stored
         store(total_ptr + places, x, real)
     x = x.to(tl.float32)
-    gain = load_gain(weight_ptr, columns, columns < WIDTH, offset)
-    store(normed_ptr + places, x * inverse_rms(x * x, eps, WIDTH) * gain, real)
+    store(normed_ptr + places, x * inverse_rms(x * x, eps, WIDTH) * (offset + weight.to(tl.float32)), real)
 
 
 @triton.jit(do_not_specialize=["tokens"])

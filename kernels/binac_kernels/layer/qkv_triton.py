@@ -11,7 +11,7 @@ from torch import Tensor
 
 from binac_kernels.layer.norm_triton import inverse_rms, load_gain
 from binac_kernels.layer.projection import Projection
-from binac_kernels.layer.projection_triton import load_tile, projection_arguments, store, zero_extra
+from binac_kernels.layer.projection_triton import load_tiles, projection_arguments, store, zero_extra
 
 BLOCK_T = 16
 REGISTERS = 128  # a thread. Left to itself, the assembler spills a few values to get by with 48
@@ -97,16 +97,10 @@ def _load_head(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, packed, dims, part,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, SLOTS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
-    columns = packed * (2 * HALF) + dims
-    first = load_tile(
-        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, columns, dims < HALF, part,
-        WIDTH, PARTS, SLOTS, RANK,
+    return load_tiles(
+        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, packed * (2 * HALF) + dims, dims < HALF,
+        part, part, HALF, WIDTH, PARTS, SLOTS, RANK,
     )  # fmt: skip
-    second = load_tile(
-        y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, rows, real_rows, HALF + columns, dims < HALF, part,
-        WIDTH, PARTS, SLOTS, RANK,
-    )  # fmt: skip
-    return first, second
 
 
 @triton.jit
