@@ -72,11 +72,11 @@ def _stubs(trace: Trace, text: np.ndarray) -> list[tuple[Any, str, Any]]:
 
     def decoder(_: Decoder, tokens: Tensor, *__: Any, keep: Tensor, store: Any = None, **___: Any) -> Tensor:
         trace.tokens["prefill" if store else "update" if torch.is_grad_enabled() else "score"].append(len(tokens))
-        return torch.zeros(len(keep), requires_grad=torch.is_grad_enabled())
+        return torch.zeros(len(keep), 1, requires_grad=torch.is_grad_enabled())
 
     def loss(hidden: Tensor, *_: Any, **__: Any) -> SimpleNamespace:
         return SimpleNamespace(
-            loss=hidden.sum(), **dict.fromkeys(["logp", "entropy", "kl", "clipped"], hidden.detach())
+            loss=hidden.sum(), **dict.fromkeys(["logp", "entropy", "kl", "clipped"], hidden.detach()[:, 0])
         )
 
     return [
@@ -85,5 +85,5 @@ def _stubs(trace: Trace, text: np.ndarray) -> list[tuple[Any, str, Any]]:
         (DecodeBatch, "_some_row_ended", lambda _: False),
         (Decoder, "__call__", decoder),
         (learner, "policy_loss", loss),
-        (learner, "token_logprobs", lambda hidden, *_, **__: (hidden, hidden)),
+        (learner, "token_logprobs", lambda hidden, *_, **__: (hidden[:, 0], hidden[:, 0])),
     ]

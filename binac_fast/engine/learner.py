@@ -1,7 +1,7 @@
 """Replies to log-probs and gradients: pack them into forests, run the decoder once over each, apply the fused loss."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from binac_fast.engine.memory import TokenBudget
 from binac_fast.engine.path import Path, pack_paths
 from binac_fast.engine.prefill import Prefill
-from binac_fast.errors import UserError
 from binac_fast.model.lora import BASE, Adapter, Scope
+from binac_fast.model.rows import select_rows
 from binac_fast.types import Completion, Example, Update
 from binac_kernels.head import Objective, policy_loss, token_logprobs
 from binac_kernels.head.layout import MAX_LOG_RATIO
@@ -23,6 +24,8 @@ LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others a
 HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
 DISTILL_FLOOR = -5.0  # a distilled token with a lower log-prob is masked
 
+Sums = Mapping[str, float | Tensor]  # of a micro-batch. They are read last, so the host prepares the next one meanwhile
+
 
 @dataclass(frozen=True, eq=False)
 class _Item:
@@ -30,6 +33,11 @@ class _Item:
     reply: Completion
     path: Path  # context and reply, without the last token, from which nothing is predicted
     start: int  # of the live tokens
+
+    @property
+    def kind(self) -> tuple[float, bool]:
+        """What the replies of one micro-batch have in common: the temperature, and whether they have log-probs."""
+        return self.reply.temperature, self.reply.logp is not None
 
 
 class Learner:
@@ -39,17 +47,12 @@ class Learner:
         """`make_room` has the sampler leave that many slots of the KV cache."""
         self._make_room = make_room
         self.prefilled = 0  # tokens of contexts that were not in the KV cache, so far
-        self.prefill, self.scope, self.micro_batch_tokens = prefill, scope, micro_batch_tokens
+        self.prefill, self.scope = prefill, scope
+        self.micro_batch = TokenBudget(micro_batch_tokens, "a single reply with activation checkpointing")
         self.decoder, self.cache = prefill.decoder, prefill.cache
 
-    @torch.no_grad()
     def score(self, replies: Sequence[Completion], adapter: Adapter | None) -> list[list[float]]:
-        scores: list[list[float]] = [[] for _ in replies]
-        for items, _ in self._micro_batches(replies, adapter):
-            logp = self._logp(self._hidden(items, adapter), items).cpu()
-            for item, row in zip(items, logp.split([len(item.reply.ids) for item in items]), strict=True):
-                scores[item.index] = row.tolist()
-        return scores
+        return self.micro_batch.fit(lambda: self._score(replies, adapter))
 
     def backward(
         self, update: Update, adapter: Adapter, reference: Adapter | None = None, teacher: Adapter | None = None
@@ -58,47 +61,53 @@ class Learner:
 
         The KL term pulls towards `reference`, and self-distillation towards `teacher`: by default the base model.
         """
+        return self.micro_batch.fit(lambda: self._backward(update, adapter, reference, teacher))
+
+    @torch.no_grad()
+    def _score(self, replies: Sequence[Completion], adapter: Adapter | None) -> list[list[float]]:
+        batches = self._micro_batches(replies, adapter)
+        queued = [(items, self._logp(self._hidden(items, adapter), items)) for items, _ in batches]
+        scores: list[list[float]] = [[] for _ in replies]
+        for items, logp in queued:
+            for item, row in zip(items, logp.cpu().split([len(item.reply.ids) for item in items]), strict=True):
+                scores[item.index] = row.tolist()
+        return scores
+
+    def _backward(
+        self, update: Update, adapter: Adapter, reference: Adapter | None, teacher: Adapter | None
+    ) -> Counter[str]:
         objective = update.objective
         examples = [e for e in update.examples if e.weight and (objective.beta or e.teaches(objective))]
         replies = [example.completion for example in examples]
         turns = {example: example.self_distillation.turn for example in examples if example.self_distillation}
-        while True:
-            adapter.grad.zero_()
-            try:
-                anchor = self.score(replies, reference) if objective.beta else None
-                taught = dict(zip(turns, self.score(list(turns.values()), teacher), strict=True))
-                totals = Counter(examples=len(examples), dropped=len(update.examples) - len(examples))
-                totals["advantaged"] = sum(example.teaches(objective) for example in examples)
-                for items, live in self._micro_batches(replies, adapter):
-                    ref_logp = None if anchor is None else [anchor[item.index] for item in items]
-                    chosen = [examples[item.index] for item in items]
-                    totals.update(self._accumulate(items, chosen, ref_logp, taught, update, adapter, live))
-                totals.update(self._distill(update, adapter))
-                return totals
-            except torch.OutOfMemoryError:
-                if self.micro_batch_tokens == 1:
-                    raise UserError(
-                        "out of memory on a single reply with activation checkpointing; "
-                        "lower --max-new-tokens, --max-prompt-tokens or --cache-tokens"
-                    ) from None
-            self.micro_batch_tokens //= 2
-            self.prefill.chunk_tokens = max(self.prefill.chunk_tokens // 2, 64)
+        adapter.grad.zero_()
+        anchor = self._score(replies, reference) if objective.beta else None
+        taught = dict(zip(turns, self._score(list(turns.values()), teacher), strict=True))
+        counts = {"examples": len(examples), "dropped": len(update.examples) - len(examples)}
+        parts: list[Sums] = [counts, {"advantaged": sum(example.teaches(objective) for example in examples)}]
+        for items, live in self._micro_batches(replies, adapter):
+            ref_logp = None if anchor is None else [anchor[item.index] for item in items]
+            chosen = [examples[item.index] for item in items]
+            parts.append(self._accumulate(items, chosen, ref_logp, taught, update, adapter, live))
+        return _add_up(parts + self._distill(update, adapter))
 
-    def _distill(self, update: Update, adapter: Adapter) -> Counter[str]:
+    def _distill(self, update: Update, adapter: Adapter) -> list[Sums]:
         """Add the gradient of `update.distilled`. Its tokens stay out of the sums over the policy's own."""
         pairs = [(e.completion, scale) for e in update.distilled if (scale := e.weight * e.advantage(update.objective))]
-        totals = Counter(distilled=len(pairs), advantaged=len(pairs))
+        parts: list[Sums] = [{"distilled": len(pairs), "advantaged": len(pairs)}]
         for items, live in self._micro_batches([reply for reply, _ in pairs], adapter):
             scales = torch.tensor([pairs[item.index][1] for item in items for _ in item.reply.ids], dtype=torch.float32)
             with torch.enable_grad():
-                logp = self._logp(self._hidden(items, adapter, recompute=live > self.micro_batch_tokens), items)
+                logp = self._logp(self._hidden(items, adapter, recompute=live > self.micro_batch.tokens), items)
                 masked = logp.detach() < DISTILL_FLOOR
                 loss = -(upload(scales, logp.device).masked_fill(masked, 0) * logp).sum()
                 loss.backward()
-            value, nll, left_out = torch.stack([loss, -logp.sum(), masked.float().sum()]).detach().tolist()
-            totals.update(loss=value, distill_loss=value, distill_nll=nll, distill_masked=left_out, live_tokens=live)
-            totals.update(distill_tokens=len(scales), unpacked_tokens=sum(len(item.path) for item in items))
-        return totals
+            value, nll, unpacked = loss.detach(), -logp.detach().sum(), sum(len(item.path) for item in items)
+            parts += [
+                {"loss": value, "distill_loss": value, "distill_nll": nll, "distill_masked": masked.float().sum()},
+                {"live_tokens": live, "distill_tokens": len(scales), "unpacked_tokens": unpacked},
+            ]
+        return parts
 
     def _micro_batches(
         self, replies: Sequence[Completion], adapter: Adapter | None
@@ -111,13 +120,13 @@ class Learner:
             items.append(_Item(index, reply, Path.of(reply.context.followed_by(reply.ids[:-1]), start, LIVE), start))
         batch: list[_Item] = []
         live = cached = rows = 0
-        for item in sorted(items, key=lambda item: (item.reply.temperature, item.path.key)):
+        for item in sorted(items, key=lambda item: (item.kind, item.path.key)):
             shared = item.path.shared(batch[-1].path if batch else None)
             if batch and (
                 max(live + len(item.path) - max(shared, item.start), rows + len(item.reply.ids))
-                > self.micro_batch_tokens
+                > self.micro_batch.tokens
                 or cached + max(0, item.start - shared) > self.cache.capacity
-                or item.reply.temperature != batch[-1].reply.temperature
+                or item.kind != batch[-1].kind
             ):
                 yield batch, live
                 batch, live, cached, rows, shared = [], 0, 0, 0, 0
@@ -142,7 +151,7 @@ class Learner:
         indices = forest.tokens[live], forest.positions[live], keep, rows
         tokens, positions, keep, rows = (upload(index, device) for index in indices)
         hidden = self.decoder(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
-        return hidden.index_select(0, rows)
+        return select_rows(hidden, rows, repeats=True)
 
     def _contexts(self, paths: list[Path]) -> list[np.ndarray]:
         """The slots with each path's KV, which stay until the cache is next asked for some. The paths are sorted."""
@@ -178,7 +187,7 @@ class Learner:
         update: Update,
         adapter: Adapter,
         live: int,
-    ) -> dict[str, float]:
+    ) -> Sums:
         device, objective = self.decoder.runtime.device, update.objective
         replies = [item.reply for item in items]
         lengths = torch.tensor([len(reply.ids) for reply in replies])
@@ -191,15 +200,13 @@ class Learner:
             return upload(torch.tensor(values, dtype=dtype)[owner], device)
 
         known = [reply.logp for reply in replies if reply.logp is not None]
-        if 0 < len(known) < len(replies):
-            raise ValueError("either every reply of an update has log-probs, or none has")
         old_logp = sampled_logp = per_token(known) if known else None
         # Where the advantage is exactly 0 in fp64, the kernel must not find a rounding error in fp32.
         signal = per_reply([bool(example.advantage(objective)) for example in examples])
         weights = per_reply([example.weight for example in examples])
         reference = None if ref_logp is None else per_token(ref_logp)
         with torch.enable_grad():
-            hidden = self._hidden(items, adapter, recompute=live > self.micro_batch_tokens)
+            hidden = self._hidden(items, adapter, recompute=live > self.micro_batch.tokens)
             if update.sequence_ratio and old_logp is not None:
                 # Giving each token its reply's ratio yields the sequence-level loss and gradient.
                 logp = self._logp(hidden.detach(), items)
@@ -246,9 +253,16 @@ class Learner:
             gap = (result.logp - sampled_logp).abs() * fresh
             # A low temperature magnifies rounding; scaled back, one limit serves every temperature.
             sums_of |= {"gap": gap, "scaled_gap": gap * min(replies[0].temperature, 1), "gap_tokens": fresh}
-        values = torch.stack([column.float().sum() for column in sums_of.values()]).tolist()
         sizes = {"tokens": len(owner), "live_tokens": live, "unpacked_tokens": sum(len(item.path) for item in items)}
-        return dict(zip(sums_of, values, strict=True)) | sizes
+        return {name: column.float().sum() for name, column in sums_of.items()} | sizes
+
+
+def _add_up(parts: Sequence[Sums]) -> Counter[str]:
+    tensors = [value for part in parts for value in part.values() if isinstance(value, Tensor)]
+    read, totals = iter(torch.stack(tensors).tolist() if tensors else ()), Counter[str]()
+    for part in parts:
+        totals.update({name: next(read) if isinstance(value, Tensor) else value for name, value in part.items()})
+    return totals
 
 
 def _times_ratio(kl: Tensor, logp: Tensor, old_logp: Tensor | None, ref_logp: Tensor) -> Tensor:

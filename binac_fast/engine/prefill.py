@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from binac_fast.engine.kv_cache import Lease, PrefixCache
+from binac_fast.engine.memory import TokenBudget
 from binac_fast.engine.path import pack_paths
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
@@ -15,30 +16,34 @@ from binac_kernels.transfer import upload
 
 class Prefill:
     def __init__(self, decoder: Decoder, cache: PrefixCache, chunk_tokens: int) -> None:
-        self.decoder, self.cache, self.chunk_tokens = decoder, cache, chunk_tokens
+        self.decoder, self.cache = decoder, cache
+        self.chunk = TokenBudget(chunk_tokens, "a single token of a context")
 
     @torch.no_grad()
     def __call__(self, leases: Sequence[Lease], adapters: Iterable[Adapter | None] = ()) -> None:
         """`leases` are the latest, in the order of their making, and `adapters` all that act on their paths."""
         by_label = {BASE: None} | {adapter.label: adapter for adapter in adapters if adapter}
-        # Each piece is a lease, and the part of its path to compute. A piece's ancestors are cached or in earlier ones.
-        pieces: list[tuple[Lease, int, int]] = []
-        room = self.chunk_tokens
         try:
-            for lease in leases:
-                start = lease.hit
-                while start < len(lease.path):
-                    end = min(len(lease.path), start + room)
-                    pieces.append((lease, start, end))
-                    start, room = end, room - (end - start)
-                    if not room:
-                        self._compute(pieces, by_label)
-                        pieces, room = [], self.chunk_tokens
-            if pieces:
-                self._compute(pieces, by_label)
+            self.chunk.fit(lambda: self._in_chunks(leases, by_label))
         except BaseException:
             self.cache.abandon(leases)
             raise
+
+    def _in_chunks(self, leases: Sequence[Lease], by_label: dict[int, Adapter | None]) -> None:
+        # Each piece is a lease, and the part of its path to compute. A piece's ancestors are cached or in earlier ones.
+        pieces: list[tuple[Lease, int, int]] = []
+        room = self.chunk.tokens
+        for lease in leases:
+            start = lease.hit
+            while start < len(lease.path):
+                end = min(len(lease.path), start + room)
+                pieces.append((lease, start, end))
+                start, room = end, room - (end - start)
+                if not room:
+                    self._compute(pieces, by_label)
+                    pieces, room = [], self.chunk.tokens
+        if pieces:
+            self._compute(pieces, by_label)
 
     def _compute(self, pieces: list[tuple[Lease, int, int]], by_label: dict[int, Adapter | None]) -> None:
         decoder, device = self.decoder, self.decoder.runtime.device

@@ -8,6 +8,7 @@ from torch import Tensor
 from binac_fast.model.backends import Linear, ModelBackend
 from binac_fast.model.backends.base import Angles, Attend, Selection
 from binac_fast.model.backends.base import Store as Store
+from binac_fast.model.rows import select_rows
 
 
 class Weights(Protocol):
@@ -62,7 +63,7 @@ class Layer:
         store: Store | None,
         keep: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """From the residual stream and its norm `x` to the next ones, for the rows in `keep`."""
+        """From the residual stream and its norm `x` to the next ones, for the distinct rows in `keep`."""
         linears, project = self.linears, backend.project
         target = store and (*store.pools[self.index], store.slots)
         q, k, v = backend.qkv(project(linears["qkv"], x, selection), angles, self.qk_norms, target)
@@ -70,7 +71,7 @@ class Layer:
             return stream[:0], x[:0]
         x = attend(self.index, q, k, v).flatten(1)
         if keep is not None:
-            stream, x = stream.index_select(0, keep), x.index_select(0, keep)
+            stream, x = (select_rows(whole, keep, repeats=False) for whole in (stream, x))
         stream, x = backend.add_norm(stream, project(linears["out"], x, selection), *self.attention_norms)
         x = backend.gate(project(linears["gate_up"], x, selection))
         return backend.add_norm(stream, project(linears["down"], x, selection), *self.mlp_norms)

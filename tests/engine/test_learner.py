@@ -52,7 +52,7 @@ def test_the_gradient_is_the_same_in_any_micro_batches(tiny_model, scope, decode
     examples = [Example(reply, a) for reply, a in zip(replies, [1, -2, 0.5, 1], strict=True)]
     whole, seen = gradient(engine, examples)[0], set()
     for budget in (64, 26, 12, 1):
-        engine.learner.micro_batch_tokens = budget
+        engine.learner.micro_batch.tokens = budget
         decoded.clear()
         assert relative_error(gradient(engine, examples)[0], whole) < 1e-5
         seen.add(sum(adapter is not None for _, adapter in decoded))
@@ -96,7 +96,7 @@ def test_running_out_of_memory_retries_with_smaller_micro_batches(tiny_model, mo
 
     monkeypatch.setattr(Decoder, "__call__", cramped)
     assert relative_error(gradient(engine, examples)[0], expected) < 1e-5
-    assert engine.learner.micro_batch_tokens < 32
+    assert engine.learner.micro_batch.tokens < 32
     room = 2
     with pytest.raises(UserError, match="out of memory on a single reply"):
         gradient(engine, examples)
