@@ -1,6 +1,8 @@
 """Which batch a round runs on: its size, whether it drafts, and on a GPU its CUDA graph."""
 
 import gc
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,14 +16,15 @@ FEW_CPU_ROWS = 8  # up to here a CPU's pass is bound by reading the weights, so 
 WORTHWHILE_SPAN = 4  # a GPU's round drafts only if it has room for this many tokens a row, as it must be loaded anew
 LEAST_GAIN = 1.15  # tokens a pass of the fastest row. Below it, drafting rests for ever more rounds
 LONGEST_REST = 16
+# A thread that decodes beside users' code sets this to a function that waits until none runs.
+BEFORE_CAPTURE: ContextVar[Callable[[], None]] = ContextVar("before_capture", default=lambda: None)
 
 
 class Batches:
     def __init__(self, decoder: Decoder, cache: PrefixCache, draft_tokens: int) -> None:
         self.decoder, self.cache, self.draft_tokens = decoder, cache, draft_tokens
-        self._cuda = self.use_graphs = decoder.runtime.device.type == "cuda"
-        # The most rows, drafts included, at which a GPU's pass costs about as little as its smallest one.
-        self.cheap_rows: int = 128
+        self._cuda = decoder.runtime.device.type == "cuda"
+        self.use_graphs = self._cuda and decoder.runtime.graphs
         self._graphs: dict[tuple[int, int, bool], DecodeBatch] = {}
         self._valid_for = 0, 0  # the graphs' width, and the epoch of the weights' addresses
         self._capture_on: Any = ()
@@ -29,10 +32,10 @@ class Batches:
 
     def span(self, rows: int) -> int:
         """How many tokens of a row the next round's passes feed."""
-        if self._resting or rows > (self.cheap_rows // WORTHWHILE_SPAN if self._cuda else FEW_CPU_ROWS):
+        span, cheap_rows = self.draft_tokens + 1, self.decoder.runtime.cheap_rows
+        if self._resting or rows > (cheap_rows // WORTHWHILE_SPAN if self._cuda else FEW_CPU_ROWS):
             return 1
-        span = self.draft_tokens + 1
-        return max(min(span, self.cheap_rows // _bucket(rows)), 1) if self._cuda else span
+        return max(min(span, cheap_rows // _bucket(rows)), 1) if self._cuda else span
 
     def note(self, span: int, gain: float) -> None:
         """After a round in which the fastest row made `gain` tokens a pass."""
@@ -49,16 +52,19 @@ class Batches:
         if not self.use_graphs:
             return self._new(rows, width, span, min(text, TEXT), truncates)
         valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.slots.epoch
+        key = _bucket(rows), span, truncates
+        if valid_for == self._valid_for and key in self._graphs:
+            return self._graphs[key]
+        BEFORE_CAPTURE.get()()
         if valid_for != self._valid_for:
             self._graphs, self._valid_for = {}, valid_for
-            if self._cuda:  # a memory pool ends with its last graph
-                gc.collect()  # torch reuses streams, and a graph that dies frees the cuBLAS workspace of its stream
-                self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        if (key := (_bucket(rows), span, truncates)) not in self._graphs:
-            batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT), truncates)
-            batch.capture(*self._capture_on)
-            self._graphs[key] = batch
-        return self._graphs[key]
+        if self._cuda and not self._graphs:  # a memory pool ends with its last graph
+            gc.collect()  # torch reuses streams, and a graph that dies frees the cuBLAS workspace of its stream
+            self._capture_on = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        batch = self._new(key[0], valid_for[0], span, min(2 * valid_for[0], TEXT), truncates)
+        batch.capture(*self._capture_on)
+        self._graphs[key] = batch
+        return batch
 
     def _new(self, rows: int, width: int, span: int, text: int, truncates: bool) -> DecodeBatch:
         if span == 1:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
-from binac_fast.engine.truncation import sample_truncated
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
 from binac_fast.model.slots import NO_ADAPTER
@@ -150,9 +149,8 @@ class DecodeBatch:
     def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:
         decoder, store = self.decoder, Store(self.cache.layers, rows.slots)
         logits = decoder.decode(rows.tokens, rows.positions, rows.adapters, store, rows.table, rows.lengths, plan)
-        if self.truncates:
-            return sample_truncated(decoder.backend, logits, rows.uniform, rows.temperatures, rows.top_k, rows.top_p)
-        return decoder.backend.sample(logits, rows.uniform, rows.temperatures)
+        limits = (rows.top_k, rows.top_p) if self.truncates else ()
+        return decoder.backend.sample(logits, rows.uniform, rows.temperatures, *limits)
 
     def _some_row_ended(self) -> bool:
         last = self.tokens[: len(self._left)].tolist()

@@ -35,9 +35,13 @@ class PrefixCache:
     def __init__(self, backend: ModelBackend, capacity: int) -> None:
         self.capacity = capacity
         self.layers = [backend.pool(capacity + 1) for _ in range(backend.spec.layers)]
-        self._stack = np.arange(capacity, SCRATCH, -1, dtype=np.int32)  # its first `_free` are the empty slots
-        self._free = capacity
-        self.room = capacity  # empty or evictable
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget everything, and void every lease. This reads no earlier state, which an interrupt may have spoilt."""
+        self._stack = np.arange(self.capacity, SCRATCH, -1, dtype=np.int32)  # its first `_free` are the empty slots
+        self._free = self.capacity
+        self.room = self.capacity  # empty or evictable
         self._root = _Node(np.empty(0, np.int64), self._stack[:0], None, users=1)
         self._evictable: OrderedDict[_Node, None] = OrderedDict()  # leaves without users, least recently used first
 
@@ -76,11 +80,6 @@ class PrefixCache:
             while left:
                 left -= len(node.keys)
                 node = self._evict(node)
-
-    def clear(self) -> None:
-        """Forget all that no lease holds."""
-        while self._evictable:
-            self._evict(next(iter(self._evictable)))
 
     def _match(self, node: _Node, keys: np.ndarray) -> tuple[_Node, int]:
         """The node below `node` that ends the longest cached prefix of `keys`, and that prefix's length."""

@@ -16,6 +16,7 @@ from binac_fast.errors import UserError, first_line
 
 T = TypeVar("T")
 TIMEOUT = timedelta(minutes=30)  # for a rank that is stuck; a dead one breaks its connections at once
+FIRST_REDUCTION = 1 << 24  # floats, about an adapter's gradient: NCCL chooses its algorithm and channels by the size
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,8 @@ def join_world(device: str | None) -> World:
     if not dist.is_initialized():  # it stays up, for a script that trains and then evaluates
         dist.init_process_group("nccl" if cuda else "gloo", timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)
-    return World(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT))
+    world = World(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT))
+    if cuda:  # NCCL takes its buffers at the first reduction, and must have them before the free memory is shared out
+        world.add_up(torch.zeros(FIRST_REDUCTION, device="cuda"))
+        torch.cuda.synchronize()
+    return world

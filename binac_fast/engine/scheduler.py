@@ -3,6 +3,7 @@
 import heapq
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,15 @@ class _Row:
         return Seat(self.lease.slots, length, (ids or context)[-1], adapter_slot, *sampling, text)
 
 
+class _Started(NamedTuple):
+    """A round that is queued on the device."""
+
+    batch: DecodeBatch
+    rows: list[_Row]
+    span: int
+    passes: int
+
+
 class Scheduler:
     gap_advice = "run with --kernels torch"
 
@@ -47,6 +57,7 @@ class Scheduler:
         self._running: list[_Row] = []  # siblings are neighbours, so that they share their reads
         self._numbers = count()
         self._loaded: tuple[DecodeBatch, object] | None = None  # the last round's batch, and what it holds
+        self._started: _Started | None = None
 
     @property
     def busy(self) -> bool:
@@ -58,16 +69,12 @@ class Scheduler:
         heapq.heappush(self._waiting, _Row((request.priority, next(self._numbers)), request))
 
     def advance(self) -> Round:
-        # A GPU decodes while the host prepares the next rows' prefill. They then join a round later.
-        beside = self.batches.use_graphs and bool(self._running)
-        if not beside:
-            self._admit()
-        rows, span = self._running, self.batches.span(len(self._running))
-        batch = self._load(rows, span)
-        uniform = np.stack([row.uniform[len(row.request.ids) :][: batch.reach] for row in rows])
-        passes = batch.start(uniform, self.stops.stop_ids)
-        if beside:
-            self._admit()
+        """Finish a round. With CUDA graphs the next is queued at once, and runs while the host does its other work.
+
+        Rows that are admitted meanwhile join the round after it.
+        """
+        self._admit()
+        batch, rows, span, passes = self._started or self._start()
         results = batch.results()
         for row, (ids, logp) in zip(rows, results, strict=True):
             self._extend(row.request, ids, logp)
@@ -76,13 +83,15 @@ class Scheduler:
         for row in finished:
             self._release(row)
         self._running = [row for row in self._running if row.left]
+        self._started = self._start() if self.batches.use_graphs and self._running else None
         return Round([row.request for row in finished], passes, sum(min(len(ids), passes) for ids, _ in results))
 
     def make_room(self, tokens: int) -> None:
         """The last rows in turn go back to waiting, and later compute again what was evicted meanwhile."""
         while self._running and self.cache.room < tokens:
             row = max(self._running)
-            self._running, self._loaded = [other for other in self._running if other is not row], None
+            self._running = [other for other in self._running if other is not row]
+            self._loaded = self._started = None  # a queued round is dropped, and sampled again without this row
             self._release(row)
             heapq.heappush(self._waiting, row)
 
@@ -90,9 +99,15 @@ class Scheduler:
         self.decoder.slots.release(adapter)
 
     def clear(self) -> None:
-        for row in self._running:
-            self.cache.release(row.lease)
-        self._waiting, self._running, self._loaded = [], [], None
+        if self._running:
+            self.cache.clear()  # which ends their leases, whatever state an interrupt has left them in
+        self._waiting, self._running, self._loaded, self._started = [], [], None, None
+
+    def _start(self) -> _Started:
+        rows, span = self._running, self.batches.span(len(self._running))
+        batch = self._load(rows, span)
+        uniform = np.stack([row.uniform[len(row.request.ids) :][: batch.reach] for row in rows])
+        return _Started(batch, rows, span, batch.start(uniform, self.stops.stop_ids))
 
     def _admit(self) -> None:
         seats = self.max_rows - len(self._running)

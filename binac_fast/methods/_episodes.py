@@ -120,6 +120,6 @@ def _record(
     action.observation, action.grade = observation_text(outcome.observation, config, ctx), Grade(float(outcome.reward))
     state = follow(action.messages, action_text(action, config, ctx), action.observation)
     episode.truncated = not outcome.done and (len(episode.turns) == config.max_turns or ctx.length(state) > room)
-    won = outcome.done and ((episode.reward or 0.0) >= 1 if outcome.success is None else outcome.success)
-    action.grade = Grade(action.reward, bool(won))
+    success = outcome.success if outcome.done else False
+    action.grade = ctx.outcome(float(outcome.reward), episode.reward or 0.0, success)
     return None if outcome.done or episode.truncated else state

@@ -14,7 +14,7 @@ from binac_fast.engine.ranks import World
 from binac_fast.engine.request import Request
 from binac_fast.errors import UserError
 from binac_fast.model.lora import Adapter
-from binac_fast.problem import Messages, Problem
+from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards.grading import Grading
 from binac_fast.rewards.score import Failure
 from binac_fast.rollout.jobs import Lane
@@ -116,6 +116,10 @@ class RolloutContext:
         """Whether some reward function says which replies are right."""
         return self._grading.has_accuracy
 
+    def outcome(self, reward: float, total: float, success: bool | None) -> Grade:
+        """The grade of an action that earned `reward`, in an episode that has earned `total`."""
+        return self._grading.outcome(reward, total, success)
+
     @property
     def rewards_give_feedback(self) -> bool:
         """Whether `diagnose` may repeat a reward function's own words, and so needs graded replies."""
@@ -133,7 +137,8 @@ class RolloutContext:
             conversations, read = self._grading.verdict_requests(problem, [c.full_text for c in group])
             judged = read(await self.ask_judge(conversations, urgent=urgent))
         items = [(problem, completion, verdict) for completion, verdict in zip(group, judged, strict=True)]
-        grades = await self._job(self._grade, items, urgent, (group[0].role, len(group)))
+        kind = group[0].role, len(group)
+        grades = await self._stream.call(self._lane, "slow" if urgent else "patient", self._grade, items, kind)
         for completion, grade in zip(group, grades, strict=True):
             completion.grade = grade
         self.errors.update(grade.error for grade in grades if grade.error)
@@ -207,7 +212,7 @@ class RolloutContext:
 
     def _grade(self, items: list[tuple[Problem, Completion, Any]]) -> Sequence[Any]:
         problems, group, judged = zip(*items, strict=True)
-        texts, ids = [completion.full_text for completion in group], [completion.ids for completion in group]
+        texts, ids = [completion.sampled_text for completion in group], [completion.ids for completion in group]
         grades, logged = self._grading.grade(problems, texts, ids, judged, self.step - self.training)
         for name, values in logged.items():
             self.reward_metrics.setdefault(name, []).extend(values)

@@ -1,7 +1,6 @@
 """Calls that rollouts wait for, such as grading. Like calls are merged into one job."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,11 +23,13 @@ class Lane:
 
     priority: int
     calls_a_job: int  # of those that can wait
-    busy: int = 0  # requests to the sampler and urgent calls
+    built_in: bool = False  # the rollouts run only this package's code, which may run on any thread and beside a job
+    busy: int = 0  # requests to the sampler, and calls that a rollout waits for before it samples again
     urgent: Calls = field(default_factory=dict)
+    slow: Calls = field(default_factory=dict)
     patient: Calls = field(default_factory=dict)
     scoring: Calls = field(default_factory=dict)
-    started: deque["Job"] = field(default_factory=deque)  # of patient calls
+    started: list["Job"] = field(default_factory=list)  # of patient calls
 
 
 class Job:

@@ -1,32 +1,33 @@
 """Drives rollouts, the sampler and the graders together, on a schedule that no duration can change.
 
-Time is counted in decode passes. An urgent job's results are handed over one round after it began, and the others' when
-their step has nothing else to wait for. If a job is not done by then, decoding waits for it.
+Time is counted in decode passes. If a job is not done when its results are due, decoding waits for it. A call is:
 
-Jobs run on the caller's thread, where users' code may rely on signals. While one takes long, a second thread decodes.
+- urgent, such as an environment's step. It starts at once, and is due a round later.
+- slow, such as a grade that the critic reads. It waits for the graders' next turn, and is due when that ends.
+- patient. It takes a turn that no slow call needs, and is due only when its step has nothing else to wait for.
+
+A turn serves one step's calls, merged into a job. So only one job at a time is on its way, however many rollouts ask.
+
+Jobs run on the caller's thread, and while one takes long a second thread decodes. That thread also advances built-in
+methods' rollouts. A user's rollouts stay on the caller's thread, so they rest during the passes that a job is given.
 """
 
 import asyncio
-import threading
-import time
 from collections import Counter, deque
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
-
-import torch
 
 from binac_fast.engine.decode import ROUND
 from binac_fast.engine.engine import Engine
 from binac_fast.engine.request import Request
+from binac_fast.rollout.beside import POLL, SecondThread
 from binac_fast.rollout.jobs import Batched, Call, Calls, Job, Lane
 from binac_fast.rollout.loop import PLACE, Loop, Place
 
 T = TypeVar("T")
-Urgency = Literal["urgent", "patient", "scoring"]
-# Seconds after which a job counts as long. On a CPU a second thread slows the kernels' own threads.
-LONG_JOB = {"cuda": 0.002, "cpu": 0.05}
-POLL = 0.002
+Urgency = Literal["urgent", "slow", "patient", "scoring"]
+# In passes. With the round that a GPU has queued, it hides a call of about 0.2 s. A longer one would delay every step.
+GRADERS_TURN = 3 * ROUND
 
 
 class Stream:
@@ -34,16 +35,20 @@ class Stream:
         self.engine, self._sampler, self._loop = engine, engine.sampler, Loop()
         # Decode `passes`, their live `rows`, finished `replies`, and seconds `waited` for jobs.
         self.spent: Counter[str] = Counter()
+        self._second_thread = SecondThread(engine.decoder.runtime.device)
         self._lanes: list[Lane] = []
         self._generating: dict[Request, tuple[Lane, asyncio.Future[None]]] = {}
         self._queue: deque[Job] = deque()  # yet to run
-        self._urgent: deque[Job] = deque()  # yet to be handed over
-        self._clock = 0
+        self._awaited: list[Job] = []  # urgent and slow ones that are yet to be handed over
+        self._clock = self._next_turn = self._resting_until = 0
+        self._whole = True  # False while an interrupt would leave something half done
 
     def start(
         self, lane: Lane, coroutines: Mapping[tuple[int, ...], Coroutine[Any, Any, T]]
     ) -> "asyncio.Future[list[T]]":
         """Each coroutine's key seeds all that it samples. They advance whenever `finish` runs."""
+        if not self._whole:
+            self.clear()
         if lane not in self._lanes:
             self._lanes.append(lane)
         tasks = [self._loop.spawn(coroutine, Place(seed)) for seed, coroutine in coroutines.items()]
@@ -56,9 +61,15 @@ class Stream:
     def finish(self, lane: Lane, goal: "asyncio.Future[T]") -> T:
         """Run until this result of `start` is there. An error ends every rollout."""
         try:
+            self._whole = False
             while not goal.done():
-                self._work(lane, goal) if self._queue else self._tick(lane, goal)
+                if self._queue:
+                    waited = self._second_thread.run_jobs(self._queue, lambda: self._tick(lane, goal, beside=True))
+                    self.spent.update({"waited": waited})
+                else:
+                    self._tick(lane, goal, beside=False)
             self._lanes.remove(lane)
+            self._whole = True
             return goal.result()
         except BaseException:
             self.clear()
@@ -66,16 +77,22 @@ class Stream:
 
     def forget(self) -> None:
         """With nothing in flight, empty the KV cache: what follows then does not depend on what went before."""
-        if not self._lanes:
+        if not self._lanes and not self._sampler.busy:
             self.engine.cache.clear()
 
     def clear(self) -> None:
+        """End every rollout. After an error or an interrupt, which may have come at any point, empty the KV cache."""
+        spoilt, self._whole = not self._whole, False
+        self._second_thread.stop()
         for task in asyncio.all_tasks(self._loop):
             self._loop.call_soon(task.cancel)
         self._loop.settle()
-        for pending in (self._lanes, self._generating, self._queue, self._urgent):
+        for pending in (self._lanes, self._generating, self._queue, self._awaited):
             pending.clear()
         self._sampler.clear()
+        if spoilt:
+            self.engine.cache.clear()
+        self._whole = True
 
     def close(self) -> None:
         if not self._loop.is_closed():
@@ -94,77 +111,81 @@ class Stream:
         """`function`'s results for these items. It may get other calls' items of the same `kind` with them."""
         call = Call(PLACE.get().child().path, items, self._loop.create_future())
         getattr(lane, urgency).setdefault((function, kind), []).append(call)
-        lane.busy += urgency == "urgent"
+        lane.busy += urgency in ("urgent", "slow")
         return call.future
 
-    def _work(self, lane: Lane, goal: "asyncio.Future[Any]") -> None:
-        over, device = threading.Event(), self.engine.decoder.runtime.device
-
-        def decode() -> float:
-            """Returns the seconds in which it had work."""
-            working = 0.0
-            over.wait(LONG_JOB.get(device.type, 0))
-            with torch.cuda.device(device if device.type == "cuda" else -1):
-                while not over.is_set():
-                    moved = time.perf_counter()
-                    if self._tick(lane, goal):
-                        working += time.perf_counter() - moved
-                    else:
-                        over.wait(POLL)
-            return working
-
-        start = time.perf_counter()
-        with ThreadPoolExecutor(1) as thread:
-            beside = thread.submit(decode)
-            try:
-                while self._queue and not beside.done():
-                    self._queue.popleft().run()
-            finally:
-                over.set()
-        self.spent.update({"waited": time.perf_counter() - start - beside.result()})
-
-    def _tick(self, lane: Lane, goal: "asyncio.Future[Any]") -> bool:
+    def _tick(self, lane: Lane, goal: "asyncio.Future[Any]", beside: bool) -> bool:
         """The schedule's next move. False if there is none until a job is done."""
+        if not all(each.built_in for each in self._lanes):
+            if not self._is_due(self._resting_until):
+                self._decode()
+                return True
+            self._resting_until = 0
+            if beside:
+                return False
         self._loop.settle()
+        if not self._sampler.busy:
+            self._next_turn = 0
         if goal.done():
             return False
-        for each in self._lanes:
-            self._start_jobs(each)
-        if due := [job for job in self._urgent if job.due <= self._clock or not self._sampler.busy]:
-            if not due[-1].done:
+        sampled = not lane.busy and not lane.patient  # its last moves go first, as the update must wait for any job
+        if due := [job for job in self._awaited if self._is_due(job.due)]:
+            if not all(job.done for job in due):
                 return False
             for job in due:
-                self._urgent.popleft().deliver()
+                self._awaited.remove(job)
+                job.deliver()
                 job.lane.busy -= len(job.calls)
-        elif lane.started and not lane.busy:
+        elif sampled and lane.started and self._is_due(lane.started[-1].due):
             if not lane.started[-1].done:
                 return False
             while lane.started:
-                lane.started.popleft().deliver()
-        elif lane.scoring and not lane.busy:  # a step's are scored together, so always in the same micro-batches
-            for job in self._jobs(lane, lane.scoring, 1):
+                lane.started.pop(0).deliver()
+        elif sampled and lane.scoring and not lane.started:  # all together, so always in the same micro-batches
+            for job in self._jobs(lane, lane.scoring):
                 job.run()
                 job.deliver()
+        elif jobs := self._start_jobs():
+            self._queue += jobs
+            self._resting_until = max(job.due for job in jobs)
         elif self._sampler.busy:
             self._decode()
         else:
             self._loop.settle(POLL)
         return True
 
-    def _start_jobs(self, lane: Lane) -> None:
-        urgent, patient = (
-            self._jobs(lane, lane.urgent, 1),
-            self._jobs(lane, lane.patient, lane.calls_a_job if lane.busy else 1),
-        )
-        self._urgent += urgent
-        lane.started += patient
-        self._queue += urgent + patient
+    def _is_due(self, time: int) -> bool:
+        """With nothing to decode, no passes are left to wait for."""
+        return time <= self._clock or not self._sampler.busy
 
-    def _jobs(self, lane: Lane, calls: Calls, least: int) -> list[Job]:
+    def _start_jobs(self) -> list[Job]:
+        jobs = [job for lane in self._lanes for job in self._jobs(lane, lane.urgent, self._clock + ROUND)]
+        self._awaited += jobs
+        for lane in self._lanes:
+            if not lane.busy:  # its step waits for nothing else
+                jobs += self._take_turn(lane, lane.patient, lane.started)
+        for lane in self._lanes:
+            if self._is_due(self._next_turn):
+                jobs += self._take_turn(lane, lane.slow, self._awaited)
+        for lane in self._lanes:
+            if self._is_due(self._next_turn):
+                jobs += self._take_turn(lane, lane.patient, lane.started, lane.calls_a_job)
+        return jobs
+
+    def _take_turn(self, lane: Lane, calls: Calls, started: list[Job], least: int = 1) -> list[Job]:
+        """Give these calls the graders' next turn, and add their jobs to `started`."""
+        end = max(self._next_turn, self._clock) + GRADERS_TURN
+        if jobs := self._jobs(lane, calls, end, least):
+            self._next_turn = end
+            started += jobs
+        return jobs
+
+    def _jobs(self, lane: Lane, calls: Calls, due: int = 0, least: int = 1) -> list[Job]:
+        """One for each kind that has `least` calls."""
         ready = sorted(
             (key for key in calls if len(calls[key]) >= least), key=lambda key: min(c.place for c in calls[key])
         )
-        return [Job(lane, key[0], calls.pop(key), self._clock + ROUND) for key in ready]
+        return [Job(lane, key[0], calls.pop(key), due) for key in ready]
 
     def _decode(self) -> None:
         finished, passes, rows = self._sampler.advance()

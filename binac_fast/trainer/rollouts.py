@@ -44,7 +44,8 @@ class Rollouts:
     ) -> None:
         """`problems` are those of all ranks, and `first` is the number of the first in its step or evaluation."""
         self._assembly, self._stream, self._part = assembly, assembly.stream, part
-        self.lane = Lane(step if mode == "train" else 0, 1)
+        built_in = type(assembly.method).__module__.startswith("binac_fast.methods.")
+        self.lane = Lane(step if mode == "train" else 0, 1, built_in)
         self.weights = weights or assembly.engine.adapters
         self.ctx = RolloutContext(self._stream, self.lane, assembly.grading, assembly.world, self.weights, mode, step)
         self._seed: tuple[int, ...] = assembly.config.seed, step, get_args(Mode).index(mode)

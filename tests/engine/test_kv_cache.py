@@ -48,6 +48,7 @@ def test_a_hit_still_holds_its_prefix_and_no_slot_in_use_is_given_away(moves):
             assert len(path) + number > CAPACITY - len(in_use())
         elif move == "clear":
             cache.clear()
+            held.clear()
         elif move != "abandon" and held:
             lease = held.pop(number % len(held))
             longer = Path.of([*lease.path.keys, *tokens][: len(lease.slots)], 0, 0)

@@ -41,12 +41,21 @@ def conversations(delay):
     return every
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_no_duration_changes_a_result_or_even_a_batch(tiny_model, backend, rounds):
+def run_in_lane(engine, function, built_in):
+    async def marked(ctx):
+        ctx._lane.built_in = built_in
+        return await function(ctx)
+
+    return run(engine, marked)
+
+
+@pytest.mark.parametrize(("backend", "built_in"), [("auto", True), ("torch", False)])
+def test_no_duration_changes_a_result_or_even_a_batch(tiny_model, backend, built_in, rounds):
     rng, outcomes = random.Random(0), []
     for delay in (lambda: 0, lambda: rng.choice([0, 0.15]), lambda: 0.1):
         rounds.clear()
-        outcomes.append((run(make_engine(tiny_model(), "reply", backend), conversations(delay)), list(rounds)))
+        engine = make_engine(tiny_model(), "reply", backend)
+        outcomes.append((run_in_lane(engine, conversations(delay), built_in), list(rounds)))
     assert outcomes[1:] == [outcomes[0]] * 2
 
 
@@ -80,7 +89,36 @@ def test_decoding_goes_on_during_a_call_that_has_the_main_thread(tiny_model):
     async def both(ctx):
         return (await asyncio.gather(ctx.call(grader, urgent=False), other(ctx)))[0]
 
-    assert run(make_engine(tiny_model(), "reply"), both)
+    assert run_in_lane(make_engine(tiny_model(), "reply"), both, built_in=True)
+
+
+def test_a_users_rollout_rests_while_a_call_runs_and_decoding_does_not(tiny_model, monkeypatch):
+    engine, calling, seen, decoded = make_engine(tiny_model(), "reply"), [], set(), threading.Event()
+    engine.chat.stop_ids, advance = (), Scheduler.advance
+
+    def noting(scheduler):
+        if (result := advance(scheduler)).finished and calling:
+            decoded.set()
+        return result
+
+    def grader():
+        calling.append(True)
+        was_decoded = decoded.wait(60)
+        time.sleep(0.05)  # time enough for the second thread to wake the other rollout, if it were to
+        calling.clear()
+        return was_decoded
+
+    async def other(ctx):
+        for _ in range(3):
+            await ctx.generate(user("What?"), "actor", SamplingParams(5))
+            seen.add((threading.current_thread(), bool(calling)))
+
+    async def both(ctx):
+        return (await asyncio.gather(ctx.call(grader, urgent=False), other(ctx)))[0]
+
+    monkeypatch.setattr(Scheduler, "advance", noting)
+    assert run(engine, both)
+    assert seen == {(threading.current_thread(), False)}
 
 
 def test_a_later_turn_starts_beside_an_earlier_straggler(tiny_model, rounds):

@@ -11,7 +11,7 @@ from binac_fast import UserError
 from binac_fast.environments import Environment, Outcome, Problem, ToolEnvironment
 from binac_fast.methods.nlac import Nlac
 from binac_fast.rewards.score import Failure, Results
-from binac_fast.rollout import stream
+from binac_fast.rollout import beside
 from tests.environments.scripted import Scripted, observations, play, play_all, success
 from tests.methods.staging import stage
 
@@ -143,7 +143,7 @@ def test_a_fault_is_named_and_the_environment_closed(step, opening, message):
 
 @pytest.mark.parametrize("fault", [None, "step", "judge", "policy", "close", "interrupt"])
 def test_every_environment_is_called_and_closed_once_on_the_callers_thread(monkeypatch, fault):
-    monkeypatch.setitem(stream.LONG_JOB, "cpu", 0)  # the second thread runs the rollouts beside every call
+    monkeypatch.setitem(beside.LONG_JOB, "cpu", 0)  # the second thread runs the rollouts beside every call
     logs, threads = [], set()
 
     class Game(Environment):

@@ -10,7 +10,7 @@ import torch
 
 import binac_fast
 from binac_fast.rewards import Judge
-from binac_fast.rollout import stream
+from binac_fast.rollout import beside
 from binac_fast.runs.folder import read_log
 from tests.commands import small
 from tests.tiny import load_base, make_engine, user
@@ -55,7 +55,7 @@ def train(tiny_model, tmp_path):
     ("method", "sizes"), [("grpo", {3}), ("golf", {3}), ("fcp", {3}), ("nlac", {3}), ("binac", {3, 12})]
 )
 def test_a_reward_function_gets_whole_groups_on_the_callers_thread(train, tmp_path, monkeypatch, method, sizes):
-    monkeypatch.setitem(stream.LONG_JOB, "cpu", 0)  # the second thread decodes beside every call
+    monkeypatch.setitem(beside.LONG_JOB, "cpu", 0)  # the second thread decodes beside every call
     options = {"replay_batch": 2} if method == "nlac" else {}
     reward = [f"{tmp_path}/recording.py:reward"]
     _, samples = train(method=method, reward=reward, problems=6, group_size=3, decode_rows=5, **options)

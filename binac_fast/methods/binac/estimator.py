@@ -72,8 +72,8 @@ def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Exam
 
 
 def _solved(attempts: Sequence[Completion]) -> bool:
-    """An attempt without a verdict solves nothing."""
-    return any(map(is_right, attempts))
+    """An attempt without a verdict solves nothing. Every attempt is asked, as `is_right` refuses an unclear one."""
+    return True in [is_right(attempt) for attempt in attempts]
 
 
 def _of_role(tree: Tree, role: str) -> list[Completion]:

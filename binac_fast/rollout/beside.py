@@ -1,0 +1,79 @@
+"""Decoding on a second thread while the caller's thread runs users' code, which may rely on signals."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event, Lock
+
+import torch
+
+from binac_fast.engine.batches import BEFORE_CAPTURE
+from binac_fast.rollout.jobs import Job
+
+# Seconds after which a job counts as long. On a CPU a second thread slows the kernels' own threads.
+LONG_JOB = {"cuda": 0.002, "cpu": 0.05}
+POLL = 0.002
+# Each launch gives up the GIL. By default a job that runs Python would then keep it for 5 ms, longer than a GPU's pass.
+SWITCH_INTERVAL = 5e-5
+
+
+class SecondThread:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._over, self._moving = device, Event(), Lock()
+
+    def run_jobs(self, queue: deque[Job], move: Callable[[], bool]) -> float:
+        """Run jobs from the queue on this thread, while the second calls `move`, which says whether it had any work.
+
+        It returns early if a CUDA graph had to be captured. The result is the seconds in which `move` had no work.
+        """
+        self._over = over = Event()
+        capturing, start = Event(), time.perf_counter()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                beside = thread.submit(self._keep_moving, move, over, capturing)
+                while queue and not beside.done() and not capturing.is_set():
+                    queue.popleft().run()
+            finally:
+                over.set()
+        return time.perf_counter() - start - beside.result()
+
+    def stop(self) -> None:
+        """Wait for the last move to end, in case an interrupt kept `run_jobs` from doing so."""
+        self._over.set()
+        with self._moving:
+            pass
+
+    def _keep_moving(self, move: Callable[[], bool], over: Event, capturing: Event) -> float:
+        def wait_for_job() -> None:
+            """A job that synchronises the GPU, as a reward model does, would void the capture."""
+            nonlocal working
+            capturing.set()
+            paused = time.perf_counter()
+            over.wait()
+            working -= time.perf_counter() - paused
+
+        working, device = 0.0, self._device
+        if over.wait(LONG_JOB.get(device.type, 0)):
+            return working
+        BEFORE_CAPTURE.set(wait_for_job)
+        with self._moving, _switching_often(), torch.cuda.device(device if device.type == "cuda" else -1):
+            while not over.is_set():
+                start = time.perf_counter()
+                if move():
+                    working += time.perf_counter() - start
+                else:
+                    over.wait(POLL)
+        return working
+
+
+@contextmanager
+def _switching_often() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, SWITCH_INTERVAL))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
