@@ -42,6 +42,8 @@ class Adapter:
         self.weights = torch.zeros(size, device=runtime.device)
         self.grad = torch.zeros_like(self.weights)
         self.layers = self._loras_in(self.weights, self.grad)
+        # Ends a copy of the weights and their optimiser's state on another stream. An update must wait for it.
+        self.copied: torch.cuda.Event | None = None
         generator = torch.Generator().manual_seed(seed)
         for lora in self._loras():
             bound = lora.a.shape[1] ** -0.5  # as PEFT starts: A uniform, B zero

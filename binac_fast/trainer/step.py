@@ -49,6 +49,9 @@ def run_step(assembly: Assembly, optimizers: Mapping[str, Optimizer], ahead: Loo
     report = rollouts.report()
     rolled_out, prefilled = time.perf_counter(), engine.learner.prefilled
 
+    for adapter in engine.adapters.values():
+        if adapter.copied:
+            adapter.copied.synchronize()
     ahead.before_update()
     applied = [
         apply_update(update, assembly, optimizers[update.adapter], rollouts.weights[update.adapter], progress)
