@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
+from binac_fast.config.base import MOST_REPLIES
 from binac_fast.methods._configs.lengths import RETOKENISING, filled_length, turn_overhead
 
 CRITIQUE = (
@@ -53,6 +54,10 @@ class BinacConfig(Config):
             raise ValueError(f"--actor frozen needs --critic learned, not {self.critic}")
         if self.group_size * self.feedbacks * self.revisions < 2:
             raise ValueError("a tree with one attempt, one feedback and one revision has no baseline")
+        if self.most_problems * self.group_size * self.feedbacks * self.revisions > MOST_REPLIES:
+            raise ValueError(
+                f"--problems times --group-size, --feedbacks and --revisions must not exceed {MOST_REPLIES:,}"
+            )
         if self.critique_on == "unsolved" and self.feedbacks * self.revisions < 2 and not self.distill_weight:
             raise ValueError(
                 "with --critique-on unsolved a lone revision teaches nothing: give --revisions 2 or a --distill-weight"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from binac_fast.config import Count, Length, Positive, Size, setting
+from binac_fast.config.base import MOST_REPLIES
 from binac_fast.methods._configs.episodes import EpisodeConfig
 from binac_fast.methods._configs.lengths import FIELD, RETOKENISING, filled_length, turn_overhead
 
@@ -59,6 +60,8 @@ class NlacConfig(EpisodeConfig):
     def _workable(self) -> "NlacConfig":
         if self.minibatches > self.replay_batch:
             raise ValueError(f"--minibatches {self.minibatches} is more than --replay-batch {self.replay_batch}")
+        if self.replay_batch * self.refinements > MOST_REPLIES:
+            raise ValueError(f"--replay-batch times --refinements must not exceed {MOST_REPLIES:,}")
         every = {field for fields in TEMPLATE_FIELDS.values() for field in chain(*fields)}
         for name, (required, optional) in TEMPLATE_FIELDS.items():
             found = every.intersection(FIELD.findall(getattr(self, f"{name}_template")))

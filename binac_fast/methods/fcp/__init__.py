@@ -83,8 +83,11 @@ class Fcp(Method[FcpConfig]):
         return {"pool": self.pool, "triples": self._fingerprint}
 
     def restore(self, state: Any) -> None:
-        if state["triples"] != self._fingerprint:
-            raise UserError("cannot resume: --triples-file no longer holds the rows that the run started with")
+        if self.triples and state["triples"] != self._fingerprint and not self.config.accept_changed_data:
+            raise UserError(
+                "cannot resume: --triples-file no longer holds the rows that the run started with; "
+                "to go on with these, give --accept-changed-data"
+            )
         self.pool = state["pool"]
 
     @property
