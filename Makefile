@@ -32,16 +32,16 @@ test-quick: install
 	$(BIN)/pytest -n 2 $(addprefix tests/,$(QUICK)) $(ARGS)
 
 # The CUDA code path, on a simulated device. The padding keeps malloc from giving back each of the interpreter's tiles.
-SIM := MALLOC_TOP_PAD_=268435456 OMP_NUM_THREADS=1 $(BIN)/pytest --sim
+SIM := MALLOC_TOP_PAD_=268435456 OMP_NUM_THREADS=1 $(BIN)/pytest --sim -n 2 --dist loadfile
 
 sim: install
 	$(SIM) tests/sim $(ARGS)
 
 # Hopper has tiles of its own, and the 4090's are those of every other card.
 sim-short: install
-	$(SIM) --card h100 tests/sim -k "short or not test_training" $(ARGS)
-	$(SIM) --card 4090 tests/sim -k scope_all $(ARGS)
-	$(SIM) --card 4090 tests/kernels -m "gpu and not large" $(ARGS)
+	$(SIM) --card h100 tests/sim -m "not large" -k "short or not test_training" $(ARGS)
+	$(SIM) --card 4090 tests/sim/test_training.py tests/kernels -m "(gpu or sim) and not large" \
+	  -k "scope_all or not test_training" $(ARGS)
 
 test-wheel: install
 	$(BIN)/pytest tests/wheel_check.py $(ARGS)

@@ -21,6 +21,7 @@ from tests.tiny import perturb, sample, user
 LENGTHS = (1, 3, 8, 20)
 ADVANTAGES = {"spread": (1, -2, 0.5, 1), "one rank idle": (0, 0, 0.5, -1)}
 METHODS = {
+    "grpo scale": {"method": "grpo", "dynamic_sampling": True, "group_size": 2, "accuracy_threshold": None},
     "binac": {},
     "grpo": {},
     "grpo dynamic": {"method": "grpo", "dynamic_sampling": True, "group_size": 2},

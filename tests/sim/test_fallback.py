@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import ModuleType
 
 import pytest
@@ -33,8 +34,8 @@ def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("BINAC_CACHE", str(tmp_path / "cache"))
 
 
-def choose(model, op):
-    runtime = Runtime.on("cuda")
+def choose(model, op, trains=True):
+    runtime = replace(Runtime.on("cuda"), trains=trains)
     work = Workload.filling(runtime.device, Pretrained(str(model)).spec, 16, 2)
     return variants.choose_variant(op, work, runtime, Record.find(work, runtime), World())
 
@@ -78,6 +79,12 @@ def test_a_softcap_rules_out_torchs_fused_attention(tiny_model, monkeypatch):
     compile_error(monkeypatch, OPS)
     choice = choose(tiny_model("gemma2"), "tree_attention")
     assert choice.taken == "torch" and "softcap" in choice.rejected["varlen"].summary
+
+
+def test_inference_checks_no_backward_pass(tiny_model, monkeypatch):
+    compile_error(monkeypatch, {"products_kernel", "dkv_kernel", "qkv_backward_kernel", "add_norm_backward_kernel"})
+    choices = [choose(tiny_model("gemma"), op, trains=False) for op in variants.VARIANTS]
+    assert {choice.taken for choice in choices} == {"triton"}
 
 
 def test_a_check_that_runs_out_of_memory_is_repeated_on_fewer_tokens(tiny_model, monkeypatch):

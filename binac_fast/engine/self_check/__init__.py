@@ -1,5 +1,6 @@
 """Start-up on a GPU: take each op's best variant that works on this card, and then check the whole model on them."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -77,11 +78,11 @@ def checked_decoder(
     decoder = load(runtime)
     decoder.slots.reserve(work.rank, work.slots)
     decoder, model = _agreeing_model(decoder, contexts, scopes, world)
+    _free_memory(runtime)
     if timed and record.cheap_rows is None:
         record = world.by_leader(lambda: _with_cheap_rows(record, decoder))
     if record.cheap_rows:
         decoder = decoder.on(replace(decoder.runtime, cheap_rows=record.cheap_rows))
-    _free_memory(runtime)
     return decoder, Kernels(ops, model, record)
 
 
@@ -100,7 +101,7 @@ def _agreeing_model(
         return [check for scope in scopes for check in compare_model(forms[form], plain, contexts, scope)]
 
     choice = first_that_agrees(forms, checks, world)
-    if choice.closest is None:
+    if choice.taken not in forms:
         faults = [f"on {form}: {fault.details or fault.summary}" for form, fault in choice.rejected.items()]
         raise UserError("\n".join(["the model fails its check here on any kernels; try --dtype float32", *faults]))
     return forms[choice.taken], choice
@@ -125,5 +126,6 @@ def _with_cheap_rows(record: Record, decoder: Decoder) -> Record:
 def _free_memory(runtime: Runtime) -> None:
     """The checks' tensors must neither fragment the run's memory nor count in its peak."""
     if runtime.device.type == "cuda":
+        gc.collect()  # their graphs too: one that died later would free the cuBLAS workspace of a stream in use
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from binac_fast.engine.batches import LEAST_GAIN
+from binac_fast.engine.graphs import captured
 from binac_fast.engine.self_check.inputs import Inputs, Workload
 from binac_fast.engine.self_check.record import Record
 from binac_fast.errors import UserError
@@ -35,14 +36,7 @@ Launch = Callable[[str], object]  # takes the `backend`
 
 def seconds(call: Callable[[], object]) -> float:
     """The device's time for a call. It is replayed from a CUDA graph, so that the host's does not count."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        call()
-    best = math.inf
+    graph, best = captured(call, None, torch.cuda.Stream()), math.inf
     for _ in range(TRIALS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()

@@ -76,8 +76,8 @@ def first_that_agrees(variants: Iterable[str], checks: Callable[[str], list[Chec
     for variant in variants:
         closest, fault = None, None
         try:
-            closest = max(checks(variant), key=lambda check: check.share)
-            fault = None if closest.passed else Fault(str(closest))
+            closest = max(checks(variant), key=lambda check: check.share, default=None)
+            fault = Fault(str(closest)) if closest and not closest.passed else None
         except UserError:
             raise
         except Exception as error:  # Triton raises many kinds: no C compiler, too little shared memory, a failed launch
