@@ -1,18 +1,18 @@
 """Messages to token ids through the model's chat template, and sampled ids back to text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cached_property, lru_cache
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.model.tokens import TokenCache
+from binac_fast.model.templates import END_THINK, THINK, dated, thought_markers, without_system_turns
+from binac_fast.model.tokens import TokenCache, mark, starts_of, strings, unused_character
 from binac_fast.problem import Messages
 
 PLAIN_TEMPLATE = (
@@ -23,7 +23,6 @@ PLAIN_TEMPLATE = (
 PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 # A fixed date keeps prompts the same on every day, and Qwen3 would otherwise think and rewrite earlier turns.
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
-THINK, END_THINK = "<think>", "</think>"
 CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one after another
 CHARACTERS_A_TOKEN = 64  # at most, so that a flood need not be tokenised
 BATCH = 256  # conversations that are tokenised in one call
@@ -32,8 +31,6 @@ _THINKING_HINT = (
     "; in place of a /think or /no_think flag in a system turn, "
     """give --template-arguments '{"enable_thinking": true}' or false"""
 )
-_CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
-_END_OF_THOUGHT = re.compile(r"[<\[]/[\w:]*(?:think|thought)\w*[>\]]", re.I)
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
@@ -75,8 +72,8 @@ class ChatFormat:
         self.stop_strings: tuple[str, ...] = ()
         if not tokenizer.chat_template or tokenizer.chat_template == PLAIN_TEMPLATE:  # as an export stores it
             tokenizer.chat_template, self.stop_strings = PLAIN_TEMPLATE, PLAIN_STOPS
-        tokenizer.chat_template = _dated(tokenizer.chat_template, str(self.arguments["date_string"]))
-        self.thought_markers = _thought_markers(tokenizer)
+        tokenizer.chat_template = dated(tokenizer.chat_template, str(self.arguments["date_string"]))
+        self.thought_markers = thought_markers(tokenizer)
         self._think, self._end_think = tags = self.thought_markers or (THINK, END_THINK)
 
         prompt, answered = self._render(_QUESTION), self._render([*_QUESTION, _ANSWER], reply=False)
@@ -87,10 +84,10 @@ class ChatFormat:
         }
         self._tokens = TokenCache(tokenizer, [index for index in controls if controls[index] in prompt + answered])
         self._encoded = lru_cache(CONTEXTS)(lambda key: self._encode(key.messages))
-        self._control = _starts_of(controls.values())
+        self._control = starts_of(controls.values())
         # In a reply the thinking tags are the model's own, and templates look for them to strip earlier thoughts.
         reserved = {index: text for index, text in controls.items() if not any(text in tag for tag in tags)}
-        self._reply_control = _starts_of(reserved.values())
+        self._reply_control = starts_of(reserved.values())
         self._silent = {
             index
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -180,14 +177,14 @@ class ChatFormat:
         tools, prefill = messages[0].get("tools"), messages[-1].get("prefill", "")
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages, prefill = messages[:-1], messages[-1]["content"]
-        cut = _unused_character("".join(text for text in _strings([messages, tools]) if not text.isascii()))
+        cut = unused_character("".join(text for text in strings([messages, tools]) if not text.isascii()))
         turns = [self._turn(message, cut) for message in messages]
         raw = "raw" in messages[0] and messages[0]["raw"] == messages[0]["content"]
         if raw:
             text = self._after_raw(messages[0]["raw"], turns[1:])
         else:
-            turns = turns if self._takes_system else _without_system_turns(turns)
-            text = self._render(turns, tools=_mark(tools, self._control, cut))
+            turns = turns if self._takes_system else without_system_turns(turns)
+            text = self._render(turns, tools=mark(tools, self._control, cut))
         self._require_tools(messages, tools or [], text.replace(cut, ""))
         return _Rendered(text.split(cut), prefill, raw and len(messages) == 1)
 
@@ -225,7 +222,7 @@ class ChatFormat:
         turn = {key: value for key, value in message.items() if key not in ("tools", "prefill", "raw")}
         if turn.get("tool_calls") and not turn.get("content"):
             turn["content"] = self._no_content
-        return _mark(turn, self._reply_control if turn["role"] == "assistant" else self._control, cut)
+        return mark(turn, self._reply_control if turn["role"] == "assistant" else self._control, cut)
 
     @cached_property
     def _no_content(self) -> str | None:
@@ -248,8 +245,8 @@ class ChatFormat:
             raise UserError("the model's chat template leaves out a prompt's tool turns")
 
     def _text_ids(self, text: str, control: re.Pattern[str] | None = None) -> tuple[int, ...]:
-        cut = _unused_character(text)
-        return tuple(self._tokens.ids(_mark(text, control or self._control, cut).split(cut)))
+        cut = unused_character(text)
+        return tuple(self._tokens.ids(mark(text, control or self._control, cut).split(cut)))
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
         """The ids of a reply's start, as they follow the header."""
@@ -300,71 +297,3 @@ class ChatFormat:
     def _text(self, ids: Sequence[int]) -> str:
         spoken = ids if self._silent.isdisjoint(ids) else [index for index in ids if index not in self._silent]
         return self.tokenizer.decode(np.array(spoken, np.int64))  # of a list, transformers checks each element
-
-
-def _thought_markers(tokenizer: Any) -> tuple[str, str] | None:
-    """What opens and closes a thought, by the tokenizer's response template, or else by its chat template."""
-    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    for marks in (fields.get(name, {}) for name in ("reasoning_content", "thinking")):
-        if isinstance(marks.get("open"), str) and isinstance(marks.get("close"), str):
-            return marks["open"], marks["close"]
-    template = str(tokenizer.chat_template)
-    if closing := _END_OF_THOUGHT.search(template):
-        return closing[0].replace("/", ""), closing[0]
-    return (THINK, END_THINK) if THINK in template else None
-
-
-def _without_system_turns(messages: Messages) -> Messages:
-    """Each system turn's text goes before that of the next user turn."""
-    turns, waiting = [], []
-    for message in messages:
-        if message["role"] == "system":
-            waiting.append(message["content"])
-        elif message["role"] == "user":
-            turns.append({**message, "content": "\n\n".join([*filter(None, waiting), message["content"]])})
-            waiting = []
-        else:
-            turns.append(message)
-    if any(waiting):
-        raise UserError("the model's chat template takes no system turn, and no user turn follows to hold its text")
-    return turns
-
-
-def _dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:
-    """With the date in the place of each look at the clock, so that an exported template keeps it too."""
-    if isinstance(template, dict):
-        return {name: str(_dated(text, date)) for name, text in template.items()}
-
-    def literal(call: re.Match[str]) -> str:
-        try:
-            return repr(datetime.strptime(date, "%d %b %Y").strftime(call[2]))
-        except ValueError:
-            return repr(date)
-
-    return _CLOCK.sub(literal, template)
-
-
-def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each."""
-    return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
-
-
-def _mark(value: Any, control: re.Pattern[str], cut: str) -> Any:
-    """Put `cut` after the first character of each control token's spelling, in every string of a JSON value."""
-    if isinstance(value, dict):
-        return {_mark(key, control, cut): _mark(item, control, cut) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_mark(item, control, cut) for item in value]
-    return control.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def _unused_character(text: str) -> str:
-    return next(character for character in map(chr, count(0xF0000)) if character not in text)

@@ -1,9 +1,10 @@
-"""Tokenising that remembers: a tree's conversations repeat most of their turns."""
+"""Tokenising that remembers, since a tree's conversations repeat their turns, and that keeps spellings as text."""
 
 import re
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import count
 from threading import Lock
 from typing import Any
 
@@ -59,3 +60,29 @@ def _always_starts(token: Any, added: Iterable[Any]) -> bool:
     overlaps = any(spelling in other.content[1:] or other.content.endswith(starts) for other in added)
     joins = re.match(r"\w", spelling)  # a single-word token before it would see a letter next to it
     return not (token.lstrip or token.single_word or token.normalized or overlaps or joins)
+
+
+def starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each."""
+    return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
+
+
+def mark(value: Any, control: re.Pattern[str], cut: str) -> Any:
+    """Put `cut` after the first character of each control token's spelling, in every string of a JSON value."""
+    if isinstance(value, dict):
+        return {mark(key, control, cut): mark(item, control, cut) for key, item in value.items()}
+    if isinstance(value, list):
+        return [mark(item, control, cut) for item in value]
+    return control.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from strings(item)
+
+
+def unused_character(text: str) -> str:
+    return next(character for character in map(chr, count(0xF0000)) if character not in text)

@@ -58,7 +58,7 @@ def with_system_and_tools(problem: Problem, fields: Fields) -> Problem:
             problem = replace(problem, prompt=as_prompt([{"role": "system", "content": system}, *turns]))
         elif str(system).strip() not in turns[0]["content"]:
             raise RowError("the system column differs from the prompt's system turn; --column system= leaves it out")
-    return replace(problem, tools=tools) if (tools := as_tools(fields.get("tools"))) else problem
+    return replace(problem, tools=tools) if "tools" in fields and (tools := as_tools(fields["tools"])) else problem
 
 
 def _require_in_prompt(table: Table, column: str, prompt: str) -> None:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from binac_fast.tasks import TaskOptions, load_task
+from binac_fast.tasks import TaskOptions, load_task, pose
 from binac_fast.tasks.numbers import number_reward
 from binac_fast.tasks.secret import secret_reward
 
@@ -55,3 +55,9 @@ def test_the_secret_is_in_the_diagnostics_alone_and_guessing_several_digits_earn
     assert not any(re.search(r"\d", problem.prompt) for problem in task.train + task.test)
     assert task.test[7].columns["answer"] in task.diagnose([task.test[7]], [""])[0]
     assert secret_reward(["It is 7.", "7 or 8", "78", "seven"], answer=["7"] * 4) == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["commands", "files", "largest", "numbers", "reverse", "reverse_shown"])
+def test_a_free_question_gets_the_worked_turns_of_training(name):
+    (problem,) = load_task(name, TaskOptions(eval_size=1, training=False)).test
+    assert pose(name, problem.prompt).messages == problem.messages

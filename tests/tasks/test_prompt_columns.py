@@ -63,6 +63,11 @@ def test_alpacas_input_follows_its_instruction(load_one, given, text):
     assert (sent(task), task.test[0].columns) == (user(text), {"answer": "4"})
 
 
+def test_an_input_without_its_instruction_is_no_prompt(load_one):
+    with pytest.raises(UserError, match="line 1: the prompt is missing"):
+        load_one("custom", [{"instruction": None, "input": "2 and 2", "output": "4"}])
+
+
 @pytest.mark.parametrize(("others", "answer"), [({}, "4"), ({"answer": "5"}, "5")])
 def test_sharegpts_last_reply_is_never_sent_and_is_the_answer_unless_a_column_is(load_one, others, answer):
     task = load_one("custom", [{"conversations": [*SHAREGPT, {"from": "gpt", "value": r"So \boxed{4}."}]} | others])

@@ -63,10 +63,12 @@ def cell(row: Row, column: str) -> Any:
 
 
 def _joined(row: Row, columns: list[str]) -> str:
-    """An empty cell is skipped, and each text of a list is a paragraph."""
+    """Each text of a list is a paragraph. An empty cell is skipped, but without its question the prompt is missing."""
     paragraphs = []
     for column in columns:
         items = value if isinstance(value := cell(row, column), list) else [value]
+        if is_empty(value) and plain(column) in ("question", "instruction"):
+            return ""
         try:
             paragraphs += [as_written(item, column) for item in items if not is_empty(item)]
         except RowError as error:

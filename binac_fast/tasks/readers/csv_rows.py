@@ -61,7 +61,7 @@ def _rows(text: str, name: str, separator: str, quoted: bool = True) -> Iterator
 def _records(text: str, name: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """The records that hold anything, each with its first line. Cells are trimmed only if the header's are padded."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
-    padded = any(cell != cell.strip() for cell in text.lstrip().partition("\n")[0].split(separator))
+    padded = any(cell != cell.strip() for cell in text.lstrip("\n").partition("\n")[0].split(separator))
     reader = csv.reader(
         io.StringIO(text),
         delimiter=separator,

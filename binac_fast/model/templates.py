@@ -1,0 +1,55 @@
+"""What differs between chat templates: their marks for a thought, their system turns and their use of the clock."""
+
+import re
+from datetime import datetime
+from typing import Any
+
+from binac_fast.errors import UserError
+from binac_fast.problem import Messages
+
+THINK, END_THINK = "<think>", "</think>"
+
+_CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
+_END_OF_THOUGHT = re.compile(r"[<\[]/[\w:]*(?:think|thought)\w*[>\]]", re.I)
+
+
+def thought_markers(tokenizer: Any) -> tuple[str, str] | None:
+    """What opens and closes a thought, by the tokenizer's response template, or else by its chat template."""
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    for marks in (fields.get(name, {}) for name in ("reasoning_content", "thinking")):
+        if isinstance(marks.get("open"), str) and isinstance(marks.get("close"), str):
+            return marks["open"], marks["close"]
+    template = str(tokenizer.chat_template)
+    if closing := _END_OF_THOUGHT.search(template):
+        return closing[0].replace("/", ""), closing[0]
+    return (THINK, END_THINK) if THINK in template else None
+
+
+def without_system_turns(messages: Messages) -> Messages:
+    """Each system turn's text goes before that of the next user turn."""
+    turns, waiting = [], []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif message["role"] == "user":
+            turns.append({**message, "content": "\n\n".join([*filter(None, waiting), message["content"]])})
+            waiting = []
+        else:
+            turns.append(message)
+    if any(waiting):
+        raise UserError("the model's chat template takes no system turn, and no user turn follows to hold its text")
+    return turns
+
+
+def dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:
+    """With the date in the place of each look at the clock, so that an exported template keeps it too."""
+    if isinstance(template, dict):
+        return {name: str(dated(text, date)) for name, text in template.items()}
+
+    def literal(call: re.Match[str]) -> str:
+        try:
+            return repr(datetime.strptime(date, "%d %b %Y").strftime(call[2]))
+        except ValueError:
+            return repr(date)
+
+    return _CLOCK.sub(literal, template)
