@@ -18,14 +18,13 @@ from binac_fast.runs.files import write_json, writing
 from binac_fast.runs.folder import TIMINGS, RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
-from binac_fast.runs.seen import without_seen
 from binac_fast.runs.settings import given_settings
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.trainer import evaluation
 from binac_fast.trainer.assembly import assemble, read_task
 from binac_fast.trainer.callbacks import Callbacks, checked_callbacks
-from binac_fast.trainer.changed_data import resumed_task
+from binac_fast.trainer.changed_data import resumed_task, without_seen
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run import show_dry_run
 from binac_fast.trainer.loop import Trainer

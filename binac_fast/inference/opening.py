@@ -4,7 +4,6 @@ import filecmp
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,12 @@ from binac_fast.problem import Messages
 from binac_fast.runs.adapter_files import WEIGHTS
 from binac_fast.runs.checkpoint import Checkpoint, State
 from binac_fast.runs.files import read_json
+from binac_fast.runs.folder import logged_samples
 from binac_fast.runs.form import PromptForm, asks_for_code
 from binac_fast.runs.origin import edited, same_model
-from binac_fast.runs.seen import logged_samples
 from binac_fast.runs.start import Start
 from binac_fast.runs.state import checkpoints
-from binac_fast.runs.stored import open_trained, read_trained, same_task
+from binac_fast.runs.stored import open_trained, read_trained, run_of, same_task
 from binac_fast.tasks import is_multi_turn
 
 METHOD_FILE = "method.json"  # an export's copy of the method's state
@@ -36,10 +35,11 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     stored, origin = read_trained(path)
     changes = edited(origin, stored, config, same_model(origin, config, "use"))
     withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD} - given.keys()
-    if same_task(config.task, stored, origin):
-        form = origin.form if origin.form and origin.form.unanimous else _borne_out(origin.form, path)
-    else:
+    form = origin.form
+    if not same_task(config.task, stored, origin):
         form, withheld = None, withheld - {"reward"}
+    elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
+        form = _borne_out(form, run_of(path))
     return Start(config, replace(origin, form=form), adapters, path=path, edited=changes, withheld=sorted(withheld))
 
 
@@ -112,18 +112,21 @@ def _same_adapter(first: Path, second: Path, name: str) -> bool:
     return False
 
 
-def _borne_out(form: PromptForm | None, path: Path) -> PromptForm | None:
+def _borne_out(form: PromptForm | None, run: Path) -> PromptForm:
     """Of the form that an earlier version stored, the parts that every logged problem has. The first stored none."""
-    samples = logged_samples(path)
-    if (first := next(samples, None)) is None:
-        return form
-    system = [turn for turn in first["messages"][:1] if turn["role"] == "system"]
-    form = form or PromptForm(system, code=asks_for_code(first["messages"]))
-    for sample in chain([first], samples):
+    role, several, first = None, False, None
+    for sample in logged_samples(run):
+        role, messages = role or sample["role"], sample["messages"]
+        if sample["role"] != role:
+            continue
+        system = [turn for turn in messages[:1] if turn["role"] == "system"]
+        form = (form or PromptForm(system, code=asks_for_code(messages))).shared_with(_form_of(messages))
+        first = first or messages
+        several |= messages != first
         if not (form.before or form.after or form.tools):
             break
-        if sample["role"] == first["role"]:
-            form = form.shared_with(_form_of(sample["messages"]))
+    if form is None or not several:  # one problem cannot show that a part is shared
+        form = PromptForm(code=bool(form and form.code))
     return replace(form, unanimous=True)
 
 

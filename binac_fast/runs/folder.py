@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from binac_fast.config import Config, short_name
 from binac_fast.errors import UserError
-from binac_fast.runs.files import writing
+from binac_fast.runs.files import reading, writing
 from binac_fast.runs.state import read_progress
 
 RUNS = Path("runs")
@@ -151,7 +151,13 @@ def _end_of_lines(path: Path, end: int, step: int) -> int:
 def read_log(run: Path, log: str) -> list[dict[str, Any]]:
     """The whole lines of a log, which may be in the middle of being written."""
     path = run / f"{log}.jsonl"
-    try:
+    with reading(path):
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def logged_samples(run: Path) -> Iterator[dict[str, Any]]:
+    """The lines of samples.jsonl, one at a time. An export has none, and the last may be cut short."""
+    with suppress(OSError), (run / "samples.jsonl").open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from binac_fast.config import Config
 from binac_fast.config.code import code_file, is_object, is_own, short_name
 from binac_fast.config.fields import listed
-from binac_fast.errors import UserError, first_line
+from binac_fast.errors import UserError
 from binac_fast.model.loading import Pretrained
 from binac_fast.runs.adapter_files import WEIGHTS
+from binac_fast.runs.files import tensor_names
 from binac_fast.runs.form import PromptForm
 
 CODE = ("reward", "env", "method", "task")
@@ -126,13 +127,8 @@ def _weights_digest(paths: list[Path]) -> str:
     """Of every byte of every tensor, however they are divided among files. XXH3 runs at the speed of memory."""
     tensors = []
     for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-            for name in names:
-                with safe_open(path, "pt") as file:  # opened each time, so that its pages are not kept mapped
-                    raw = file.get_tensor(name).reshape(-1).view(torch.uint8).numpy()
-                    tensors.append(f"{name} {xxhash.xxh3_128_hexdigest(raw.data)}")
-        except SafetensorError as error:
-            raise UserError(f"cannot read {path}: {first_line(error)}") from None
+        for name in tensor_names(path):
+            with safe_open(path, "pt") as file:  # opened each time, so that its pages are not kept mapped
+                raw = file.get_tensor(name).reshape(-1).view(torch.uint8).numpy()
+                tensors.append(f"{name} {xxhash.xxh3_128_hexdigest(raw.data)}")
     return xxhash.xxh3_128_hexdigest("\n".join(sorted(tensors)).encode())

@@ -156,12 +156,11 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
     if not reads_data:
         outdated |= {"data", "eval_data"}
     if "reward" in outdated and "reward" not in given:
-        outdated |= {"reward_weights", "accuracy_reward"}
-    if "reward" in given and _functions(stored.get("accuracy_reward")) - _functions(given["reward"]):
-        outdated.add("accuracy_reward")
-    for name in {"reward", "accuracy_reward"} & given.keys() - outdated:
-        if _functions(given[name]) != _functions(stored.get(name)):
-            outdated.add("accuracy_threshold")
+        outdated.add("reward_weights")
+    rewards = _functions(given.get("reward", None if "reward" in outdated else stored.get("reward")))
+    chosen = _functions(stored.get("accuracy_reward") or stored.get("reward"))  # what the threshold was meant for
+    if not chosen <= rewards or (given.get("accuracy_reward") and _functions(given["accuracy_reward"]) != chosen):
+        outdated |= {"accuracy_reward", "accuracy_threshold"}
     config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")
     aside = stored["eval_size"] if stored["eval_split"] == "validation" else 0
     if config.eval_split == "validation" and same and config.eval_size > aside:
@@ -172,7 +171,8 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
 
 
 def _functions(rewards: Any) -> set[str]:
-    return {short_name(str(reward)) for reward in listed(rewards) if reward}
+    """Their names. No reward stands for the task's own."""
+    return {short_name(str(reward)) for reward in listed(rewards or "")}
 
 
 def _of_the_task(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:

@@ -1,14 +1,16 @@
-"""Resuming a run whose data was edited, or is now read in another way."""
+"""Resuming or evaluating a run on other problems than those that it was saved with."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from binac_fast.errors import UserError
-from binac_fast.runs.folder import read_log
-from binac_fast.runs.seen import logged_samples, without_seen
+from binac_fast.runs.folder import logged_samples, read_log
 from binac_fast.runs.start import Start
-from binac_fast.tasks import Task, fingerprint
+from binac_fast.runs.stored import run_of
+from binac_fast.tasks import Task, fingerprint, is_multi_turn, unseen
 
 MOST_SAMPLES = 1000  # of the log, in which a prompt that has changed is looked for
 
@@ -40,6 +42,21 @@ def resumed_task(start: Start, task: Task) -> tuple[Task, str]:
     if progress.best_step is not None:  # its score is on other problems
         progress.kept_step, progress.best_step = progress.best_step, None
     return task, change
+
+
+def without_seen(task: Task, start: Start) -> Task:
+    """Without the held-out problems that the run has trained on. Games and generated problems may share a prompt."""
+    config = start.config
+    if not (start.path and (config.data or config.eval_data)) or is_multi_turn(config.task):
+        return task
+    last = start.checkpoint.state.progress.step if start.checkpoint else math.inf  # later steps will run again
+    samples = logged_samples(run_of(start.path))
+    test = unseen(task.test, (s["messages"] for s in samples if s["split"] == "train" and s["step"] <= last))
+    if not (count := len(task.test) - len(test)):
+        return task
+    if not test:
+        raise UserError("the run has trained on every problem that it would be evaluated on; give other --eval-data")
+    return replace(task, test=test, dropped={**task.dropped, "that the run has trained on": count})
 
 
 def _sizes(run: Path, stored: dict[str, int], task: Task) -> Iterator[str]:

@@ -10,7 +10,7 @@ from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks import wording
-from tests.commands import small
+from tests.commands import small, varied
 
 
 def write(path, numbers, answer="1"):
@@ -78,3 +78,9 @@ def test_another_task_brings_its_own_lengths(run, tmp_path):
     given = {"task": "gsm8k", "eval_data": rows, "device": "cpu"}
     assert [line["tokens"] for line in binac_fast.evaluate(run, **given).samples] == [128]  # the run's limit was 5
     assert [line["tokens"] for line in binac_fast.evaluate(run, max_new_tokens=7, **given).samples] == [7]
+
+
+def test_a_threshold_goes_only_with_the_reward_that_it_was_set_for(tiny_model, tmp_path):
+    run = binac_fast.train(**small(tiny_model(), tmp_path, method="grpo", steps=0, accuracy_threshold=0.5))
+    assert binac_fast.evaluate(run, reward=varied).metrics["accuracy"] == run.evaluations[0]["accuracy"]
+    assert "accuracy" not in binac_fast.evaluate(run, reward=lambda completions: [0.7] * len(completions)).metrics

@@ -90,12 +90,12 @@ def test_an_export_answers_and_evaluates_as_its_run_did(unpack, name):
     assert result.metrics["reward"] == read_log(run, "eval")[-1]["reward"]
 
 
-@pytest.mark.parametrize("stored_form", [True, False])
-def test_one_rows_system_turn_that_a_run_has_stored_is_neither_sent_nor_exported(unpack, stored_form):
+@pytest.mark.parametrize("lacking", [None, "origin.json", "samples.jsonl"])  # cffeb0b stored no origin.json
+def test_one_rows_system_turn_that_a_run_has_stored_is_neither_sent_nor_exported(unpack, lacking):
     run = unpack(LATEST, "customers")
     assert "card 4111" in (run / "origin.json").read_text()
-    if not stored_form:  # as cffeb0b left a run
-        (run / "origin.json").unlink()
+    if lacking:
+        (run / lacking).unlink()
     assert solved(run, trust_run=True)[0][0] == user(QUESTION)
     assert main(["export", "customers", "--output", "public", "--no-merge", "--trust-run"]) == 0
     assert not [file for file in Path("public").rglob("*.*") if b"card 4111" in file.read_bytes()]
