@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from binac_fast.config import expanded
 from binac_fast.engine.ranks import World, join_world
 from binac_fast.errors import UserError
-from binac_fast.inference.opening import require_withheld, restore_method, saved_state, saved_step, trained
+from binac_fast.inference.opening import require_graders, restore_method, saved_state, saved_step, trained
 from binac_fast.inference.posing import Poser
 from binac_fast.inference.solver import Solver
 from binac_fast.runs.files import write_json, writing
@@ -138,7 +138,7 @@ def evaluate(
     given = _given_for_use(config, settings)
     world = join_world(given.get("device"))
     start = _on_all_ranks(world, partial(_opened, run, reads_data=True), given)
-    require_withheld(start, start.config, grades=True)
+    require_graders(start, start.config, grades=True)
     task = read_task(start.config, training=False)
     if not task.test:
         raise UserError("there are no problems to evaluate: give --eval-size above 0")

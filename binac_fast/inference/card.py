@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from binac_fast.config import short_name
 from binac_fast.config.code import is_own
-from binac_fast.inference.opening import needed_settings, saved_state, saved_step
+from binac_fast.inference.opening import GRADERS, needed_graders, saved_state, saved_step
 from binac_fast.inference.posing import Poser
 from binac_fast.methods._configs.fcp import FcpConfig
 from binac_fast.methods.fcp import Fcp, conditioned
@@ -135,8 +135,10 @@ def _notes(start: Start, base: str, withheld: list[str]) -> list[str]:
         if is_own(value := getattr(config, setting)):
             notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
     answering = config.model_copy(update={"reward": []})
-    if needed := needed_settings(withheld, answering, grades=False):
-        notes.append(f"Its private settings are not included: give {' and '.join(f'`{name}=`' for name in needed)}.")
+    if needed_graders(withheld, answering, grades=False):
+        notes.append("It needs the judge that it was trained with: give `judge_url=` and `judge_model=`.")
+    if own := ", ".join(f"`{name}=`" for name in withheld if name not in GRADERS):
+        notes.append(f"These settings of that code are private, and are asked for when it reads them: {own}.")
     return notes
 
 

@@ -18,7 +18,7 @@ from binac_fast.config.public import WITHHELD, built_in_fields, public_names, sh
 from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
-from binac_fast.inference.opening import METHOD_FILE, method_state
+from binac_fast.inference.opening import GRADERS, METHOD_FILE, method_state
 from binac_fast.methods import method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.loading import Pretrained
@@ -32,7 +32,6 @@ from binac_fast.runs.stored import read_trained
 
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+")  # in the Hub's cache
-GRADERS = ("reward", "judge_url", "judge_model")  # an export says that it lacks these, so that nothing replaces them
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt"),
@@ -109,7 +108,7 @@ def _copy_adapter(adapter: StoredAdapter, folder: Path, base: str) -> None:
 
 
 def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list[str]:
-    """Returns the private settings that whoever opens the export must give."""
+    """Returns the private settings that the export names as left out."""
     assert start.path is not None
     stored, kind = read_trained(start.path)[0], type(start.config)
 

@@ -4,8 +4,11 @@ import filecmp
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic import create_model
 
 from binac_fast.config import Config, flag, short_name
 from binac_fast.config.public import WITHHELD
@@ -21,9 +24,10 @@ from binac_fast.runs.origin import edited, same_model
 from binac_fast.runs.start import Start
 from binac_fast.runs.state import checkpoints
 from binac_fast.runs.stored import open_trained, read_trained, run_of, same_task
-from binac_fast.tasks import is_multi_turn
+from binac_fast.tasks import is_multi_turn, with_own_task
 
 METHOD_FILE = "method.json"  # an export's copy of the method's state
+GRADERS = ("reward", "judge_url", "judge_model")  # an export says that it lacks these, so that nothing replaces them
 
 
 def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
@@ -40,6 +44,8 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
         form, withheld = None, withheld - {"reward"}
     elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
         form = _borne_out(form, run_of(path))
+    if own := withheld - set(GRADERS):
+        config = _refusing(config, own)
     return Start(config, replace(origin, form=form), adapters, path=path, edited=changes, withheld=sorted(withheld))
 
 
@@ -48,16 +54,15 @@ def asks_judge(config: Config) -> bool:
     return "judge" in config.reward or config.judge_critiques or is_multi_turn(config.task)
 
 
-def needed_settings(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
-    """Those of an export's private settings for which a default would give other answers or scores."""
-    unused = ([] if grades else ["reward"]) + ([] if asks_judge(config) else ["judge_url", "judge_model"])
-    return [name for name in withheld if name not in unused]
+def needed_graders(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
+    """Those that the export leaves out and this use would call on."""
+    used = ["reward"] * grades + ["judge_url", "judge_model"] * asks_judge(config)
+    return [name for name in used if name in withheld]
 
 
-def require_withheld(start: Start, config: Config, *, grades: bool) -> None:
-    if lacking := list(map(flag, needed_settings(start.withheld, config, grades=grades))):
-        hint = "; math_reward is the built-in grader of answers" if "--reward" in lacking else ""
-        raise UserError(f"this export leaves out the run's private settings, so give {' and '.join(lacking)}{hint}")
+def require_graders(start: Start, config: Config, *, grades: bool) -> None:
+    if lacking := needed_graders(start.withheld, config, grades=grades):
+        raise _left_out(lacking)
 
 
 def saved_state(start: Start) -> State | None:
@@ -90,6 +95,23 @@ def method_state(start: Start, kind: type[Method[Any]]) -> dict[str, Any]:
 def restore_method(start: Start, method: Method[Any]) -> None:
     if "state" in (stored := method_state(start, type(method))):
         method.restore(stored["state"])
+
+
+def _left_out(names: list[str]) -> UserError:
+    flags, hint = " and ".join(map(flag, names)), "; the built-in grader of answers is math_reward"
+    return UserError(f"this export leaves out the run's private settings, so give {flags}{hint * ('reward' in names)}")
+
+
+def _refusing(config: Config, names: set[str]) -> Config:
+    """The config, in which reading one of these settings is an error. Only the user's code knows which it needs."""
+
+    def refuse(name: str, _: Config) -> None:
+        raise _left_out([name])
+
+    kind = create_model(type(config).__name__, __base__=type(config))
+    for name in names:
+        setattr(kind, name, property(partial(refuse, name)))
+    return with_own_task(kind.model_construct(**dict(config)))
 
 
 def _checkpoints(path: Path) -> list[Path]:

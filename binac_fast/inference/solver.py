@@ -13,7 +13,7 @@ from binac_fast.config import Config
 from binac_fast.engine.ranks import World
 from binac_fast.errors import UserError
 from binac_fast.inference.context import SolveContext
-from binac_fast.inference.opening import asks_judge, require_withheld, restore_method
+from binac_fast.inference.opening import asks_judge, require_graders, restore_method
 from binac_fast.inference.posing import Poser, Prompt
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout.context import Mode
@@ -47,7 +47,7 @@ class Solver:
     def __init__(self, start: Start) -> None:
         config, self.poser = start.config, Poser(start)
         ungraded = config.model_copy(update=UNGRADED)
-        require_withheld(start, ungraded, grades=False)
+        require_graders(start, ungraded, grades=False)
         self.config = ungraded if asks_judge(ungraded) else ungraded.model_copy(update={"judge_url": None})
         task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
         self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)

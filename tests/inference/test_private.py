@@ -12,6 +12,7 @@ from binac_fast.config.public import public_names
 from binac_fast.methods import METHODS, config_class
 from binac_fast.rewards.endpoint import Endpoint
 from binac_fast.rewards.score import Results
+from binac_fast.runs.folder import read_log
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.stored import OF_ONE_START
 from tests.commands import small, varied
@@ -34,10 +35,10 @@ class Graded(TaskDefinition):
         return [self.pose(n) for n in range(20)]
 
     def pose(self, question):
-        return Problem(f"{self.config.word} {question}")
+        return Problem(f"{self.config.word} {self.config.grader_url if question == 'Where?' else question}")
 
     def reward(self, completions, **_):
-        return [len(text) % 2 for text in completions]
+        return [(len(text) + self.config.account) % 2 for text in completions]
 
 class Counting(Method):
     steps = 0
@@ -112,7 +113,7 @@ def test_every_part_of_a_form_is_in_every_problem():
     assert kept
 
 
-def test_only_public_settings_leave_the_run_and_the_others_must_be_given(tiny_model, code, tmp_path, monkeypatch):
+def test_only_public_settings_leave_the_run_and_the_others_are_asked_for(tiny_model, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ledger.txt").touch()
     private = {"grader_url": "grader.example", "grader_token": "sk-9Xy", "account": 7654321, "files": ["ledger.txt"]}
@@ -124,10 +125,13 @@ def test_only_public_settings_leave_the_run_and_the_others_must_be_given(tiny_mo
             assert secret not in text
         assert '"word":"Spell"' in text.replace(" ", "")
     own["model"] = tiny_model()
-    for use in (binac_fast.load, binac_fast.evaluate):
-        with pytest.raises(UserError, match=r"give --account and --files and --grader-token and --grader-url$"):
-            use("public", **own)
-    assert first_prompt("public", **own, **private) == user("Spell Why?")
+    assert first_prompt("public", **own) == user("Spell Why?")  # that reads none of them
+    with pytest.raises(UserError, match="give --grader-url"):
+        binac_fast.solve("Where?", "public", **own)
+    with pytest.raises(UserError, match="give --account"):
+        binac_fast.evaluate("public", **own)
+    result = binac_fast.evaluate("public", account=7654321, **own)
+    assert result.metrics["reward"] == read_log(run, "eval")[-1]["reward"]
 
 
 def test_runs_that_differ_in_a_private_setting_are_no_family(trained, tmp_path):
@@ -173,7 +177,7 @@ def test_the_base_model_does_not_stand_in_for_a_judge(tiny_model, tmp_path, monk
     text = exported(binac_fast.train(**settings | {"reward": "judge"}).path, folder := tmp_path / "public")
     assert "judge.example" not in text and "our-judge" not in text and ("`judge_url=`" in text) == critiques
     for use in [binac_fast.evaluate, binac_fast.load][: 1 + critiques]:
-        with pytest.raises(UserError, match="give --judge-model and --judge-url"):
+        with pytest.raises(UserError, match="give --judge-url and --judge-model"):
             use(folder, model=tiny_model())
     assert first_prompt(folder, model=tiny_model(), **judge if critiques else {})
 
