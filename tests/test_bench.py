@@ -8,7 +8,6 @@ import sys
 import weakref
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +20,7 @@ from transformers import AutoModelForCausalLM, GemmaForCausalLM
 from bench import inputs, lines, report, timing
 from bench.cases import CASES, attention, head, passes, ragged, run_case, sampling, update
 from bench.ours import Ours
+from bench.peers.async_grpo_trainer import sdpa_varlen
 from bench.peers.models import load_base
 from bench.sheet import Figure, Record, Sheet
 from bench.tables import terminal_report
@@ -46,13 +46,7 @@ def new_sheet(folder, case="head", table="cpu", **changes):
 def varlen_stand_in(q, k, v, q_starts, k_starts, most_q, most_k, causal):
     """flash-attn's convention: a sequence's last query sees its last key."""
     assert causal and (most_q, most_k) == (q_starts.diff().max(), k_starts.diff().max())
-    outputs = []
-    for queries, keys in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
-        parts = [x.transpose(0, 1) for x in (q[slice(*queries)], k[slice(*keys)], v[slice(*keys)])]
-        rows, columns = parts[0].shape[1], parts[1].shape[1]
-        mask = torch.ones(rows, columns, dtype=torch.bool).tril(columns - rows)
-        outputs.append(F.scaled_dot_product_attention(*parts, mask, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs)
+    return sdpa_varlen(q, k, v, q_starts, k_starts)
 
 
 class VllmStandIn:

@@ -64,9 +64,9 @@ def _scope_reply(sheet: Sheet, model: str) -> _Result:
             ours.sample([reply.context for reply in replies[role]], role, 1)
         engine.learner.prefilled = 0
 
-    cold = sheet.time(OURS, partial(_apply, ours, updates), engine.cache.clear)
+    cold = sheet.time(OURS, partial(apply_updates, ours, updates), engine.cache.clear)
     gradients = {role: ours.gradient(role) for role in ROLES}
-    reused = sheet.time(f"{OURS}, KV reused", partial(_apply, ours, updates), roll_out)
+    reused = sheet.time(f"{OURS}, KV reused", partial(apply_updates, ours, updates), roll_out)
     sheet.require("context tokens computed again after the rollout", engine.learner.prefilled, 0)
     for role in ROLES:
         sheet.agree(f"{role}'s gradient with KV reused", ours.gradient(role), gradients[role], whole_model=True)
@@ -77,7 +77,7 @@ def _scope_reply(sheet: Sheet, model: str) -> _Result:
 def _scope_all(sheet: Sheet, model: str) -> Figure:
     ours, _, updates = _assemble(sheet.work, model, "all")
     name = f"{OURS}, scope all"
-    return Figure(name, sheet.time(name, partial(_apply, ours, updates), ours.engine.cache.clear).seconds)
+    return Figure(name, sheet.time(name, partial(apply_updates, ours, updates), ours.engine.cache.clear).seconds)
 
 
 def _peer(sheet: Sheet, model: str, ours: _Result) -> Figure | None:
@@ -127,7 +127,7 @@ def _updates(ours: Ours, replies: dict[str, list[Completion]]) -> list[Update]:
     return updates
 
 
-def _apply(ours: Ours, updates: list[Update]) -> float:
+def apply_updates(ours: Ours, updates: list[Update]) -> float:
     loss = 0.0
     for update in updates:
         loss += ours.engine.backward(update)["loss"] / update.normaliser

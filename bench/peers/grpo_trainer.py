@@ -31,18 +31,11 @@ class TrlRun:
         return min(step - rollout for step, rollout in zip(self.steps, self.rollouts, strict=True))
 
 
-class _Observer(TrainerCallback):
+class StepObserver(TrainerCallback):
+    """Times each step from `start`, keeps the first one's gradient, and ends the training once it has enough."""
+
     def __init__(self, work: Workload, model: Any, run: TrlRun) -> None:
-        self.work, self.model, self.run = work, model, run
-
-    def reward(self, prompts: list[Messages], completion_ids: list[list[int]], **_: Any) -> list[Any]:
-        self.run.rollouts.append(now(self.work) - self._start)
-        self.run.reply_lengths |= set(map(len, completion_ids))
-        self.run.replies = self.run.replies or list(zip(prompts, map(list, completion_ids), strict=True))
-        return random_reward(completion_ids)
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._start = now(self.work)
+        self.work, self.model, self.run, self.start = work, model, run, 0.0
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self.run.gradient is None:
@@ -50,8 +43,39 @@ class _Observer(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         steps = self.run.steps
-        steps.append(now(self.work) - self._start)
+        steps.append(now(self.work) - self.start)
         control.should_training_stop = len(steps) >= 1 + self.work.cuda + repeats(self.work, min(steps))
+
+
+class _Observer(StepObserver):
+    def reward(self, prompts: list[Messages], completion_ids: list[list[int]], **_: Any) -> list[Any]:
+        self.run.rollouts.append(now(self.work) - self.start)
+        self.run.reply_lengths |= set(map(len, completion_ids))
+        self.run.replies = self.run.replies or list(zip(prompts, map(list, completion_ids), strict=True))
+        return random_reward(completion_ids)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = now(self.work)
+
+
+def training_arguments(work: Workload, rows: int) -> dict[str, Any]:
+    """What both of TRL's trainers are told, for micro-batches of `rows`."""
+    return {
+        "num_generations": work.rollouts.group,
+        "max_completion_length": work.rollouts.reply,
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": work.rollouts.rows // rows,
+        "gradient_checkpointing": False,
+        "bf16": work.precision == "bfloat16",
+        "use_cpu": not work.cuda,
+        "learning_rate": LR,
+        "max_grad_norm": MAX_GRAD_NORM,
+        "max_steps": MOST_REPEATS + 2,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def run_trl(
@@ -67,31 +91,13 @@ def run_trl(
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    sizes, run = work.rollouts, TrlRun()
+    run = TrlRun()
     base = load_base(work, model, None if options.get("use_liger_kernel") else run.notes.append)
     policy = with_adapters(base, ["actor"])
     observer, no_token = _Observer(work, policy, run), [policy.config.vocab_size]
     endless = {"ignore_eos": True, "stop_token_ids": []} if options.get("use_vllm") else {"eos_token_id": no_token}
     with TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            folder,
-            num_generations=sizes.group,
-            max_completion_length=sizes.reply,
-            generation_kwargs=endless,
-            per_device_train_batch_size=rows,
-            gradient_accumulation_steps=sizes.rows // rows,
-            gradient_checkpointing=False,
-            bf16=work.precision == "bfloat16",
-            use_cpu=not work.cuda,
-            learning_rate=LR,
-            max_grad_norm=MAX_GRAD_NORM,
-            max_steps=MOST_REPEATS + 2,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **options,
-        )
+        config = GRPOConfig(folder, generation_kwargs=endless, **training_arguments(work, rows), **options)
         trainer = (subclass or GRPOTrainer)(
             policy,
             observer.reward,
