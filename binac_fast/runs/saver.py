@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from binac_fast.engine.engine import Engine
-from binac_fast.errors import UserError, first_line
+from binac_fast.errors import UserError
 from binac_fast.runs.checkpoint import State, save_checkpoint
 from binac_fast.runs.export import export_adapter
 from binac_fast.runs.folder import RunFolder
@@ -31,29 +31,35 @@ class Saver:
         self._live = {**moments, **{name: adapter.weights for name, adapter in self._adapters.items()}}
         self._host = {name: _on_host(tensor) for name, tensor in self._live.items()}
         self._moments = {name: self._host[name] for name in moments}
-        self._stream = torch.cuda.Stream() if engine.decoder.runtime.device.type == "cuda" else None
+        device = engine.decoder.runtime.device
+        self._stream = torch.cuda.Stream() if device.type == "cuda" else None
+        # Copied last, this mark shows on the host that all before it has arrived, even once the GPU has failed.
+        self._mark = torch.ones(1, device=device)
+        self._arrived = _on_host(self._mark).zero_()
         self._copied: torch.cuda.Event | None = None
-        self._lock, self._unsaved, self._whole = threading.Lock(), False, True
+        self._lock, self._unsaved = threading.Lock(), False
 
     def keep(self, progress: Progress, method: Any) -> None:
         """Call between steps, when the logs hold all that has happened. A GPU's copy runs beside the next rollouts."""
         with self._lock:
-            state = replace(
-                self._state, progress=deepcopy(progress), method=deepcopy(method), logs=self._folder.log_sizes()
-            )
-            self._wait_for_copy()
-            self._whole = False  # a copy that fails half-way must never be saved
+            logs = self._folder.log_sizes()
+            state = replace(self._state, progress=deepcopy(progress), method=deepcopy(method), logs=logs)
+            if self._copied:
+                self._copied.synchronize()
+            self._arrived.zero_()
+            self._state, self._unsaved = state, True
             self._start_copy()
-            self._state, self._unsaved, self._whole = state, True, True
 
     def save(self) -> None:
-        """It raises unless the step that was kept last is on the disk."""
+        """It raises unless the step that was kept last is then on the disk."""
         with self._lock:
             if not self._unsaved:
                 return
-            if not self._whole:
-                raise UserError("the last step could not be copied to the host, so it is not saved")
-            self._wait_for_copy()
+            if self._copied:
+                with suppress(RuntimeError):  # after any kernel's fault, every call to CUDA raises
+                    self._copied.synchronize()
+            if self._arrived.item() != 1:
+                raise UserError(f"step {self._state.progress.step} is not saved, because its copy to the host failed")
             self._folder.sync_logs()
             save_checkpoint(self._folder.path, self._state, self._moments, self._write_adapters)
             self._unsaved = False
@@ -64,17 +70,11 @@ class Saver:
         with self._stream or nullcontext():
             for name, tensor in self._live.items():
                 self._host[name].copy_(tensor, non_blocking=True)
+            self._arrived.copy_(self._mark, non_blocking=True)
         if self._stream:
             self._copied = self._stream.record_event()
             for adapter in self._adapters.values():
                 adapter.copied = self._copied
-
-    def _wait_for_copy(self) -> None:
-        try:
-            if self._copied:
-                self._copied.synchronize()
-        except RuntimeError as error:
-            raise UserError(f"the GPU failed, so the last step is not saved: {first_line(error)}") from None
 
     def _write_adapters(self, root: Path) -> None:
         scope, chat = self._engine.scope, self._engine.chat
