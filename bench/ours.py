@@ -45,9 +45,16 @@ class Ours:
         return cls(work, model, task, method="grpo", adapter_scope="all", temperature=1.0, **settings)
 
     @classmethod
-    def binac(cls, work: Workload, model: str, prompts: Sequence[Messages], **settings: Any) -> "Ours":
-        """No two replies have the same reward, so every revision is scored and every reply trained on."""
-        sizes, task = work.trees, Task([Problem(messages) for messages in prompts], [], random_reward)
+    def binac(
+        cls,
+        work: Workload,
+        model: str,
+        prompts: Sequence[Messages],
+        reward: Callable[..., Any] | None = None,
+        **settings: Any,
+    ) -> "Ours":
+        """By default no two replies have the same reward, so every revision is scored and every reply trained on."""
+        sizes, task = work.trees, Task([Problem(messages) for messages in prompts], [], reward or random_reward)
         limits = {"max_new_tokens": max(sizes.attempt, sizes.revision), "max_feedback_tokens": sizes.feedback}
         return cls(work, model, task, method="binac", problems=sizes.count, **limits | settings)
 

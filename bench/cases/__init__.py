@@ -12,6 +12,7 @@ from bench.cases import (
     passes,
     ragged,
     sampling,
+    stalls,
     step,
     trl_update,
     update,
@@ -39,6 +40,7 @@ CASES: dict[str, Callable[[Sheet, Callable[[], str]], None]] = {
     "drafts": lambda sheet, model: drafts.measure(sheet, model()),
     "ragged": lambda sheet, model: ragged.measure(sheet, model()),
     "host": lambda sheet, model: host.measure(sheet, model()),
+    "stalls": lambda sheet, _: stalls.measure(sheet),
     "memory": lambda sheet, model: step.measure_default_run(sheet, model()),
 }
 WHOLE_STEP = (
@@ -52,6 +54,7 @@ WHOLE_STEP = (
     "drafts",
     "ragged",
     "host",
+    "stalls",
     "memory",
 )
 # These also enter our time in pytest-benchmark's own records.

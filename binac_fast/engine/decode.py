@@ -1,6 +1,5 @@
 """The decode pass on buffers of a fixed shape. It never reads a value on the host, so a CUDA graph can hold it."""
 
-import gc
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from binac_fast.engine.graphs import captured
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
@@ -132,19 +132,7 @@ class DecodeBatch:
         """Record the pass in a CUDA graph. Every row is left idle."""
         self.load([])
         self.begin_round(np.zeros((0, self.reach), np.float32))
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.step()  # compiles the kernels and makes this stream's cuBLAS workspace: a capture allows neither
-        torch.cuda.current_stream().wait_stream(stream)
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # to destroy an old graph now would void the capture
-        try:
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
-                self.step()
-        finally:
-            if collecting:
-                gc.enable()
-        self._graph = graph
+        self._graph = captured(self.step, pool, stream)
 
     def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:
         decoder, store = self.decoder, Store(self.cache.layers, rows.slots)

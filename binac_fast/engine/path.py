@@ -40,7 +40,7 @@ class Path:
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     n = min(len(first), len(second))
     differs = first[:n] != second[:n]
-    return int(differs.argmax()) if differs.any() else n
+    return at if n and differs[at := int(differs.argmax())] else n
 
 
 def pack_paths(paths: Sequence[Path]) -> Forest:
