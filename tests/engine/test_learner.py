@@ -1,6 +1,7 @@
 """Batching never changes a gradient, and the savings are real."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -10,9 +11,22 @@ from torch.utils._pytree import tree_leaves
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
+from binac_fast.model.rows import select_rows
 from binac_fast.types import Completion, Example, Update
 from binac_kernels.head import Objective
-from tests.tiny import CONVERSATIONS, follow_up, make_engine, relative_error, sample, save_model, user
+from tests.tiny import (
+    CONVERSATIONS,
+    follow_up,
+    make_engine,
+    peft_twin,
+    relative_error,
+    sample,
+    save_model,
+    score,
+    twin_grads,
+    twin_logp,
+    user,
+)
 
 
 def gradient(engine, examples, objective=None):
@@ -176,3 +190,67 @@ def test_memory_is_linear_with_no_square_mask_and_no_logits(tmp_path, scope):
     with Largest() as largest:
         tokens = gradient(engine, large)[1]["tokens"]
     assert tokens * 192 <= largest.elements < min(tokens * tokens, tokens * vocabulary) / 2
+
+
+def test_sampling_and_scoring_survive_running_out_of_memory(tiny_model, monkeypatch):
+    def sample_and_score(engine):
+        replies = sample(engine, CONVERSATIONS, "actor", 6, 1.0)
+        engine.cache.clear()
+        return [reply.ids for reply in replies], list(chain(*score(engine, replies, "critic")))
+
+    def cramped(self, tokens, *rest, **options):
+        hidden = call(self, tokens, *rest, **options)
+        if len(tokens) > 20:
+            raise torch.OutOfMemoryError
+        return hidden
+
+    call, engine = Decoder.__call__, make_engine(tiny_model(), "reply")
+    expected_ids, expected_scores = sample_and_score(make_engine(tiny_model(), "reply"))
+    monkeypatch.setattr(Decoder, "__call__", cramped)
+    ids, scores = sample_and_score(engine)
+    assert ids == expected_ids and relative_error(scores, expected_scores) < 1e-5
+    assert engine.prefill.chunk.tokens <= 20 and engine.learner.micro_batch.tokens <= 32
+
+
+@pytest.mark.parametrize("budget", [8, 4096])
+def test_written_and_sampled_examples_may_share_an_update(tiny_model, budget):
+    engine = make_engine(tiny_model(), "reply", micro_batch_tokens=budget, dtype="float32")
+    replies = sample(engine, CONVERSATIONS[:4], "actor", 6, 1.0)
+    sampled = [replace(reply, logp=[logp + 0.1 for logp in reply.logp]) for reply in replies[::2]]
+    written = [replace(reply, logp=None, version=None) for reply in replies[1::2]]
+    gradient(engine, [Example(reply, 1.0) for reply in [*sampled, *written]])
+
+    twin = peft_twin(tiny_model(), engine)
+    for reply in sampled:
+        (-(twin_logp(twin, reply) - torch.tensor(reply.logp)).exp().sum()).backward()
+    for reply in written:
+        (-twin_logp(twin, reply).sum()).backward()
+    ours = engine.adapters["actor"].tensors(grad=True)
+    assert max(relative_error(ours[name], grad) for name, grad in twin_grads(twin).items()) < 1e-4
+
+
+def test_an_update_adds_nothing_with_atomics_in_bf16(tiny_model):
+    added = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.name().startswith(("aten::index_add", "aten::scatter_add")):
+                added.append((op.name(), args[0].dtype))
+            return op(*args, **kwargs or {})
+
+    engine = make_engine(tiny_model(), "reply", "torch", dtype="bfloat16")
+    with Noting():
+        grad, _ = gradient(engine, synthetic(10, 4, 6))
+    assert grad.any() and [name for name, dtype in added if dtype == torch.bfloat16] == []
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_the_gradient_of_selected_rows_is_rounded_once(repeats):
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randint(5, (2000,), generator=generator) if repeats else torch.tensor([4, 0, 2])
+    x = torch.randn(6, 8, generator=generator).bfloat16().requires_grad_()
+    upstream = torch.randint(64, (len(rows), 8), generator=generator).bfloat16()  # whose sums fp32 holds exactly
+    selected = select_rows(x, rows, repeats=repeats)
+    selected.backward(upstream)
+    exact = torch.zeros(6, 8, dtype=torch.float64).index_add_(0, rows, upstream.double())
+    assert torch.equal(selected, x[rows]) and torch.equal(x.grad, exact.bfloat16())

@@ -5,11 +5,16 @@ import random
 import signal
 import threading
 import time
+from contextlib import closing
 
 import pytest
 
 from binac_fast.engine.scheduler import Scheduler
+from binac_fast.methods.binac import Binac
+from binac_fast.rollout import Stream
+from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.types import SamplingParams
+from tests.methods.staging import Policy, stage
 from tests.tiny import follow_up, make_engine, run, user
 
 
@@ -180,3 +185,16 @@ def test_a_steps_draws_do_not_depend_on_how_much_a_rank_has_sampled(tiny_model):
         return run(engine, updates)
 
     assert draws(0) == draws(3) and len(set(draws(0))) == 5
+
+
+def test_only_a_built_in_methods_rollouts_may_leave_the_callers_thread():
+    class Own(Binac):
+        pass
+
+    def built_in(kind):
+        staged = stage(Binac, Policy())
+        staged.method, staged.stream = kind(staged.config, None, len), Stream(staged.engine)
+        with closing(staged.stream):
+            return Rollouts(staged, [], "train", 1).lane.built_in
+
+    assert (built_in(Binac), built_in(Own)) == (True, False)

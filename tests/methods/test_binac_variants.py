@@ -212,6 +212,7 @@ def assert_distilled_gradient(model, engine, context, prefill):
     ("settings", "message"),
     [
         ({"critique_share": 1.5}, "--critique-share 1.5"),
+        ({"feedbacks": 100_000, "revisions": 100_000}, "--feedbacks and --revisions must not exceed 16,777,216"),
         ({"distill_weight": -1}, "--distill-weight -1"),
         ({"critic": "diagnostics", "init_critic": "folder"}, "--critic diagnostics has no adapter"),
         ({"critic": "diagnostics", "actor": "frozen"}, "--actor frozen needs --critic learned"),

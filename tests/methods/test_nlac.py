@@ -372,6 +372,7 @@ def test_verdicts_are_read_at_the_start_only_and_measured_against_outcomes():
         ({"refinement_template": "again"}, "--refinement-template must hold {critique}"),
         ({"minibatches": 5, "replay_batch": 4}, "--minibatches 5"),
         ({"max_history_tokens": 10}, "--max-history-tokens"),
+        ({"refinements": 10**8}, "--refinements must not exceed"),
         ({"target_rate": 0}, "--target-rate"),
     ],
 )
