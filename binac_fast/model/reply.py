@@ -3,6 +3,7 @@
 import re
 
 Markers = tuple[str, str]  # what opens a thought, and what closes it
+THINK = "<think>", "</think>"
 
 
 class Reply(str):
@@ -22,7 +23,7 @@ def after_thought(text: str, markers: Markers | None = None) -> str | None:
     """None if the text ends inside a thought. A prompt may ask for <think> where the template has no markers."""
     if isinstance(text, Reply):
         return text.final
-    start, end = markers or ("<think>", "</think>")
+    start, end = markers or THINK
     _, closed, rest = text.rpartition(end)
     if re.search(rf"""(?<!["'`]){re.escape(start)}""", rest):  # in quotes it is only spoken of
         return None

@@ -157,6 +157,11 @@ def test_the_gold_answer_of_a_code_problem_is_its_reference_solution(dry, tmp_pa
     assert gold.startswith("gold answer: 1, for the reply ```python def f(x)") and empty == "empty reply: 0"
 
 
+def test_the_gold_answer_closes_a_thought_that_the_prompt_opened(dry, tmp_path):
+    file = data(tmp_path, [{"prompt": f"User: {n} + 1?\nAssistant: <think>", "answer": n + 1} for n in range(12)])
+    assert dry(data=file, method="grpo", raw_prompts=True)["Rewards on that problem"].startswith("gold answer: 1,")
+
+
 def test_the_plan_is_the_one_that_training_makes(dry, tiny_model, monkeypatch):
     settings, free = {"device": "cpu", "max_staleness": 1, "lora_rank": 64}, 40 << 20
     config = make_config(settings | {"model": str(tiny_model())})

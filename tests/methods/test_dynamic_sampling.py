@@ -37,7 +37,7 @@ def train(tiny_model, tmp_path_factory):
     common |= {"data": folder / "train.jsonl", "eval_data": folder / "test.jsonl", "reward": [f"{__file__}:mixed"]}
 
     def run(out, **changes):
-        settings = small(tiny_model(), out) | common | changes
+        settings = small(tiny_model(), out, accuracy_threshold=None) | common | changes
         return binac_fast.train(**{name: value for name, value in settings.items() if value is not None})
 
     return run
@@ -74,7 +74,9 @@ def test_groups_without_an_advantage_leave_the_loss_and_its_normaliser(tiny_mode
     rewards, lengths = [1, 1, 1, 1, 0, None, None, 1, None, 0, 1, 2], [2, 2, 2, 3, 2, 1, 2, 2, 2, 4, 2, 4]
     settings = {"group_size": 3, "max_new_tokens": 4, "mask_truncated_completions": True, "beta": 0.1}
     policy = Staged(make_engine(tiny_model(), "all"), lengths)
-    result = stage(Grpo, policy, scripted(rewards), dynamic_sampling=True, **settings).collect([Problem("?")] * 4, 1)
+    result = stage(Grpo, policy, scripted(rewards), dynamic_sampling=True, accuracy_threshold=None, **settings).collect(
+        [Problem("?")] * 4, 1
+    )
     (update,) = result.updates
     assert ([example.completion for example in update.examples], update.normaliser) == (result.samples[3:6], 6)
 

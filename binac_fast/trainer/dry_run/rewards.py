@@ -5,7 +5,9 @@ from textwrap import shorten
 from typing import Any
 
 from binac_fast.config import Config
+from binac_fast.model.reply import THINK
 from binac_fast.problem import Grade, Problem
+from binac_fast.rewards.columns import ends_in_thought
 from binac_fast.rollout import RolloutContext
 from binac_fast.trainer.assembly import Assembly, read_task
 from binac_fast.trainer.rollouts import Rollouts
@@ -55,7 +57,10 @@ def _gold_replies(columns: Mapping[str, Any]) -> list[str]:
 
 def _grades(assembly: Assembly, problem: Problem, texts: Sequence[str]) -> list[Grade]:
     async def grade(_: Sequence[Tree], ctx: RolloutContext) -> list[Grade]:
-        replies = [ctx.write(problem.messages, text, "actor") for text in texts]
+        empty = ctx.write(problem.messages, "", "actor")
+        _, end = empty.context.thought_markers or THINK
+        closing = end if ends_in_thought(empty.full_text) else ""  # of a thought that the prompt opened
+        replies = [ctx.write(problem.messages, text and closing + text, "actor") for text in texts]
         await ctx.grade(problem, replies)
         return [reply.grade or Grade(None) for reply in replies]
 
