@@ -5,11 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from binac_fast.errors import UserError
 from binac_fast.rewards.columns import Texts, rows
@@ -22,13 +21,13 @@ CPU_SECONDS = 10  # per reply, for all of its tests
 # The sandbox is imported as a top-level package, so nothing else of the project is loaded or left on the path.
 _LAUNCH = (
     "import sys; sys.path.append({here!r}); from sandbox.supervisor import main; sys.path.pop(); "
-    "sys.dont_write_bytecode = True; main({folder!r}, {cpu_seconds!r}, {confined!r}, {libraries!r})"
+    "sys.dont_write_bytecode = True; main(*{arguments!r})"
 )
+_INSTALLED = ("site-packages", "dist-packages")
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(NamedTuple):
     failures: list[str]  # one per test; "" where it passed
     output: str
     parsed: bool
@@ -89,40 +88,31 @@ def _run_all(table: list[tuple[Any, ...]], unsafe: bool) -> list[_Run | Failure 
     confined = unsafe is not True  # a data set's column of that name must not lift the sandbox
     if confined:
         require_sandbox()
-    for _, tests, setup, starter in table:
+    jobs = []
+    for reply, tests, setup, starter in table:  # on this thread, since parsing is not thread-safe
         if tests is not None and (isinstance(tests, str) or not all(isinstance(test, str) for test in tests)):
             raise UserError("each completion's tests must be a list of strings")
         if not isinstance(setup, str | None) or not isinstance(starter, str | None):
             raise UserError("each completion's `test_setup_code` and `starter_code` must be one string")
-
-    def job(reply: str, tests: Sequence[str], setup: str, starter: str) -> Callable[[], _Run | Failure]:
-        program = find_program(reply, " ".join([setup, *tests]), starter)  # on this thread: parsing is not thread-safe
-        return partial(_run, program, list(tests), setup, confined)
-
-    jobs = [
-        None if tests is None else job(reply, tests, setup or "", starter or "")
-        for reply, tests, setup, starter in table
-    ]
-    return in_parallel(lambda run: run() if run else None, jobs)
+        tests, setup = None if tests is None else list(tests), setup or ""
+        jobs.append((find_program(reply, " ".join([setup, *(tests or [])]), starter or ""), tests, setup))
+    return in_parallel(lambda job: None if job[1] is None else _run(*job, confined), jobs)
 
 
 def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool) -> _Run | Failure:
     if not any(test.strip() for test in tests):
         return Failure("the problem has no tests")
     code, parsed = program
-    launch = _LAUNCH.format(
-        here=str(Path(__file__).parent),
-        libraries=_libraries(),
-        folder=tempfile.gettempdir(),
-        cpu_seconds=CPU_SECONDS,
-        confined=confined,
-    )
+    arguments = tempfile.gettempdir(), CPU_SECONDS, confined, _libraries()
+    launch = _LAUNCH.format(here=str(Path(__file__).parent), arguments=arguments)
+    # Some interpreters need this path to start. A relative entry would let the checker load from the scratch folder.
+    absolute = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry.startswith("/")]
     process = subprocess.run(
         [sys.executable, "-S", "-P", "-X", "utf8", "-W", "ignore", "-c", launch],
         input=json.dumps([code, setup, tests]),
         capture_output=True,
         text=True,
-        env=_ENVIRONMENT | {"LD_LIBRARY_PATH": _library_path()},
+        env=_ENVIRONMENT | {"LD_LIBRARY_PATH": ":".join(absolute)},
         start_new_session=True,
     )
     if process.returncode:
@@ -138,21 +128,14 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
 
 
 def _libraries() -> dict[str, list[str]]:
-    """Each folder to import from, with what may be read of it. None that holds the working folder is one."""
-    given = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    libraries = {str(folder): _packages(folder) for folder in given if not Path.cwd().is_relative_to(folder)}
-    return libraries | {folder: [folder] for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))}
-
-
-def _packages(folder: Path) -> list[str]:
-    """Its modules and packages, with the shared libraries that wheels keep beside them, and none of its other files."""
-    entries = [*folder.glob("*.py"), *folder.glob("*.so"), *folder.glob("*.libs")]
-    return [str(path) for path in (*entries, *(start.parent for start in folder.glob("*/__init__.py")))]
-
-
-def _library_path() -> str:
-    """Some interpreters need it to start. A relative entry would let the checker load from the scratch folder."""
-    return ":".join(entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry.startswith("/"))
+    """Each folder to import from, with what may be read of it. One that holds the working folder is no library."""
+    libraries = {}
+    for folder in map(Path.resolve, map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
+        if not Path.cwd().is_relative_to(folder):  # of the others, only code is read; wheels keep some in *.libs
+            packages = [start.parent for start in folder.glob("*/__init__.py")]
+            modules = [path for suffix in ("py", "so", "libs") for path in folder.glob(f"*.{suffix}")]
+            libraries[str(folder)] = list(map(str, packages + modules))
+    return libraries | {path: [path] for path in map(str, sys.path) if path.endswith(_INSTALLED)}
 
 
 def _last_line(text: str) -> str:

@@ -37,16 +37,16 @@ _SCALES = {
     r"thousands?|tausend|mille|тысяч\w*|千(?![克米瓦卡焦帕])|천": 3,
     "[万萬만]": 4,
     "lakhs?": 5,
-    r"mill?(?:i[oó]n|[oó]n|h[ãõ])\w*|миллион\w*|млн": 6,
+    r"mill?i?[oó]n(?:s|en|es|[ei])?|milh[ãõ]\w+|миллион\w*|млн": 6,
     "crores?": 7,
     "[亿億억]": 8,
     r"billions?|bn|mill?iard\w*|миллиард\w*|млрд": 9,
     "trillions?|兆": 12,
     "quadrillions?": 15,
 }
-_SCALE = rf"(?:{'|'.join(_SCALES)})(?![{LETTERS}])"
+_SCALE = rf"(?:{'|'.join(_SCALES)})(?![-{LETTERS}])"
 _OPENING = r"(?:[ ~]|\\[,; ])*+(\\(?:text[a-z]*|mathrm|mbox)\{ ?)?"
-_SCALED = re.compile(rf"(?<![\d,.])(\d[\d,]{{0,30}}(?:\.\d+)?){_OPENING}((?:{_SCALE} ?)+)", re.I)
+_SCALED = re.compile(rf"(?<![\d,.])(\d[\d,]{{0,30}}(?:\.\d+)?){_OPENING}((?:{_SCALE} ?){{1,3}})", re.I)
 _OPERATORS = {
     r"(?:\b(?:negative|minus|moins|menos|минус) |[负負]|マイナス|마이너스 ?)(?=\\?\$?\d)": " -",
     r"(?:\bsquare root of |根号)(?=\d)": "√",

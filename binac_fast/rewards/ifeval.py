@@ -6,7 +6,7 @@ from typing import Any
 from binac_fast.errors import require_extra
 from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.score import Failure, Results, Score, Verdict
-from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
+from binac_fast.rewards.workers import Pool, in_parallel
 
 Names = Sequence[Sequence[str] | None]
 Arguments = Sequence[Sequence[Mapping[str, Any]] | None]
@@ -40,11 +40,8 @@ def _grade(reply: str, names: Any, arguments: Any, prompt: Any) -> Score | Failu
         return None
     if isinstance(names, str) or arguments is None or not 0 < len(names) == len(arguments):
         return Failure("`instruction_id_list` and `kwargs` must be lists with one entry per constraint")
-    try:
-        broken = _pool.check(reply, list(names), list(arguments), prompt and question_of(prompt))
-    except OutOfTime as error:
-        return Score(0.0, error=str(error))
-    if isinstance(broken, Failure):
+    broken = _pool.check(reply, list(names), list(arguments), prompt and question_of(prompt))
+    if isinstance(broken, Failure | Score):
         return broken
     worded = any(map(str.isalnum, reply))
     faults = broken if worded else ["The reply must have words.", *broken]

@@ -18,16 +18,12 @@ class _NoChance:
         raise ValueError("an argument is missing or out of range")
 
 
-def _words(text: str) -> list[str]:
-    return [word for line in _sentences.tokenize(text) for word in nltk.NLTKWordTokenizer().tokenize(line)]
-
-
 # Punkt's rules with a few abbreviations stand in for its downloaded model, so scores are the same on every machine.
 _parameters = nltk.tokenize.punkt.PunktParameters()
 _parameters.abbrev_types = {"mr", "mrs", "ms", "dr", "prof", "st", "jr", "sr", "vs", "inc", "u.s", "a.m", "p.m"}
-_sentences = nltk.PunktSentenceTokenizer(_parameters)
+_sentences, _words = nltk.PunktSentenceTokenizer(_parameters), nltk.NLTKWordTokenizer()
 instructions_util._get_sentence_tokenizer = lambda: _sentences
-nltk.word_tokenize = _words
+nltk.word_tokenize = lambda text: [word for line in _sentences.tokenize(text) for word in _words.tokenize(line)]
 instructions.random = instructions_util.random = _NoChance()
 logging.getLogger(instructions.__name__).setLevel(logging.CRITICAL)  # it prints each reply that has no language
 langdetect.DetectorFactory.seed = 0

@@ -8,10 +8,10 @@ from typing import Any
 from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.cues import in_digits
 from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
-from binac_fast.rewards.math_colons import same_colons
+from binac_fast.rewards.math_colons import same_terms
 from binac_fast.rewards.math_units import labels_agree, split_label
 from binac_fast.rewards.score import Failure, Results, Score
-from binac_fast.rewards.workers import OutOfTime, Pool, in_parallel
+from binac_fast.rewards.workers import Pool, in_parallel
 
 _pool = Pool("binac_fast.rewards.math_check")
 _DECIMAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,4})?", re.A)
@@ -34,9 +34,8 @@ _ONE_UNKNOWN = re.compile(r"(?=-|.*(?:\d|√))[^A-Za-z]*([a-z])(?! ?[(\d]|\^\{-1
 _ASSIGNMENT = re.compile(r"^(?:[A-Za-z]\w* ?=|(?:[A-Za-z]\w* ?)?(?:\\approx|≈))")
 _SCIENTIFIC = re.compile(rf"(?<=\d){POWER_OF_TEN}$")
 _SUPERSCRIPTS = str.maketrans("⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹", "-+0123456789")
-# math-verify reads a word as a product of letters and a date as a difference, so other words and dates would pass.
+# math-verify reads a word as a product of letters, so an anagram would pass.
 _VERBATIM = re.compile(r"(?=.*[a-z]{3})[a-z ]+")
-_CHAIN = re.compile(r"\d+(?:-\d+)+|\d+(?:/\d+){2,}")  # a date, a range or a game's score
 # What data sets and spreadsheets write where there is no answer, and a number whose second operand is lost.
 _PLACEHOLDER = re.compile(
     r"(?i:proof|prove|not[ _]?(?:found|available|given)|nan|null|n/a|tb[ad]|todo|missing|placeholder)\.?"
@@ -72,19 +71,15 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(alone, parsed=alone)
     if all(_spelling(text) == _spelling(gold) for text in found):
         return Score(1.0)
-    if all(_VERBATIM.fullmatch(_spelling(text)) for text in (gold, *found)):
-        return Score(0.0)
-    if _CHAIN.fullmatch(gold):
-        return Score(all(_links(text) == _links(gold) for text in found))
-    if any(map(BOUND.search, found)):
+    if any(map(BOUND.search, found)) or all(_VERBATIM.fullmatch(_spelling(text)) for text in (gold, *found)):
         return Score(0.0)
     if re.fullmatch(r"-?\d+\.\d+", gold):  # else 3,5 is two values
         found = [_DECIMAL_COMMA.sub(".", text) if text.count(",") == 1 else text for text in found]
     whole = " or ".join(found)
     found = [part.strip() for text in found for part in _OR.split(text) if part and part.strip()] or found
-    colons = [same_colons(gold.rpartition("=")[2], text.rpartition("=")[2]) for text in found]
-    if False in colons or all(colons):
-        return Score(all(colons))
+    terms = [same_terms(gold.rpartition("=")[2], text.rpartition("=")[2]) for text in found]
+    if False in terms or all(terms):
+        return Score(all(terms))
     value, question = _number(gold), question_of(prompt or "")
     numeric = value is not None or _FRACTION.fullmatch(gold)
     if numeric and all(_is_unfinished(text) or _is_unsolved(text, question) for text in found):
@@ -93,21 +88,14 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
         return Score(numbers == {value})
     if all(_repeats(text, question, gold) for text in found):
         return Score(0.0)
-    try:
-        verdict = _pool.check(gold, found, whole)
-    except OutOfTime as error:
-        return Score(0.0, error=str(error))  # None would let a policy dodge its penalty with 9^{9^{9^9}}
-    return verdict if isinstance(verdict, Failure) else Score(verdict)
+    verdict = _pool.check(gold, found, whole)
+    return verdict if isinstance(verdict, Failure | Score) else Score(verdict)
 
 
 def _bare(text: str) -> str:
     """In digits, without math delimiters and currency signs."""
     text = re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-")
     return re.sub(r"\\text\{ *\}|\\mathrm\{([ei])\}", r" \1", in_digits(text)).strip("* \n\t\r")
-
-
-def _links(chain: str) -> list[str]:
-    return [link.strip().lstrip("0") for link in re.split("[-/]", _TEXT.sub(r"\1", chain))]
 
 
 def _is_unfinished(text: str) -> bool:
@@ -143,7 +131,7 @@ def _quantity(text: str) -> Decimal | None:
 
 def _spelling(text: str) -> str:
     """A word's case does not matter; a variable's does."""
-    words = re.sub(r"\\text[a-z]*\{([^{}]*)\}", r"\1", text)
+    words = _TEXT.sub(r"\1", text)
     return " ".join((words.lower() if re.fullmatch(r"(?i)[a-z ]{3,}|no", words) else text).split())
 
 

@@ -7,11 +7,12 @@ import re
 from itertools import pairwise
 
 from binac_fast.rewards.cues import LETTERS, UNSPACED, narrow, with_english_cues
+from binac_fast.rewards.math_units import UNITS_IN_PROSE, split_label
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACES = re.compile(_BOX.pattern + r"|\\.|[{}]", re.S)
 _MARKER = re.compile(r"\banswer[* ]{0,3}(?:is\b[* ]{0,3}:?|[:=])|^(?:####|A:)(?=[^a-z\n]*$)|<answer>", re.I | re.M)
-_LATER = re.compile(rf"(?:{_MARKER.pattern})[\s*:]*[-$\\(\[\d]|<answer>[^<]*</answer>", re.I | re.M)
+_LATER = re.compile(r"(?im)(?:answer is|^(?:[* ]|final)*answer\**:|^####(?!.*[a-z]))[\s*:]*[-$\\(\[\d]|</answer>")
 _HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively)\b", re.I)
 _REASON = re.compile(r"\b(?:since|because|as|which|not)\b|\((?=[A-Za-z]{2,} )")
 _DENIAL = re.compile(
@@ -43,7 +44,7 @@ _VALUE = re.compile(
     rf"|(?<![\w.])-?{_NUMBER} ?[<≤]=? ?[a-z] ?[<≤]=? ?-?{_NUMBER}"
     rf"|-?\\[dt]?frac\{{\d+\}}\{{\d+\}}|\(-?{_NUMBER}(?:, ?-?{_NUMBER})+\)"
     rf"|(?<![\w.])(?:[a-z] ?[<>≤≥]=? ?)?-?\$?{_NUMBER}(?: ?(?:[-+*/^×=]|\*\*) ?-?\$?{_NUMBER})*"
-    r"(?:%|[A-Za-z]\b)?)",
+    rf"%?(?:{UNITS_IN_PROSE}|[A-Za-z]\b)?)",
     re.S,
 )
 _TAIL = 20_000  # characters searched for an answer that has no box
@@ -57,7 +58,7 @@ def find_answers(reply: str) -> list[str]:
         return []
     if boxes := find_boxes(reply):
         rest = reply[boxes[-1][1] :]
-        if _LATER.search(with_english_cues(rest[-_TAIL:])):
+        if _MARKER.search(cued := with_english_cues(rest[-_TAIL:])) and _LATER.search(cued):
             return find_answers(rest)
         return [narrow(answer) for answer in _boxed(reply, boxes)]
     reply = _DENIAL.sub("not", _CALCULATOR.sub("", with_english_cues(reply[-_TAIL:])))
@@ -99,11 +100,9 @@ def _is_open(latex: str) -> bool:
 
 def _joins(gap: str) -> bool:
     """Whether the text between two answers offers both, rather than leading from one to the other."""
-    if len(gap) > _NEAR:
-        return False
-    gap = with_english_cues(gap)
-    prose = {word.lower() for word in _WORD.findall(gap)} - {"and", "the", "和"}
-    return not prose or bool(_HEDGE.search(gap))
+    words = with_english_cues(gap[:_NEAR])
+    prose = {word.lower() for word in _WORD.findall(words)} - {"and", "the", "和"}
+    return len(gap) <= _NEAR and (not prose or bool(_HEDGE.search(words)))
 
 
 def find_boxes(reply: str) -> list[tuple[int, int, str]]:
@@ -129,9 +128,7 @@ def _boxed(reply: str, boxes: list[tuple[int, int, str]]) -> list[str]:
             break
         answers.append(content)
     rest = re.sub(r"^(?:\$+|\\[\])])", "", with_english_cues(reply[boxes[-1][1] :][:_NEAR]))
-    if _HEDGE.match(rest.lstrip(" ,.(")):
-        return answers[::-1] + _values(_SENTENCE_END.split(rest)[0])
-    return answers[::-1]
+    return answers[::-1] + (_values(_SENTENCE_END.split(rest)[0]) if _HEDGE.match(rest.lstrip(" ,.(")) else [])
 
 
 def _marked(rest: str) -> list[str]:
@@ -144,26 +141,23 @@ def _marked(rest: str) -> list[str]:
     sentence = sentence.strip("*.! ")
     if not _HEDGE.search(sentence):
         sentence = _REASON.split(sentence)[0].strip("*,; ")
-    if _is_formula(sentence):
+    if _is_formula(split_label(sentence)[0] if len(sentence.split()) <= 3 else sentence):
         return [sentence]
     return _stated(sentence) or ([sentence] if 0 < len(sentence.split()) <= 3 else [])
 
 
 def _unmarked(reply: str) -> list[str]:
     sentences = [sentence.strip("*.! \r") for sentence in _SENTENCE_END.split(reply) if sentence.strip()]
-    if not sentences:
-        return []
     if len(sentences) == 1 and _is_formula(sentences[0]):
         return sentences
     if not _WORD.search(reply) and "=" not in reply:
         return _values(reply)
-    return _stated(sentences[-1])
+    return _stated(sentences[-1]) if sentences else []
 
 
 def _is_formula(text: str) -> bool:
-    if text.endswith("{}"):  # an empty box
-        return False
-    return bool(text) and not _WORD.search(_TEXT.sub("", text)) and text.count("$") - text.count(r"\$") < 2
+    empty = not text or text.endswith("{}")  # or an empty box
+    return not empty and not _WORD.search(_TEXT.sub("", text)) and text.count("$") - text.count(r"\$") < 2
 
 
 def _stated(sentence: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from latex2sympy2_extended.math_normalization import NormalizationConfig, normal
 from math_verify.grader import should_treat_as_complex, verify
 from sympy import Eq, Expr, FiniteSet, Interval, Symbol, Tuple
 
-from binac_fast.rewards.math_regions import same_region
+from binac_fast.rewards.math_regions import as_region
 from binac_fast.rewards.math_units import labels_agree, split_label
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
@@ -27,15 +28,17 @@ _REWRITES = {
     r"\^(-[\w.]+)": r"^{\1}",
     rf"(?<![\\A-Za-z])(?:(?:{_FUNCTIONS})(?=[(\d\\^_]| [\w(\\])|(?:pi|theta|alpha|beta)\b)": r"\\\g<0>",
     r"(?<![\w.])(\d+\.?\d*)[eE](?:\+|(-))?0*(\d+)(?![\w.])": r"\1\\times 10^{\2\3}",
-    r"√(\d+)": r"\\sqrt{\1}",
+    r"√(\d+|\([^()]*\)|\w)": r"\\sqrt{\1}",
     r"(?<![\d^_.])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
     r"(?<![\d^_.])(\d++) +(?=\d++(?![/\d]))": r"\1, ",  # it would add "3 4" up, as a mixed number
 }
-_SIGNS = {"°": r"^\circ", "∞": r"\infty ", "∈": r"\in ", "√": r"\sqrt", r"\lt": "<", r"\gt": ">"}
+_SIGNS = {"°": r"^\circ", "∞": r"\infty ", "∈": r"\in ", "∪": r"\cup ", r"\lt": "<", r"\gt": ">"}
 _SIGNS |= {"≥": r"\ge ", ">=": r"\ge ", "≤": r"\le ", "<=": r"\le ", "≠": r"\ne ", " != ": r"\ne "}
 _GROUP = re.compile(r"(\\sqrt|\^) ?\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)")
-_TOKEN = re.compile(r"((?:, ?)?(?:\\text\{[ ,]*(?:or|and) *\}|\b(?:or|and)\b)|(?<!\\)[,;])|[(\[{]|[)\]}]")
-_THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!\d|,\d)")
+_OR = r"\bor\b|\\lor|\\vee|或"
+_JOINT = rf"(?:\\text\{{[ ,]*)?(?:{_OR}|\band\b|\\land|\\wedge)(?: *\}})?|(?<!\\)[,;]"
+_TOKEN = re.compile(rf"(?<![\d,.])\d{{1,3}}(?:,\d{{3}})+(?!,?\d)|({_JOINT})|([(\[{{])|([)\]}}])")  # 1,000 is one value
+_BUILDER = re.compile(r"(?:\\left)?\\\{ *[a-z](?: *\\in *\\mathbb\{R\})? *(?:\||:|\\mid)(.*?)(?:\\right)?\\\}")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")  # which the parser drops
 
 
@@ -55,10 +58,8 @@ def _parse(latex: str) -> Any:
     latex = normalize_latex(latex, _NORMALIZATION).removeprefix(r"\approx").rstrip(".")
     real = not should_treat_as_complex(re.sub(r"\bi\b", "", latex))  # else the i of "2 i" and "2i" would differ
     for part in (latex, latex.rpartition("=")[2]):  # a left side may be words
-        try:
+        with suppress(Exception):  # the parser raises no class of its own
             return latex2sympy(part, is_real=real, normalization_config=None, conversion_config=_CONVERSION)
-        except Exception:  # the parser has no class of its own
-            continue
     return latex
 
 
@@ -66,9 +67,8 @@ def _listed(latex: str) -> list[str]:
     """What commas, "or" and "and" separate outside brackets."""
     parts, start, depth = [], 0, 0
     for token in _TOKEN.finditer(latex):
-        if not token[1]:
-            depth += 1 if token[0] in "([{" else -1
-        elif not depth and not any(m.start() < token.start() < m.end() for m in _THOUSANDS.finditer(latex)):
+        depth += bool(token[2]) - bool(token[3])
+        if token[1] and not depth:
             parts, start = [*parts, latex[start : token.start()]], token.end()
     return [part.strip() for part in (*parts, latex[start:]) if part.strip()]
 
@@ -98,20 +98,14 @@ def _pair_off(wanted: list[tuple[Any, str]], given: list[tuple[Any, str]]) -> bo
     if len(wanted) == 1 and given and all(_same(wanted[0], value) for value in given):
         return True
     if len(wanted) != len(given):  # a point's coordinates may lack their brackets
-        wanted, given = _coordinates(wanted), _coordinates(given)
-        return len(wanted) == len(given) and all(map(_same, wanted, given))
+        point, terms = sorted(([value for value, _ in values] for values in (wanted, given)), key=len)
+        is_point = len(point) == 1 and isinstance(point[0], Tuple | Interval)
+        return is_point and verify(point, Tuple(*terms, sympify=False), timeout_seconds=None)
     for value in wanted:
         if (match := next((i for i, other in enumerate(given) if _same(value, other)), None)) is None:
             return False
         given = given[:match] + given[match + 1 :]
     return True
-
-
-def _coordinates(values: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    match values:
-        case [(Tuple(args=terms), label)] | [(Interval(args=(*terms, _, _), is_open=True), label)]:
-            return [(term, label) for term in terms]
-    return values
 
 
 def _equal(gold: str, answer: str) -> bool:
@@ -139,12 +133,14 @@ def _differ_in_scale(gold: Any, answer: Any) -> bool:
 
 def check(gold: str, answers: list[str], whole: str) -> bool:
     """Whether every answer is the gold one, or together they are its several values. `whole` has them unsplit."""
-    if (same := same_region(_latex(gold), _latex(whole), _parse)) is not None:
-        return same
-    # 2e-1 may also be twice Euler's number, less one.
-    for reading in {gold, re.sub(r"^(\d+e)([-+]\d)$", r"\1 \2", gold)}:
-        if all(_equal(reading, answer) for answer in answers):
-            return True
+    if re.search(r"[<>]|\\[lgn]e(?!ft)", _latex(f"{gold} {whole}")):
+        parts = [[_parse(part) for part in _listed(_BUILDER.sub(r"\1", _latex(text)))] for text in (gold, whole)]
+        wanted, given = map(as_region, parts, [bool(re.search(_OR, text)) for text in (gold, whole)])
+        if wanted is not None and given is not None:
+            return wanted == given and len(Tuple(*parts[0], *parts[1]).free_symbols) == 1
+    readings = {gold, re.sub(r"^(\d+e)([-+]\d)$", r"\1 \2", gold)}  # 2e-1 may also be twice Euler's number, less one
+    if any(all(_equal(reading, answer) for answer in answers) for reading in readings):
+        return True
     return len(answers) > 1 and len(_values(gold)) > 1 and _equal(gold, ", ".join(answers))
 
 

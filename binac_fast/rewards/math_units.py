@@ -9,14 +9,15 @@ _UNITS = (
     *("mm|millimet(?:er|re)s?", "cm|centimet(?:er|re)s?", "m|met(?:er|re)s?", "km|kilomet(?:er|re)s?"),
     *("in|inch(?:es)?", "ft|foot|feet", "yd|yards?", "mi|miles?", "dm", "sq", "cu", "mph"),
     *("mg|milligrams?", "g|grams?", "kg|kilograms?", "oz|ounces?", "lbs?|pounds?", "USD|dollars?"),
-    *("m[lL]|millilit(?:er|re)s?", "[lL]|lit(?:er|re)s?", "gal|gallons?", "deg|degrees?", "am|AM", "pm|PM"),
-    *("s|secs?|seconds?", "mins?|minutes?", "h|hrs?|hours?", "days?", "yrs?|years?"),
+    *("m[lL]|millilit(?:er|re)s?", "[lL]|lit(?:er|re)s?", "gal|gallons?", "deg|degrees?", "[ap]m|[AP]M"),
+    *("s|secs?|seconds?", "mins?|minutes?", "h|hrs?|hours?", "days?", "yrs?|years?", "increase", "decrease"),
 )
 _UNIT = rf"(?:{'|'.join(_UNITS)})(?![A-Za-z])"
+UNITS_IN_PROSE = rf"(?: ?(?:square |cubic |per |/)?(?!in\b){_UNIT}(?:\^\d|[²³])?){{1,4}}"
 _TEXT = r"\\(?:text[a-z]*|mathrm|mbox) ?\{(?:[^{}]|\{[^{}]*\})*\}"
 _GAP = r"(?:[ ~]|\\[,;:! ])"
-_WORD = r"(?!(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z])|csc|log|exp|sqrt)h?\b)[A-Za-z]{3,}\b"
-_VALUE = r"(?:.*?(?:[\d})\]%°]|\\pi|\\circ|[a-z](?= ?\\text\{ )))"
+_WORD = r"(?!(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z])|csc|log|exp|sqrt|theta|alpha|beta)h?\b)[A-Za-z]{3,}\b"
+_VALUE = r"(?:.*?(?:[\d})\]%°]|\\pi|\\circ|[a-z](?=(?: |\\,)?\\(?:text|mathrm)\{)))"
 _LONG_UNIT = rf"(?=[A-Za-z]{{2}})(?!mg){_UNIT}"
 # Outside \text{}, a letter is a unit only alone after a plain number, and a word is a label only after a space.
 _LABELLED = re.compile(

@@ -18,7 +18,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
-from binac_fast.rewards.score import Failure
+from binac_fast.rewards.score import Failure, Score
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,10 +29,6 @@ _MEMORY_BYTES = 2 << 30
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 WORKERS = min(_CORES, 16)
 _slots = threading.BoundedSemaphore(WORKERS)
-
-
-class OutOfTime(Exception):
-    """A job used up its processor time."""
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -52,11 +48,11 @@ class Pool:
     def __init__(self, module: str) -> None:
         self._module = module
         self._idle: list[subprocess.Popen[bytes]] = []
-        atexit.register(self._close)
+        atexit.register(lambda: list(map(_stop, self._idle)))
         os.register_at_fork(after_in_child=self._idle.clear)  # a forked child must not share its parent's pipes
 
     def check(self, *arguments: Any) -> Any:
-        """The result or a Failure. Raises OutOfTime."""
+        """The result, a Failure, or a Score of 0 for a job that used up its time."""
         worker = self._take()
         line = _exchange(worker, json.dumps([CPU_SECONDS, arguments]).encode())
         if line.endswith(b"\n"):
@@ -64,8 +60,8 @@ class Pool:
             result, error = json.loads(line)
             return Failure(error) if error else result
         status = _stop(worker)
-        if status == -signal.SIGPROF:
-            raise OutOfTime(f"the check was stopped after {CPU_SECONDS:g} s")
+        if status == -signal.SIGPROF:  # a Failure would let a policy dodge its penalty with 9^{9^{9^9}}
+            return Score(0.0, error=f"the check was stopped after {CPU_SECONDS:g} s")
         return Failure(f"the grader's worker gave no answer (exit status {status})")
 
     def _take(self) -> subprocess.Popen[bytes]:
@@ -80,10 +76,6 @@ class Pool:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
         )
-
-    def _close(self) -> None:
-        while self._idle:
-            _stop(self._idle.pop())
 
 
 def _exchange(worker: subprocess.Popen[bytes], job: bytes) -> bytes:

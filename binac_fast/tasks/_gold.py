@@ -37,19 +37,17 @@ def gold_answer(value: Any) -> str:
     listed = structured(value)  # OlympiadBench has ["5"]; the text [5] may be a matrix
     if isinstance(listed, list) and len(listed) == 1 and (listed is value or isinstance(listed[0], str)):
         value = listed[0]
-    if isinstance(value, float) and math.isinf(value):
+    if value in (math.inf, -math.inf):
         raise RowError("the answer is not a finite number; write infinity as \\infty")
     text = (str(value) if isinstance(value, dict) else as_written(value, "answer")).rstrip()
+    if text.isascii() and text.isdecimal():
+        return text
     if marked := _GSM8K_MARK.search(text) or _SPREADSHEET_TEXT.fullmatch(text.strip()):
         text = marked[1]
     elif _BOX.search(text):
         text = _boxed(text)
-    elif "\\text" not in text and not why_no_gold(text) and len(_WORD.findall(text)) >= _SENTENCE_WORDS:
+    elif "\\text" not in text and len(_WORD.findall(text)) >= _SENTENCE_WORDS and not why_no_gold(text):
         raise Unusable(f"the answer {text!r:.60} is prose with no \\boxed{{}}; give the bare answer")
-    return _checked(text)
-
-
-def _checked(text: str) -> str:
     if found := _EATEN_BACKSLASH.search(text):
         raise RowError(f"the answer holds {found[0]!r}: LaTeX that lost its backslash; in JSON, write it as \\\\")
     text = text.strip()

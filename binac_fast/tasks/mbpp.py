@@ -1,6 +1,5 @@
 """Short Python programs. The prompt and the critic get the first test; the score needs all of them."""
 
-import ast
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import code_diagnostics, code_reward, require_sandbox
+from binac_fast.rewards.programs import statements
 from binac_fast.rewards.sandbox.scripts import parse_tests
 from binac_fast.tasks._fields import PROMPT, Fields
 from binac_fast.tasks._layout import Layout, Parser, load_layout
@@ -19,7 +19,7 @@ from binac_fast.tasks.readers.columns import Role
 from binac_fast.tasks.readers.values import as_list, as_text, is_empty
 from binac_fast.tasks.task import Task, TaskOptions
 
-_TEST_IDS = range(11, 511)
+_TEST_IDS = set(map(str, range(11, 511)))
 _ASSERT = re.compile(r"\bassert \S[^`\n]*[^`\s.]")
 
 
@@ -27,7 +27,7 @@ def load(options: TaskOptions) -> Task:
     if not options.unsafe_code:
         require_sandbox()
     task = load_layout(LAYOUT, options, partial(code_reward, unsafe=options.unsafe_code))
-    return replace(task, diagnose=partial(_diagnose, options.unsafe_code))
+    return replace(task, diagnose=partial(diagnose_posed, options.unsafe_code))
 
 
 def pose(question: str) -> Problem:
@@ -46,15 +46,6 @@ def _request(question: str) -> str:
     return f"{question}\n\nGive the complete solution in one ```python code block."
 
 
-def _diagnose(unsafe: bool, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    return code_diagnostics(
-        completions=list(replies),
-        visible_tests=[_visible(problem.columns["test_list"]) for problem in problems],
-        test_setup_code=[problem.columns["test_setup_code"] for problem in problems],
-        unsafe=unsafe,
-    )
-
-
 def _visible(tests: list[str]) -> list[str]:
     return tests[:1] if len(set(tests)) > 1 else []  # with no hidden test, the result would be the verdict
 
@@ -67,7 +58,7 @@ def _parser(records: Sequence[Fields]) -> Parser:
             )
         return _function_entry
     # Both published files hold all splits, told apart by id. Other files number their rows too, so know them by a task.
-    published = any(_id(fields) == 11 and "remove_Occ(" in str(fields["tests"]) for fields in records)
+    published = any(str(fields.get("id")) == "11" and "remove_Occ(" in str(fields["tests"]) for fields in records)
     return partial(_entry, published=published)
 
 
@@ -79,7 +70,7 @@ def _entry(fields: Fields, published: bool) -> Entry:
     if len(set(tests)) < (1 if published else 2):  # MBPP's task 37 has one test three times
         raise RowError("at least two different tests are needed: the first is shown, the others stay hidden")
     prompt = _request(f"{question}\nIt must pass this test, and others like it:\n{tests[0]}")
-    split = ("test" if _id(fields) in _TEST_IDS else "train") if published else None
+    split = ("test" if str(fields.get("id")) in _TEST_IDS else "train") if published else None
     return Entry(Problem(prompt, _checked(_setup(fields), tests)), fingerprint(question), split)
 
 
@@ -87,32 +78,28 @@ def _function_entry(fields: Fields) -> Entry:
     """HumanEval's form: the prompt starts the function, after any imports and helpers, and every test is hidden."""
     question, name = as_text(fields["prompt"], "prompt"), as_text(fields["entry_point"], "entry point")
     starter = fields.get("header", question)  # LeetCodeDataset keeps its imports and helpers apart from the problem
-    if name in _statements(question):
+    wording = f"{question}\nName the function `{name}`."
+    defined = re.compile(rf"(?m)^(?:(?:async )?def|class) {re.escape(name)}\b")
+    if any(map(defined.search, _code(question))):
         wording, starter = f"Complete the function `{name}`.\n\n```python\n{question}\n```", question
-    elif _statements(question):
+    elif _code(question):
         raise RowError(f"the prompt is code without {name}; name the problem's column, as in --column prompt=query")
-    else:
-        wording = f"{question}\nName the function `{name}`."
-    helpers = [code for key, code in _statements(starter).items() if key != name]
+    helpers = [code for code in _code(starter) if not defined.search(code)]
     columns = _checked("\n".join(filter(None, [_setup(fields), *helpers])), [_script(fields)])
-    starter = starter if _statements(starter) else ""
-    return Entry(Problem(_request(wording), columns | {"starter_code": starter}), fingerprint(question))
+    columns["starter_code"] = starter if _code(starter) else ""
+    return Entry(Problem(_request(wording), columns), fingerprint(question))
 
 
-def _statements(code: Any) -> dict[str | int, str]:
-    """Each by the name that it defines, or else by its number. Prose has none."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(code).body
-    except (SyntaxError, ValueError, TypeError):
-        return {}
-    prose = all(isinstance(node, ast.Expr | ast.AnnAssign) for node in body)  # "Task: sort" parses
-    return {} if prose else {getattr(node, "name", number): ast.unparse(node) for number, node in enumerate(body)}
+def _code(text: Any) -> list[str]:
+    """The statements of a program. A few words may parse too, but they import and define nothing."""
+    return statements(str(text)) if re.search(r"(?m)^(?:import|from|(?:async )?def|class) ", str(text)) else []
 
 
 def _script(fields: Fields) -> str:
     """A whole program of tests. One that defines `check` expects to be called with the function."""
     script, name = as_text(fields["script"], "test"), fields.get("entry_point")
+    if re.search(rf"^(?:def|class) {re.escape(str(name))}\b", script, re.M):
+        raise RowError(f"the test defines {name} itself, so every reply would pass")
     uncalled = re.search(r"^def check\(", script, re.M) and not re.search(r"^check\(", script, re.M)
     return f"{script}\n\ncheck({name})" if uncalled and not is_empty(name) else script
 
@@ -132,11 +119,6 @@ def _checked(setup: str, tests: list[str]) -> dict[str, Any]:
 def _setup(fields: Fields) -> str:
     imports = [] if is_empty(fields.get("imports")) else as_list(fields["imports"], "list of imports")
     return "\n".join(as_text(code, "set-up code") for code in [*imports, fields.get("setup")] if not is_empty(code))
-
-
-def _id(fields: Fields) -> int | None:
-    text = str(fields.get("id"))
-    return int(text) if text.isdecimal() and len(text) < 5 else None
 
 
 LAYOUT = Layout(

@@ -52,6 +52,7 @@ LABELS = [
     (r"3\text{ hours } 20\text{ minutes}", ["3 h 20 min"], ["3", r"3\text{ hours}", "2 hours 30 minutes"]),
     (3, [r"3\text{ hours}"], [r"3\text{ hours } 20\text{ minutes}"]),
     (r"5\text{ cats}, 3\text{ dogs}", ["3 dogs and 5 cats", "5, 3"], ["3 cats, 5 dogs"]),
+    ("3a", [r"3a \mathrm{~cm}", r"3a\text{ cm}"], ["3"]),
     ("18元", ["18", r"18\text{元}"], ["18米"]),
 ]
 LISTS = [
@@ -82,7 +83,7 @@ PLAIN_TEXT = [
 NUMBER_WORDS = [
     (
         18,
-        ["18 dollars", "18千克", "18 millimeters", "18 percent"],
+        ["18 dollars", "18千克", "18 millimeters", "18 percent", "18 millionaires"],
         ["negative 18", "minus 18", "18 trillion", "18万", "18 hundred", "18 lakh", "18 Millionen", "18亿元", "18k"],
     ),
     (18, [], ["18 squared", "18 and a half", "half of 18", "the square root of 18", "18 hundredths", "$18bn"]),
@@ -100,6 +101,20 @@ def test_boxed(gold, right, wrong):
 @pytest.mark.parametrize("form", ["{}", "Answer: {}", "So she is left with {}.", "<answer>{}</answer>"])
 @pytest.mark.parametrize("gold, right, wrong", NUMBER_WORDS)
 def test_words_that_change_a_number(form, gold, right, wrong):
+    check(form, gold, right, wrong)
+
+
+@pytest.mark.parametrize("form", ["{}", "Answer: {}", "So we get a value of {} in the end.", "<answer>{}</answer>"])
+@pytest.mark.parametrize(
+    "gold, right, wrong",
+    [
+        (r"10\%\text{ increase}", ["10% increase", "10%"], ["10% decrease"]),
+        (r"12\text{ cm}^2", ["12 cm^2", "12 square centimeters", "12"], ["12 cm^3", "12 m²"]),
+        ("5m", ["5 m", "5 meters"], ["5cm", "5 km"]),
+        (5, ["5 km/h", "5 apples", "5g"], ["5x"]),
+    ],
+)
+def test_units_count_without_a_box(form, gold, right, wrong):
     check(form, gold, right, wrong)
 
 
@@ -122,6 +137,7 @@ def check(form, gold, right, wrong):
         (r"先得到\boxed{7}，不对，答案是8。", 8),
         (r"\boxed{7}. This answer is less than 8.", 7),
         ("\\boxed{7}\n#### 8. Check\nThe answer is correct.", 7),
+        (r"\boxed{7}. We check our answer: $8 - 1 = 7$, and $1 + 7 = 8$.", 7),
         (r"8 or \boxed{7}", 7),
     ],
 )

@@ -75,6 +75,15 @@ def test_kodcodes_tests_are_run(load_one):
     assert rewards(task, "def dbl(x): return 2 * x", "def dbl(x): pass") == [1, 0]
 
 
+@pytest.mark.parametrize(
+    "script, reason",
+    [("def dbl(x): return 2 * x\nassert dbl(2) == 4", "defines dbl itself"), ("print(dbl(2))", "cannot fail")],
+)
+def test_a_script_that_every_reply_passes_is_refused(load_one, script, reason):
+    with pytest.raises(UserError, match=reason):
+        load_one("mbpp", [{"question": "Double it.", "test": script, "entry_point": "dbl"}])
+
+
 LEETCODE = {
     "prompt": "from typing import *\ninf = float('inf')\nclass Node:\n    def __init__(self, val): self.val = val\n"
     "def same(a, b): return a.val == b.val\n",

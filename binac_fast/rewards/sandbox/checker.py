@@ -32,14 +32,13 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
     modules, wanted = _free_names(trees)
     namespace |= {name: import_module(_MODULES[name]) for name in modules}
     namespace |= _TRUSTED
-    imports = _imports(trees[:1])
-    classes = [node for node in trees[0].body if isinstance(node, ast.ClassDef)]
-    exec(ast.unparse(ast.Module([*imports], [])), namespace)
-    for node in _imports(trees[1:]):  # a package that is missing would else fail every reply
-        exec(ast.unparse(node), {})
+    shared = [node for node in trees[0].body if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
+    for tree in trees:  # a package that is missing would else fail every reply
+        imports = [ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        exec("\n".join(imports), namespace if tree is trees[0] else {})
     if not solution.is_ready():
         raise RuntimeError("the solution's process did not start")
-    solution.ask("run", ast.unparse(ast.Module([*imports, *classes], [])))  # the rest may hold expected values
+    solution.ask("run", "\n".join(map(ast.unparse, shared)))  # the rest may hold expected values
     print(json.dumps("started"), file=report, flush=True)
 
     def load() -> None:
@@ -67,10 +66,6 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
         if solution.lost:
             raise Lost
         print(json.dumps(failure), file=report, flush=True)
-
-
-def _imports(trees: list[ast.Module]) -> list[ast.stmt]:
-    return [node for tree in trees for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def _free_names(trees: list[ast.Module]) -> tuple[set[str], set[str]]:

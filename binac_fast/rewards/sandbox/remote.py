@@ -6,7 +6,7 @@ import json
 import marshal
 import pickle
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
@@ -87,32 +87,8 @@ class Remote:
             raise AttributeError(name)
         return self.__solution__.ask("getattr", self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self.__solution__.ask("setattr", self, name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__solution__.ask("getitem", self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.__solution__.ask("setitem", self, key, value)
-
     def __instancecheck__(self, value: Any) -> bool:
         return isinstance(value, Remote) and self.__solution__.ask("isinstance", value, self) is True
-
-    def __str__(self) -> str:
-        return str(self.__solution__.ask("str", self))
-
-    def __bool__(self) -> bool:
-        return self.__solution__.ask("bool", self)
-
-    def __len__(self) -> int:
-        return self.__solution__.ask("len", self)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.__solution__.ask("iter", self)
-
-    def __next__(self) -> Any:
-        return self.__solution__.ask("next", self)
 
     def __repr__(self) -> str:
         return reprlib.repr(self.__solution__.ask("repr", self)).strip("'")
@@ -131,6 +107,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments: self.__solution__.ask(name, self, *arguments)
+
+
+for _name in ("setattr", "getitem", "setitem", "str", "bool", "len", "iter", "next"):
+    setattr(Remote, f"__{_name}__", _forwarded(_name))
 for _name in OPERATORS:
     setattr(Remote, f"__{_name}__", _operator(_name))
 for _name in SCALING:
@@ -155,14 +137,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         used = {name: value.__globals__[name] for name in _globals_read(value.__code__) & value.__globals__.keys()}
-        return (
-            rebuild_function,
-            (marshal.dumps(value.__code__), value.__defaults__, cells),
-            used,
-            None,
-            None,
-            set_globals,
-        )
+        arguments = marshal.dumps(value.__code__), value.__defaults__, cells
+        return rebuild_function, arguments, used, None, None, set_globals
 
 
 def _globals_read(code: CodeType) -> set[str]:

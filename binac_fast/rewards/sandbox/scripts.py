@@ -1,7 +1,9 @@
 """Tests as they are published, made into code that runs every check and raises if one fails."""
 
 import ast
+import re
 
+_RUNNER = re.compile(r"\b(?:unittest|pytest)\.main\(")
 _CHECKS = ("assert", "fail", "raises", "exit")  # how the names of calls that check something start
 _CATCH_ALL = {"AssertionError", "Exception", "BaseException"}
 
@@ -27,7 +29,7 @@ class _AsScript(ast.NodeTransformer):
         return ast.Pass() if node.module == "solution" and not any(name.asname for name in node.names) else node
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
-        return ast.Pass() if {"unittest.main", "pytest.main"} & _calls(node) else self.generic_visit(node)
+        return ast.Pass() if _RUNNER.search(ast.unparse(node)) else self.generic_visit(node)
 
 
 def _runner(node: ast.stmt, used: set[str]) -> str:
@@ -54,7 +56,3 @@ def _checks(node: ast.AST) -> bool:
     if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2].startswith(_CHECKS):
         return True
     return isinstance(node, ast.Assert | ast.Raise) or any(map(_checks, ast.iter_child_nodes(node)))
-
-
-def _calls(code: ast.AST) -> set[str]:
-    return {ast.unparse(node.func) for node in ast.walk(code) if isinstance(node, ast.Call)}

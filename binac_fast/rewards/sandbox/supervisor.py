@@ -1,7 +1,7 @@
 """Starts the solution and the checker, holds them to their limits, and prints the outcome as JSON."""
 
 # pathlib is slow to import, and every reply starts a new interpreter.
-# ruff: noqa: PTH102, PTH106, PTH118, PTH123, PTH208
+# ruff: noqa: PTH102, PTH118, PTH123, PTH208
 
 import json
 import os
@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from importlib.machinery import PathFinder
 
 from . import checker, solution
@@ -26,10 +27,7 @@ _POLL_SECONDS = 0.05
 
 
 def main(folder: str, cpu_seconds: int, confined: bool, libraries: dict[str, list[str]]) -> None:
-    """The job waits on standard input, and only the checker reads it: no test is ever in the solution's memory.
-
-    `libraries` has each folder to import from, with what may be read of it.
-    """
+    """The job waits on standard input, and only the checker reads it: no test is ever in the solution's memory."""
     readable = [*sys.path, *(path for paths in libraries.values() for path in paths)]
     sys.path += libraries
     PathFinder.find_spec("-")  # imports remember each folder's listing, which may be unreadable later
@@ -38,7 +36,7 @@ def main(folder: str, cpu_seconds: int, confined: bool, libraries: dict[str, lis
     try:
         outcome = _run(scratch, cpu_seconds, readable if confined else None)
     finally:
-        _remove(scratch)
+        (import_module("shutil").rmtree if os.listdir(scratch) else os.rmdir)(scratch)  # shutil is slow to import
     print(json.dumps(outcome))
 
 
@@ -75,8 +73,7 @@ def _run(scratch: str, cpu_seconds: int, readable: list[str] | None) -> dict[str
         lines, printed, stopped = _watch(report[0], output[0], children, scratch, SLEEP_PER_CPU_SECOND * cpu_seconds)
     finally:
         statuses = [_kill(child) for child in children]
-    if not stopped and -signal.SIGXCPU in statuses:
-        stopped = "ran out of time"
+    stopped = stopped or ("ran out of time" if -signal.SIGXCPU in statuses else "")
     return {"report": [json.loads(line) for line in lines], "output": printed, "stopped": stopped}
 
 
@@ -147,12 +144,3 @@ def _excess(printed: int, threads: int, scratch: str) -> str:
         with suppress(FileNotFoundError):
             size += os.lstat(os.path.join(scratch, name)).st_size
     return "wrote too much to disk" if len(names) > MAX_FILES or size > FILE_BYTES else ""
-
-
-def _remove(scratch: str) -> None:
-    if not os.listdir(scratch):
-        os.rmdir(scratch)
-        return
-    import shutil  # slow to import, and rarely needed
-
-    shutil.rmtree(scratch)
