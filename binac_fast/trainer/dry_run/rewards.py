@@ -58,7 +58,7 @@ def _gold_replies(columns: Mapping[str, Any]) -> list[str]:
 def _grades(assembly: Assembly, problem: Problem, texts: Sequence[str]) -> list[Grade]:
     async def grade(_: Sequence[Tree], ctx: RolloutContext) -> list[Grade]:
         empty = ctx.write(problem.messages, "", "actor")
-        _, end = empty.context.thought_markers or THINK
+        end = (empty.context.thought_markers or THINK)[1]
         closing = end if ends_in_thought(empty.full_text) else ""  # of a thought that the prompt opened
         replies = [ctx.write(problem.messages, text and closing + text, "actor") for text in texts]
         await ctx.grade(problem, replies)
