@@ -69,6 +69,7 @@ def train(model, path, changes, resume_to=None):
         patch.setattr(Engine, "backward", noting)
         patch.setattr(self_check, "_agreeing_model", after_the_ops)
         patch.setattr(device, "launches", {})
+        patch.setattr(self_check.model, "REPLY_TOKENS", 3)  # the interpreter takes a second for each pass
         before = device.counts.copy()
         assert main(["train", *as_flags(settings)]) == 0
         if resume_to:

@@ -21,7 +21,6 @@ from binac_fast.types import Completion, SamplingParams
 
 REPLY_TOKENS = 12
 DRAFT_TOKENS = 1
-TRUNCATED = SamplingParams(REPLY_TOKENS, top_k=50, top_p=0.95)
 UPDATE_SIZES = 0.06 / 2.0 ** np.arange(4, -1, -1)  # of B's entries. Larger ones magnify rounding
 ROUNDING_SPREAD = 3  # a gap within this factor of those before the update is rounding, however little the update moved
 
@@ -53,7 +52,8 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
         ours, theirs = (list(chain(*filter(None, table))) for table in (rows, plain.score(replies, adapter)))
         return float(np.abs(np.subtract(ours, theirs)).mean())
 
-    yield (drafted := Check(f"log-probs with drafts and top-p, scope {scope}", gap(sample(TRUNCATED)), limit))
+    truncated = sample(SamplingParams(REPLY_TOKENS, top_k=50, top_p=0.95))
+    yield (drafted := Check(f"log-probs with drafts and top-p, scope {scope}", gap(truncated), limit))
     sampler.batches.draft_tokens = 0
     before = sample()
     yield (undrafted := Check(f"sampler log-probs, scope {scope}", gap(before), limit))
