@@ -65,7 +65,8 @@ def _parse(latex: str) -> Any:
 
 def _listed(latex: str) -> list[str]:
     """What commas, "or" and "and" separate outside brackets."""
-    parts, start, depth = [], 0, 0
+    parts: list[str] = []
+    start = depth = 0
     for token in _TOKEN.finditer(latex):
         depth += bool(token[2]) - bool(token[3])
         if token[1] and not depth:

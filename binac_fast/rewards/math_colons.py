@@ -31,5 +31,5 @@ def _may_be_number(match: re.Match[str]) -> bool:
     return len(terms) == 1 or (plain and (not _CLOCK.fullmatch(match[1]) or gcd(*map(int, terms)) == 1))
 
 
-def _time(terms: list[Fraction], half: str | None) -> list[Fraction | int]:
-    return [terms[0] % 12 + 12 * (half == "p") if half else terms[0], *terms[1:], 0, 0][:3]
+def _time(terms: list[Fraction], half: str | None) -> list[Fraction]:
+    return [terms[0] % 12 + 12 * (half == "p") if half else terms[0], *terms[1:], Fraction(0), Fraction(0)][:3]
