@@ -38,8 +38,8 @@ LINES = {
     "bfloat16.gain": Line("Whole GRPO step in bf16", "ours in fp32", {"cpu": 1.5}, "own"),
     "dropped.gain": Line("GRPO step, half the groups tied", "ours, no group dropped", _both(), "own"),
     "ragged.staleness": Line("Ragged Bi-NAC step, staleness 1", "ours, staleness 0", _both(), "own"),
-    "ragged.0": Line("Ragged Bi-NAC step, staleness 0", "the ledger's estimate", {"gpu": None}, "estimate"),
-    "ragged.1": Line("Ragged Bi-NAC step, staleness 1", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "ragged.0": Line("Ragged Bi-NAC step, staleness 0", "the ledger's lower bound", {"gpu": None}, "estimate"),
+    "ragged.1": Line("Ragged Bi-NAC step, staleness 1", "the ledger's lower bound", {"gpu": None}, "estimate"),
     "drafts.solve": Line("Solving one problem, with drafts", "ours, no drafts", {"cpu": 1}, "own"),
     "drafts.trees": Line("Sampling 4 trees, with drafts", "ours, no drafts", {"cpu": 0.98}, "own"),
     "drafts.useless": Line("One reply that repeats nothing", "ours, no drafts", _both(0.98, 0.98), "own"),
@@ -85,9 +85,9 @@ LINES = {
     "forest.floor": Line("`pack_forest`", "copying its output", {"cpu": None}, "floor"),
     "forest.from_tenth": Line("`pack_forest`", "10 × a tenth of the tokens", {"cpu": 10 / 12}, "own"),
     "forest.tenfold": Line("`pack_forest`, 10 × the tokens", "10 × the usual tokens", {"cpu": 10 / 12}, "own"),
-    "ledger.decode": Line("One decode pass", "the ledger's estimate", {"gpu": None}, "estimate"),
-    "ledger.prefill": Line("One prefill", "the ledger's estimate", {"gpu": None}, "estimate"),
-    "ledger.update": Line("One update", "the ledger's estimate", {"gpu": None}, "estimate"),
+    "ledger.decode": Line("One decode pass", "the ledger's lower bound", {"gpu": None}, "estimate"),
+    "ledger.prefill": Line("One prefill", "the ledger's lower bound", {"gpu": None}, "estimate"),
+    "ledger.update": Line("One update", "the ledger's lower bound", {"gpu": None}, "estimate"),
     "memory.peak": Line("Default run, peak memory", f"{MEMORY_LIMIT_GIB} GiB", {"gpu": 1}, "memory"),
 }
 

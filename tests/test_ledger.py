@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -18,7 +19,7 @@ from bench.ledger.counts import Counts, Launch, Rates
 from bench.ledger.device import META, meta_device
 from bench.ledger.ledger import floors, ledger
 from bench.ledger.model import meta_passes
-from bench.ledger.passes import Sizes
+from bench.ledger.passes import ADAPTER_SLOTS, Sizes
 from bench.ledger.tables import by_op, summary
 from bench.workloads import Trees
 from binac_fast.cli.doctor import small_config
@@ -33,6 +34,7 @@ from binac_kernels import (
     pack_forest,
     plan_decode,
     qkv_rotary,
+    sample_tokens,
     tree_attention,
     tree_layout,
 )
@@ -176,6 +178,16 @@ def test_the_layers_kernels_count_their_columns_and_their_slots(device):
     assert costs(counts) == [(2 * (5 * 8 + 96 * 8 + 5 * 96), 2 * 5 * 8 * 96), (read + written, 2 * 2 * 5 * 4 * 64)]
 
 
+@pytest.mark.parametrize(("top_k", "top_p", "reads"), [(0, 0.9, 5), (20, 1, 5), (20, 0.9, 8)])
+def test_each_limit_reads_the_logits_three_times_and_none_makes_the_host_wait(top_k, top_p, reads, device):
+    logits, rows = empty(2, 2**20, dtype=torch.float32), empty(3, 2, dtype=torch.float32)
+    ones, top_k, top_p = rows.copy_(torch.tensor([[1.0] * 2, [top_k] * 2, [top_p] * 2]))
+    sample = partial(sample_tokens, logits, ones, ones, top_k=top_k, top_p=top_p)
+    fused, plain = device.count(sample), device.count(lambda: sample(backend="torch"))
+    assert (len(fused.launches), fused.bytes // logits.nbytes) == (10, reads)
+    assert fused.host_reads == fused.blocking_copies == plain.host_reads == plain.blocking_copies == 0
+
+
 def test_the_peers_attention_is_one_launch(device):
     q, kv = empty(1, 2, 3, 8), empty(1, 1, 3, 8)
     counts = device.count(lambda: F.scaled_dot_product_attention(q, kv, kv, is_causal=True, enable_gqa=True))
@@ -200,7 +212,7 @@ def test_every_family_is_counted_and_lies_above_its_floor(family):
         assert result[name]["estimated_seconds"] > result[name]["floor_seconds"] > 0
         assert result[name]["bytes"] == sum(op["bytes"] for op in result[name]["ops"].values())
     assert result["decode"]["blocking_copies"] == result["decode"]["host_reads"] == 0
-    assert "No time here is measured" in summary(result) and "split_kernel" in by_op(result)
+    assert "No time here is measured.\nEach is a lower bound" in summary(result) and "split_kernel" in by_op(result)
     if "peer" in result:
         assert "_rms_norm_backward_kernel" in result["peer"]["update"]["ops"]
         assert result["peer"]["update"]["flops"] > result["update"]["flops"]  # it computes the contexts again
@@ -229,6 +241,19 @@ def test_no_count_of_the_default_model_is_above_its_record():
         "decode, attention_programs_at_batch_8",
         "update, bytes",
     ]
+
+
+@pytest.mark.parametrize("model", ARCHITECTURES)
+def test_the_record_holds_top_p_to_8_more_launches_and_a_tenth_more_bytes(model):
+    plain, truncated = (recorded.recorded()[model][name] for name in ("decode", "truncated_decode"))
+    assert plain["launches"] < truncated["launches"] <= plain["launches"] + 8
+    assert plain["bytes"] < truncated["bytes"] <= 1.1 * plain["bytes"]
+
+
+def test_the_passes_have_the_default_runs_adapter_slots():
+    with patch.object(torch.cuda, "is_available", lambda: True):
+        config = make_config({"device": "cuda"})
+    assert 2 * (1 + config.max_staleness) == ADAPTER_SLOTS  # each version of an actor and a critic
 
 
 def default_budgets(model, card_gib):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.ledger.counts import Launch
 
-Values = Callable[[Tensor], np.ndarray]  # what an integer tensor on the device holds
+Values = Callable[[Tensor], np.ndarray]  # what an integer or uploaded tensor on the device holds
 Rule = Callable[[Any, Values], dict[str, float]]  # by argument, how often its view is moved; and "flops"
 
 GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
@@ -102,6 +102,16 @@ def _qkv(a: Any, values: Values) -> dict[str, float]:
     return _adds_low_rank(a, values) | {"k_cache_ptr": pool, "v_cache_ptr": pool}
 
 
+def _tally(a: Any, values: Values) -> dict[str, float]:
+    """The most that it can move: no credit is given for the blocks that it skips, which depend on the logits.
+
+    A pass leaves the rows without its limit at once. The others read the earlier tallies and add to one more.
+    """
+    steps, counts, by_mass = a.tallies_ptr.shape[1], values(a.top_k_ptr) > 0, values(a.top_p_ptr) < 1
+    rows = float((by_mass if a.step >= steps // 2 else counts).mean())
+    return {"logits_ptr": rows, "sums_ptr": rows, "tallies_ptr": rows * (a.step + 2) / steps}
+
+
 KERNELS: dict[str, Rule] = {
     "add_norm_kernel": _adds_low_rank,
     "add_norm_backward_kernel": _adds_low_rank,
@@ -113,6 +123,7 @@ KERNELS: dict[str, Rule] = {
     "split_kernel": _decode_attention,
     "queries_kernel": _tree_queries,
     "dkv_kernel": _tree_keys,
+    "tally_kernel": _tally,
     "pick_kernel": lambda a, _: {"logits_ptr": min(1, a.BLOCK_V / a.vocab)},
     # `total` is rescaled only where a tile raises a row's peak: the nth tile does so in one row of n, on average.
     "absorb_kernel": _fixed(softmax_ptr=2, total_ptr=0),

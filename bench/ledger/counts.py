@@ -41,7 +41,7 @@ class Counts:
         return sum(launch.flops for launch in self.launches)
 
     def estimate(self, rates: Rates) -> float:
-        """Seconds, if each launch runs at the roofline and the host always keeps ahead."""
+        """A lower bound in seconds: each launch runs at the roofline, and the host always keeps ahead."""
         return sum(rates.launch + rates.roofline(launch.bytes, launch.flops) for launch in self.launches)
 
     def by_op(self) -> dict[str, "Counts"]:

@@ -9,7 +9,7 @@ from bench.floors import Work
 from bench.ledger.counts import H100, Counts, Rates
 from bench.ledger.device import meta_device
 from bench.ledger.model import meta_passes
-from bench.ledger.passes import Sizes
+from bench.ledger.passes import ADAPTER_SLOTS, Sizes
 from bench.ledger.step import whole_step
 from bench.workloads import GPU
 from binac_fast.model.families import ModelSpec
@@ -17,6 +17,8 @@ from binac_fast.model.families import ModelSpec
 SIZES = Sizes(GPU.trees)
 SMALL_BATCH = 8
 DRAFT_SPAN = 8  # tokens of a row that a drafting pass feeds
+TOP_P = 0.95
+PASSES = ("decode", "truncated_decode", "draft", "prefill", "update", "refresh")
 DECODE_ATTENTION = "split_kernel"
 
 
@@ -28,6 +30,7 @@ def count_ours(spec: ModelSpec, sizes: Sizes, biased: bool = False) -> dict[str,
         whole, two, three = (meta_passes(s, sizes, biased=biased) for s in (spec, first_layer(2), first_layer(3)))
         return {
             "decode": device.count(whole.decode(sizes.decode_rows).step),
+            "truncated_decode": device.count(whole.decode(sizes.decode_rows, top_p=TOP_P).step),
             "draft": device.count(whole.decode(SMALL_BATCH, DRAFT_SPAN).step),
             "prefill": device.count(whole.prefill()),
             "update": device.count(whole.update()),
@@ -69,12 +72,13 @@ def ledger(
     config: Any, spec: ModelSpec, sizes: Sizes = SIZES, *, peer: bool = True, step: bool = True
 ) -> dict[str, Any]:
     counts = count_ours(spec, sizes, config.model_type == "qwen2" or getattr(config, "attention_bias", False))
-    result = {name: _summary(counts[name]) for name in ("decode", "draft", "prefill", "update", "refresh")}
+    result = {name: _summary(counts[name]) for name in PASSES}
     for name, seconds in floors(spec, sizes, H100).items():
         result[name]["floor_seconds"] = seconds
     attention = next(launch for launch in counts["small batch"].launches if launch.op == DECODE_ATTENTION)
     result["decode"] |= {
         "rows": sizes.decode_rows,
+        "adapter_slots": ADAPTER_SLOTS,
         "launches_per_layer": len(counts["three layers"].launches) - len(counts["two layers"].launches),
         "attention_programs_at_batch_8": attention.programs,
     }

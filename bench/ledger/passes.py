@@ -20,6 +20,7 @@ from binac_fast.model.lora import BASE, Adapter
 from binac_fast.types import Completion, Example, Update
 
 Call = Callable[[], object]
+ADAPTER_SLOTS = 4  # as in the default run on a GPU, which samples from two versions each of an actor and a critic
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,7 @@ def update_of(sizes: Sizes, vocabulary: int) -> Update:
 class Passes:
     """On one decoder with a live adapter. Each method empties the KV cache, and leaves in it what its pass needs."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes, adapter_slots: int = 2) -> None:
-        """Two slots hold an actor and a critic."""
+    def __init__(self, decoder: Decoder, sizes: Sizes, adapter_slots: int = ADAPTER_SLOTS) -> None:
         self.decoder, self.sizes, self.vocabulary = decoder, sizes, decoder.spec.vocabulary
         self.adapter = Adapter(decoder.spec, decoder.runtime, RANK, ALPHA)
         capacity = sizes.decode_rows * (sizes.context + sizes.trees.revision + ROUND)
@@ -83,15 +83,16 @@ class Passes:
         decoder.slots.reserve(RANK, adapter_slots)
         (self.slot,) = decoder.slots.hold([self.adapter])
 
-    def decode(self, rows: int, span: int = 1, graph: bool = False) -> DecodeBatch:
+    def decode(self, rows: int, span: int = 1, graph: bool = False, top_p: float = 1.0) -> DecodeBatch:
         """Its `step` is the pass. A `span` over 1 drafts."""
         length, replies = self.sizes.decode_length, revisions(self.sizes, self.vocabulary, rows)
-        shape = self.decoder, self.cache, rows, length + ROUND
-        batch = DecodeBatch(*shape) if span == 1 else DraftBatch(*shape, False, span, TEXT)
+        shape = self.decoder, self.cache, rows, length + ROUND, top_p < 1
+        batch = DecodeBatch(*shape) if span == 1 else DraftBatch(*shape, span, TEXT)
         if graph:
             batch.capture(torch.cuda.graph_pool_handle(), torch.cuda.Stream())
         paths = [Path.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies]
-        batch.load([Seat(lease.slots, length, 0, self.slot, 1.0) for lease in self._acquire(paths, ROUND)])
+        leases = self._acquire(paths, ROUND)
+        batch.load([Seat(lease.slots, length, 0, self.slot, 1.0, top_p=top_p) for lease in leases])
         batch.begin_round(np.zeros((rows, batch.reach), np.float32))
         return batch
 

@@ -7,12 +7,14 @@ from bench.ledger.device import MULTIPROCESSORS
 from bench.markdown import duration, markdown
 
 PEER = "transformers + PEFT + Liger"
+BOUND = "Lower bound"
 LISTED_OPS = 20  # the costliest of a pass
 
 
 def titles(ledger: dict[str, Any]) -> dict[str, str]:
     return {
         "decode": f"Decode pass, {ledger['decode']['rows']} rows",
+        "truncated_decode": "Decode pass under top-p",
         "draft": f"Drafting pass, {ledger['draft']['rows']} rows of {ledger['draft']['span']}",
         "prefill": f"Prefill, {ledger['prefill']['tokens']:,} tokens",
         "update": f"Update, {ledger['update']['tokens']:,} tokens",
@@ -29,14 +31,15 @@ def summary(ledger: dict[str, Any]) -> str:
                 waits = f"{counts['blocking_copies']:,}", f"{counts['host_reads']:,}"
                 peak = f"{counts['peak_bytes'] / 1e9:.2f}"
                 rows.append([side, *_counts(counts), *waits, peak, duration(counts["estimated_seconds"]), floor])
-    header = ["Pass", "Launches", "GB", "TFLOP", "Blocking copies", "Host reads", "Peak GB", "Estimate", "Floor"]
+    header = ["Pass", "Launches", "GB", "TFLOP", "Blocking copies", "Host reads", "Peak GB", BOUND, "Floor"]
     decode, rates = ledger["decode"], ledger["assumed_rates"]
     return (
         f"{markdown(header, rows)}\n\n{_steps(ledger['step']) if 'step' in ledger else ''}"
-        f"A layer takes {decode['launches_per_layer']} launches in decode. At batch 8, decode attention has "
-        f"{decode['attention_programs_at_batch_8']} programs for {MULTIPROCESSORS} SMs.\n"
+        f"The passes have {decode['adapter_slots']} adapter slots. A layer takes {decode['launches_per_layer']} "
+        f"launches in decode.\nAt batch 8, decode attention has {decode['attention_programs_at_batch_8']} programs "
+        f"for {MULTIPROCESSORS} SMs.\n"
         + (f"The peer is {PEER}. " if "peer" in ledger else "")
-        + "No time here is measured.\nEstimates and floors assume an H100 with "
+        + "No time here is measured.\nEach is a lower bound, for an H100 with "
         f"{rates['flops'] / 1e12:g} TFLOP/s, {rates['bytes'] / 1e12:g} TB/s and {rates['launch'] * 1e6:g} µs a launch."
     )
 
@@ -47,7 +50,7 @@ def by_op(ledger: dict[str, Any]) -> str:
         if rest := list(counts["ops"].values())[LISTED_OPS:]:
             ops["the rest"] = {key: sum(part[key] for part in rest) for key in rest[0]}
         rows = [[op, *_counts(part), duration(part["estimated_seconds"])] for op, part in ops.items()]
-        return markdown([title, "Launches", "GB", "TFLOP", "Estimate"], rows)
+        return markdown([title, "Launches", "GB", "TFLOP", BOUND], rows)
 
     return "\n\n".join(table(title, ledger[name]) for name, title in titles(ledger).items())
 
@@ -58,7 +61,7 @@ def _steps(steps: dict[str, Any]) -> str:
         return [name, *counts, *map(duration, [*step["estimated_parts"].values(), step["estimated_seconds"]])]
 
     header = ["Whole step", "Decode passes", "Live rows", "Padded rows", "Prefills"]
-    parts = ["Decode", "Prefill", "Scoring", "Update", "Estimate"]
+    parts = ["Decode", "Prefill", "Scoring", "Update", BOUND]
     return markdown(header + parts, [row(*item) for item in steps.items()]) + "\n\n"
 
 

@@ -1,4 +1,4 @@
-"""The contents of the integer and boolean tensors on the meta device, which say what attention and masks read."""
+"""The contents of the integer, boolean and uploaded tensors on the meta device, which say what kernels read."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +13,7 @@ def on_device(tree: Any) -> list[Tensor]:
 
 
 class HostValues:
-    """An op whose inputs are all known, and whose results are not floats, also runs on twins in host memory."""
+    """An upload also runs on twins in host memory, and so does an op with known inputs and no float result."""
 
     def __init__(self) -> None:
         self._twins: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
@@ -43,10 +43,10 @@ class HostValues:
         return op(*tree_map(twin, args), **tree_map(twin, kwargs))
 
     def follow(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        outputs = on_device(result)
-        if any(output.is_floating_point() for output in outputs):
-            return
-        if all(map(self.known, on_device((args[op is torch.ops.aten.copy_.default :], kwargs)))):
+        outputs, copies = on_device(result), op is torch.ops.aten.copy_.default
+        inputs = on_device((args[copies:], kwargs))
+        followed = (copies and not inputs) or not any(output.is_floating_point() for output in outputs)
+        if followed and all(map(self.known, inputs)):
             for output, contents in zip(outputs, tree_leaves(self.run(op, args, kwargs)), strict=False):
                 self.write(output, contents)
         else:
