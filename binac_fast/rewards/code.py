@@ -88,7 +88,7 @@ def _run_all(table: list[tuple[Any, ...]], unsafe: bool) -> list[_Run | Failure 
     confined = unsafe is not True  # a data set's column of that name must not lift the sandbox
     if confined:
         require_sandbox()
-    jobs: list[Any] = []
+    jobs: list[tuple[tuple[str, bool], Any, str]] = []
     for reply, tests, setup, starter in table:  # on this thread, since parsing is not thread-safe
         if tests is not None and (isinstance(tests, str) or not all(isinstance(test, str) for test in tests)):
             raise UserError("each completion's tests must be a list of strings")
