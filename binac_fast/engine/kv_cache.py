@@ -35,12 +35,14 @@ class PrefixCache:
     def __init__(self, backend: ModelBackend, capacity: int) -> None:
         self.capacity = capacity
         self.layers = [backend.pool(capacity + 1) for _ in range(backend.spec.layers)]
+        self._stack = np.empty(capacity, np.int32)  # its first `_free` are the empty slots
+        self._untouched = 0  # so many of them are still as `clear` wrote them
         self.clear()
 
     def clear(self) -> None:
-        """Forget everything, and void every lease. This reads no earlier state, which an interrupt may have spoilt."""
-        self._stack = np.arange(self.capacity, SCRATCH, -1, dtype=np.int32)  # its first `_free` are the empty slots
-        self._free = self.capacity
+        """Forget everything, and void every lease. This also mends whatever an interrupt has left half done."""
+        self._stack[self._untouched :] = np.arange(self.capacity - self._untouched, SCRATCH, -1, dtype=np.int32)
+        self._free = self._untouched = self.capacity
         self.room = self.capacity  # empty or evictable
         self._root = _Node(np.empty(0, np.int64), self._stack[:0], None, users=1)
         self._evictable: OrderedDict[_Node, None] = OrderedDict()  # leaves without users, least recently used first
@@ -111,6 +113,7 @@ class PrefixCache:
     def _allocate(self, count: int) -> np.ndarray:
         while self._free < count:
             self._evict(next(iter(self._evictable)))
+        self._untouched = min(self._untouched, self._free - count)
         self._free, self.room = self._free - count, self.room - count
         return self._stack[self._free : self._free + count][::-1].copy()
 

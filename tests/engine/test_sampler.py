@@ -8,6 +8,7 @@ import torch
 from binac_fast.engine.batches import Batches
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.engine.path import Path
 from binac_fast.engine.request import Request, run_all
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.loading import Pretrained
@@ -169,7 +170,7 @@ def test_a_row_that_gives_way_to_the_learner_goes_on_with_the_same_bits(tiny_mod
         engine.sampler.advance()
         engine.sampler.make_room(330)
         assert engine.cache.room >= 330
-        engine.cache.clear()
+        engine.cache.release(engine.cache.acquire(Path.of([], 0, 0), engine.cache.room))  # evicts all that is not held
     assert [(r.ids, r.logp) for r in requests] == [(r.ids, r.logp) for r in expected]
     assert sum(r.computed for r in requests) > 2 * sum(r.computed for r in expected)
 
