@@ -32,7 +32,8 @@ def call_every_op(hidden, wide, heads, kv_heads, size, norms, activation, rank, 
         linear.load(1, zeros(len(splits) * rank, 16), zeros(sum(splits), rank))
         return linear(zeros(tokens, 16).requires_grad_(torch.is_grad_enabled()), adapter, backend="triton")
 
-    turns, rows, pool = torch.zeros(tokens, size // 2), torch.zeros(tokens, dtype=torch.int32), zeros(4, kv_heads, size)
+    turns, pool = torch.zeros(tokens, size // 2), zeros(4, kv_heads, size)
+    rows = torch.zeros(2, tokens, dtype=torch.int32)[1]  # its alignment depends on the tokens
     for adapter, store in [(1, None), (rows, (pool, pool, rows))]:
         with torch.set_grad_enabled(store is None):
             qkv = project(adapter, heads * size, kv_heads * size, kv_heads * size)

@@ -26,7 +26,7 @@ def launch(projection: Projection, activation: str, out: Tensor, grad: Tensor | 
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["choice_ptr"])
 def gate_kernel(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, tokens, out_ptr, grad_ptr,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, SLOTS: tl.constexpr, RANK: tl.constexpr,

@@ -84,7 +84,7 @@ def _norm_backward(pull, x, eps, SIZE: tl.constexpr):
     return scale * (pull - unit * (tl.sum(pull * unit, 1) / SIZE)[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["choice_ptr"])
 def add_norm_kernel(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, tokens,
     residual_ptr, residual_stride, total_ptr, normed_ptr, weight_ptr, update_weight_ptr, eps, offset,

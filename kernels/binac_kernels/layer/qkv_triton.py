@@ -109,7 +109,7 @@ def _store_head(row_ptrs, dims, first, second, real, HALF: tl.constexpr):
     store(row_ptrs[:, None] + HALF + dims[None, :], second, real)
 
 
-@triton.jit(do_not_specialize=["tokens", "pool_size"])
+@triton.jit(do_not_specialize=["tokens", "pool_size"], do_not_specialize_on_alignment=["choice_ptr", "slots_ptr"])
 def qkv_kernel(
     y_ptr, low_ptr, b_ptr, choice_ptr, y_stride, tokens,
     q_ptr, k_ptr, v_ptr, cos_ptr, sin_ptr, q_weight_ptr, k_weight_ptr, eps, offset,
