@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from binac_fast.config import expanded
 from binac_fast.engine.ranks import World, join_world
 from binac_fast.errors import UserError
-from binac_fast.inference.opening import require_graders, restore_method, saved_state, saved_step, trained
+from binac_fast.inference.opening import no_verdicts, require_graders, restore_method, saved_step, trained
 from binac_fast.inference.posing import Poser
 from binac_fast.inference.solver import Solver
 from binac_fast.runs.files import write_json, writing
@@ -123,7 +123,8 @@ def train(
         display.stop()
         run = world.by_leader(lambda: Run(path, read_log(path, "metrics"), read_log(path, "eval")))
         notes = trainer.verdict()
-        display.summary(run.evaluations, trainer.latest_samples)
+        on_these_problems = [line for line in run.evaluations if line["step"] > trainer.progress.data_changed_at]
+        display.summary(on_these_problems, trainer.latest_samples)
         display.say(f"Adapters, logs and checkpoints are in {path}")
         display.best(path, trainer.progress.best_step)
         for note in notes:
@@ -144,8 +145,7 @@ def evaluate(
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
     task = without_seen(task, start)
     assembly = assemble(start.config, task, world, start.adapters, trains=False)
-    if state := saved_state(start):
-        assembly.grading.rewards.no_verdicts = list(state.progress.no_verdicts)
+    assembly.grading.rewards.no_verdicts = no_verdicts(start)
     display = Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)

@@ -10,7 +10,7 @@ from binac_fast import Config, Example, Method, Objective, Problem, RolloutConte
 
 
 class RlooConfig(Config):
-    length_penalty: float = setting(0.0, "taken from a reply's reward for each of its tokens")
+    length_penalty: float = setting(0.0, "taken from a reply's reward for each of its tokens", public=True)
 
 
 class Rloo(Method[RlooConfig]):

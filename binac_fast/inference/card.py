@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from binac_fast.config import short_name
 from binac_fast.config.code import is_own
-from binac_fast.inference.opening import GRADERS, needed_graders, saved_state, saved_step
+from binac_fast.inference.opening import GRADERS, needed_graders, no_verdicts, saved_state, saved_step
 from binac_fast.inference.posing import Poser
 from binac_fast.methods._configs.fcp import FcpConfig
 from binac_fast.methods.fcp import Fcp, conditioned
@@ -17,7 +17,7 @@ from binac_fast.model.families import drops_softcap
 from binac_fast.model.loading import Pretrained
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.folder import read_log
-from binac_fast.runs.records import comparable, coverage
+from binac_fast.runs.records import Line, comparable, coverage, without_accuracy
 from binac_fast.runs.start import Start
 from binac_fast.runs.stored import run_of
 from binac_fast.tasks import Task
@@ -70,9 +70,8 @@ FORMS = {
 }
 
 
-def model_card(
-    start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool, withheld: list[str]
-) -> str:
+def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool) -> str:
+    """`start` withholds what the export does, so that a task's wording cannot bring a private setting here."""
     config, on_hub = start.config, "/" in base
     method, task, form = (
         short_name(config.method),
@@ -96,7 +95,7 @@ def model_card(
         form=FORMS[form].format(rank=config.lora_rank),
         scores=_scores(start),
         adapters=", ".join(start.adapters),
-        notes="".join(f"\n{note}" for note in _notes(start, base, withheld)),
+        notes="".join(f"\n{note}" for note in _notes(start, base)),
         options="" if on_hub else ", model=BASE",
         question=QUESTION,
         revision=": the attempt, with no feedback or revision" if config.method == "binac" else "",
@@ -112,8 +111,9 @@ def _scores(start: Start) -> str:
     state, step = saved_state(start), saved_step(start)
     if start.path is None or state is None or step is None:
         return ""
-    lines = [line for line in read_log(run_of(start.path), "eval") if line["step"] <= step]
-    lines = comparable([line for line in lines if line["step"] > state.progress.data_changed_at])
+    lines = comparable(read_log(run_of(start.path), "eval"))
+    lines = list(map(without_accuracy, lines)) if _accuracy_is_void(start, lines) else lines
+    lines = [line for line in lines if state.progress.data_changed_at < line["step"] <= step]
     names = [name for name in SCORES if lines and lines[-1].get(name) is not None]
     if not names:
         return ""
@@ -127,8 +127,17 @@ def _scores(start: Start) -> str:
     return f"\nThese are the weights of step {step}. On {where}:\n\n{table}\n{gaps}"
 
 
-def _notes(start: Start, base: str, withheld: list[str]) -> list[str]:
-    config, notes = start.config, []
+def _accuracy_is_void(start: Start, lines: list[Line]) -> bool:
+    """Whether the user's reward has turned out to give no verdicts. Earlier versions took any 1 or more for right."""
+    config = start.config
+    if config.accuracy_threshold is not None or not any(map(is_own, [*config.reward, config.task, config.env])):
+        return False
+    earlier = [line for line in lines if "answers" not in line and line.get("accuracy") is not None]
+    return bool(no_verdicts(start)) or any(abs(line["accuracy"] - (line.get("reward") or 0)) > 1e-9 for line in earlier)
+
+
+def _notes(start: Start, base: str) -> list[str]:
+    config, withheld, notes = start.config, start.withheld, []
     if "/" not in base:
         notes.append(f"`BASE` is the folder of the base model, `{base}`.")
     for setting in ("method", "task", "env"):

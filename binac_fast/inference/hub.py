@@ -18,7 +18,7 @@ from binac_fast.config.public import WITHHELD, built_in_fields, public_names, sh
 from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
-from binac_fast.inference.opening import GRADERS, METHOD_FILE, method_state
+from binac_fast.inference.opening import GRADERS, METHOD_FILE, method_state, withholding
 from binac_fast.methods import method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.loading import Pretrained
@@ -68,7 +68,7 @@ def export(
             _copy_adapter(adapters["actor"], folder, base)
         _copy_tokenizer(model, chat, folder)
         _write_generation_config(chat, folder)
-        card = model_card(start, model, chat, output.resolve().name, base, merged, withheld)
+        card = model_card(withholding(start, withheld), model, chat, output.resolve().name, base, merged)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     say(f"Wrote {output}: the actor {f'merged into {base}, in {dtype}' if merged else f'as an adapter of {base}'}")
     if not HUB_ID.fullmatch(base):
@@ -129,9 +129,9 @@ def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list
 
 def _write_state(start: Start, folder: Path) -> None:
     kind = method_class(start.config.method)
-    if kind.public_state is False or (stored := method_state(start, kind)).get("state") is None:
+    if kind.public_state is False or not (stored := method_state(start, kind)):
         return
-    if not kind.public_state:
+    if not kind.public_state and stored["state"] is not None:
         raise UserError(
             f"the state() of {kind.__name__} may hold training data; set its public_state to True to export that "
             "state, or to False if its answers do not depend on it"

@@ -1,7 +1,7 @@
 """Opening a run, a checkpoint or an export for use: all of it that an answer or a score depends on."""
 
 import filecmp
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from binac_fast.config import Config, flag, short_name
+from binac_fast.config import Config, flag
 from binac_fast.config.public import WITHHELD
 from binac_fast.errors import UserError
 from binac_fast.methods import Method
@@ -28,6 +28,7 @@ from binac_fast.tasks import is_multi_turn, with_own_task
 
 METHOD_FILE = "method.json"  # an export's copy of the method's state
 GRADERS = ("reward", "judge_url", "judge_model")  # an export says that it lacks these, so that nothing replaces them
+HINTS = {"reward": "`--reward task` is the task's own grader", "judge_url": "`--judge-url none` is the base model"}
 
 
 def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
@@ -38,15 +39,22 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     config, adapters = open_trained(path, given, reads_data=reads_data)
     stored, origin = read_trained(path)
     changes = edited(origin, stored, config, same_model(origin, config, "use"))
-    withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD} - given.keys()
+    withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD}
+    if reads_data:  # for a score. An earlier version's export does not say whether the run had graders of its own
+        withheld |= set(GRADERS) - stored.keys()
+    withheld -= {*given, "judge_model"} if "judge_url" in given else set(given)
     form = origin.form
     if not same_task(config.task, stored, origin):
         form, withheld = None, withheld - {"reward"}
     elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
         form = _borne_out(form, run_of(path))
-    if own := withheld - set(GRADERS):
-        config = _refusing(config, own)
-    return Start(config, replace(origin, form=form), adapters, path=path, edited=changes, withheld=sorted(withheld))
+    return withholding(Start(config, replace(origin, form=form), adapters, path=path, edited=changes), withheld)
+
+
+def withholding(start: Start, names: Collection[str]) -> Start:
+    """Without these settings. Reading one of the user's own is an error, as only that code knows which it needs."""
+    own = set(names) - set(GRADERS)
+    return replace(start, config=_refusing(start.config, own) if own else start.config, withheld=sorted(names))
 
 
 def asks_judge(config: Config) -> bool:
@@ -56,7 +64,7 @@ def asks_judge(config: Config) -> bool:
 
 def needed_graders(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
     """Those that the export leaves out and this use would call on."""
-    used = ["reward"] * grades + ["judge_url", "judge_model"] * asks_judge(config)
+    used = ["reward"] * (grades and not is_multi_turn(config.task)) + ["judge_url", "judge_model"] * asks_judge(config)
     return [name for name in used if name in withheld]
 
 
@@ -71,6 +79,14 @@ def saved_state(start: Start) -> State | None:
         for checkpoint in _checkpoints(start.path)[-1:] if start.path else ():
             return Checkpoint(checkpoint).state
     return None
+
+
+def no_verdicts(start: Start) -> list[str]:
+    """The functions of this task that have given other numbers than 0 and 1, by the end of the whole run."""
+    state = start.path and saved_state(replace(start, path=run_of(start.path)))
+    if not state or not same_task(start.config.task, state.config, state.origin):
+        return []
+    return list(state.progress.no_verdicts)
 
 
 def saved_step(start: Start) -> int | None:
@@ -88,8 +104,15 @@ def method_state(start: Start, kind: type[Method[Any]]) -> dict[str, Any]:
     if state := saved_state(start):
         return {"state": state.method}
     if (start.path / "metrics.jsonl").exists():
-        raise UserError(f"{start.path} has no readable checkpoint with the state of {short_name(start.config.method)}")
-    return read_json(start.path / METHOD_FILE) if (start.path / METHOD_FILE).exists() else {}
+        raise UserError(f"{start.path} has no readable checkpoint with the state of {kind.__name__}")
+    if (start.path / METHOD_FILE).exists():
+        return read_json(start.path / METHOD_FILE)
+    if kind.public_state is not False:
+        raise UserError(
+            f"this export lacks the state of {kind.__name__}; export the run again, or set the class's public_state "
+            "to False if its answers do not depend on that state"
+        )
+    return {}
 
 
 def restore_method(start: Start, method: Method[Any]) -> None:
@@ -98,13 +121,11 @@ def restore_method(start: Start, method: Method[Any]) -> None:
 
 
 def _left_out(names: list[str]) -> UserError:
-    flags, hint = " and ".join(map(flag, names)), "; the built-in grader of answers is math_reward"
-    return UserError(f"this export leaves out the run's private settings, so give {flags}{hint * ('reward' in names)}")
+    flags, hints = " and ".join(map(flag, names)), "".join(f"; {HINTS[name]}" for name in names if name in HINTS)
+    return UserError(f"this export leaves out the run's private settings, so give {flags}{hints}")
 
 
 def _refusing(config: Config, names: set[str]) -> Config:
-    """The config, in which reading one of these settings is an error. Only the user's code knows which it needs."""
-
     def refuse(name: str, _: Config) -> None:
         raise _left_out([name])
 

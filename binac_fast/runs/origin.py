@@ -92,7 +92,8 @@ def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
         name, before = now[index], then[index]
         if is_object(name) or is_object(before):
             return is_own(name) and is_own(before) and short_name(name) == short_name(before)
-        return name == before or ((found := _code_content(name)) is not None and [found] == known[index : index + 1])
+        named = before in (name, Path(name).name)  # an export has only the file's name
+        return named or ((found := _code_content(name)) is not None and [found] == known[index : index + 1])
 
     return all(map(same, range(len(now))))
 
@@ -101,10 +102,10 @@ def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: Mod
     """The files that the settings name and whose content has changed. Files that these import are not known."""
     files = []
     for setting in CODE:
-        value, before = getattr(config, setting), origin.contents.get(setting, [])
-        if value and value == stored.get(setting):
-            pairs = zip(listed(value), before, strict=False)
-            files += [str(file) for name, old in pairs if (file := code_file(name)) and _code_content(name) != old]
+        now, then = listed(getattr(config, setting) or []), listed(stored.get(setting) or [])
+        for name, before, old in zip(now, then, origin.contents.get(setting, []), strict=False):
+            if Path(name).name == Path(before).name and (file := code_file(name)) and _code_content(name) != old:
+                files.append(str(file))
     known = origin.model.files if origin.model else {}
     files += [f"{config.model}/{name}" for name, old in known.items() if model.files.get(name, old) != old]
     return list(dict.fromkeys(files))

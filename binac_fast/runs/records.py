@@ -86,9 +86,9 @@ def without_accuracy(line: Line) -> Line:
 
 
 def comparable(evaluations: Sequence[Line]) -> list[Line]:
-    """A reward may give only 0 and 1 at first. If the run has no accuracy by the end, it had none before."""
-    lost = evaluations and "accuracy" in evaluations[0] and "accuracy" not in evaluations[-1]
-    return list(map(without_accuracy, evaluations) if lost else evaluations)
+    """Only the last one's rule gives accuracies: a reward may have given nothing but 0 and 1 at first."""
+    rules = [line.get("threshold", 1) if "accuracy" in line else None for line in evaluations]
+    return [line if rules[index] == rules[-1] else without_accuracy(line) for index, line in enumerate(evaluations)]
 
 
 def merged(tables: Iterable[Columns]) -> dict[str, list[float | None]]:

@@ -17,6 +17,7 @@ from binac_fast.runs.objects import with_named_objects
 from binac_fast.tasks import is_multi_turn, own_task, task_defaults, with_own_task
 
 ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))  # two ways to say one thing
+EMPTY = {"report_to": (["none"], []), "reward": (["task"], []), "judge_url": ("none", None)}  # as a flag says it
 
 
 def given_settings(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,10 +57,11 @@ def normalised(given: Mapping[str, Any], *own: type[Config]) -> dict[str, Any]:
         values = [single(name, item) for item in (value if isinstance(value, list | tuple | set) else [value])]
         if name == "target_modules":  # PEFT keeps them in a set
             return None if values == ["all-linear"] else sorted(values, key=str)
-        return [] if name == "report_to" and values == ["none"] else values
+        return values
 
     unset = [name for name in ("method", "task") if given.get(name) is None]
-    return with_named_objects({name: whole(name, value) for name, value in given.items() if name not in unset})
+    settings = with_named_objects({name: whole(name, value) for name, value in given.items() if name not in unset})
+    return settings | {name: empty for name, (word, empty) in EMPTY.items() if settings.get(name) == word}
 
 
 def settings_class(method: str, task: str | None = None) -> type[Config]:

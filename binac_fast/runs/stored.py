@@ -141,12 +141,12 @@ def _settings(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
     earlier = EARLIER | EARLIER_BY_METHOD.get(stored["method"], {})
     if stored["method"] in ("sdpo", "golf", "fcp", "nlac") or stored.get("critique_on") == "unsolved":
         earlier["accuracy_threshold"] = 1.0
-    if stored["task"] == "custom":  # earlier exports do not say how they were graded
-        earlier["reward"] = WITHHELD
     return earlier | {name: value for name, value in stored.items() if name not in {*OF_ONE_START, "data_rules"}}
 
 
 def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[str, Any], reads_data: bool) -> Config:
+    if stored.get("reward") == WITHHELD and "reward" in given:  # it is the run's again, so its threshold holds
+        stored = {**stored, "reward": given["reward"]}
     outdated = {"rollout_server", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "triples_file"}
     outdated |= {name for name, value in stored.items() if value == WITHHELD}
     if not (same := same_task(given.get("task") or stored["task"], stored, origin)):
@@ -155,11 +155,11 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, given: Mapping[st
         outdated |= {"eval_split"} if given.get("eval_split") == "validation" else {"eval_split", "data"}
     if not reads_data:
         outdated |= {"data", "eval_data"}
-    if "reward" in outdated and "reward" not in given:
+    if not (rewards := given.get("reward", None if "reward" in outdated else stored.get("reward"))):
         outdated.add("reward_weights")
-    rewards = _functions(given.get("reward", None if "reward" in outdated else stored.get("reward")))
     chosen = _functions(stored.get("accuracy_reward") or stored.get("reward"))  # what the threshold was meant for
-    if not chosen <= rewards or (given.get("accuracy_reward") and _functions(given["accuracy_reward"]) != chosen):
+    another = given.get("accuracy_reward") and _functions(given["accuracy_reward"]) != chosen
+    if another or not chosen <= _functions(rewards):
         outdated |= {"accuracy_reward", "accuracy_threshold"}
     config = _overlay({k: v for k, v in stored.items() if k not in outdated}, origin, given, OF_THE_ADAPTERS, "use")
     aside = stored["eval_size"] if stored["eval_split"] == "validation" else 0

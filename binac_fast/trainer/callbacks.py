@@ -137,7 +137,10 @@ class Callbacks:
             self._find_best()
 
     def _find_best(self) -> None:
+        """Among the evaluations on today's problems, and under today's threshold."""
+        threshold = self._assembly.config.accuracy_threshold
         lines = (line for line in self._state.log_history if line["step"] > self._data_changed_at)
+        lines = (line for line in lines if line.get("eval_threshold", 1) == (1 if threshold is None else threshold))
         scores = (line.get(self._args.metric_for_best_model) for line in lines)
         self._state.best_metric = max((score for score in scores if score is not None), default=None)
 

@@ -60,6 +60,8 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
             metrics |= _by_problem(name, [known(values[start : start + n]) for start in range(0, len(values), n)], n)
     metrics |= {name: counts[name] / max(counts["replies"], 1) for name in ("cut_off", "unparsed", "ungraded")}
     metrics["grader_errors"] = errors.total()
+    if config.accuracy_threshold not in (None, 1):  # a resume may change it, and accuracies then do not compare
+        metrics["threshold"] = config.accuracy_threshold
     return result
 
 

@@ -7,7 +7,7 @@ from binac_fast.errors import Interrupted, UserError
 from binac_fast.runs.checkpoint import Checkpoint, State
 from binac_fast.runs.folder import RunFolder, read_log
 from binac_fast.runs.origin import Origin
-from binac_fast.runs.records import Line, failures, reply_counts, total
+from binac_fast.runs.records import Line, comparable, failures, reply_counts, total
 from binac_fast.runs.saver import Saver
 from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.runs.stored import require_steps_left, storable
@@ -174,7 +174,7 @@ class Trainer:
         name = "accuracy" if "accuracy" in latest else "reward"
         saved = [step for step in checkpoints(self.folder.path) if step > self.progress.data_changed_at]
         lines = [*(line for line in read_log(self.folder.path, "eval") if line["step"] in saved), latest]
-        scores = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
+        scores = [(line["step"], line[name]) for line in comparable(lines) if line.get(name) is not None]
         return max(scores, key=lambda pair: pair[1], default=(None, -1.0))
 
     def _append(self, log: str, line: Line, samples: list[Line]) -> None:

@@ -15,7 +15,7 @@ from binac_fast.rewards.score import Results
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.stored import OF_ONE_START
-from tests.commands import small, varied
+from tests.commands import as_flags, small, varied
 from tests.inference.oracle import SYSTEM
 from tests.tiny import user
 
@@ -39,6 +39,10 @@ class Graded(TaskDefinition):
 
     def reward(self, completions, **_):
         return [(len(text) + self.config.account) % 2 for text in completions]
+
+class Signed(Graded):
+    def pose(self, question):
+        return Problem(f"{self.config.grader_token}: {question}")
 
 class Counting(Method):
     steps = 0
@@ -201,3 +205,37 @@ def test_a_methods_state_is_exported_only_if_it_says_so(tiny_model, code, tmp_pa
     assert main(["export", str(tmp_path / "Counting"), "--output", str(tmp_path / "public")]) == 1
     assert "set its public_state" in capsys.readouterr().err
     assert "steps_so_far" not in exported(tmp_path / "Private", tmp_path / "public")
+
+
+def test_a_tasks_wording_brings_no_private_setting_into_the_card(tiny_model, code, tmp_path):
+    own = {"task": f"{code}:Signed", "model": tiny_model()}
+    given = small(tiny_model(), tmp_path / "run", method="grpo", steps=0, eval_size=0, grader_token="sk-9Xy")
+    assert "sk-9Xy" not in exported(binac_fast.train(**given | own).path, tmp_path / "public")
+    again = ["export", str(tmp_path / "public"), "--output", str(tmp_path / "again"), *as_flags(own)]
+    assert main(again) == 0
+    assert first_prompt(tmp_path / "again", grader_token="mine", **own) == user("mine: Why?")
+    with pytest.raises(UserError, match="give --grader-token"):
+        first_prompt(tmp_path / "again", **own)
+
+
+def test_an_export_opens_with_the_file_as_it_was_edited_to_allow_the_export(tiny_model, code, tmp_path, capsys):
+    own = {"method": f"{code}:Counting", "task": f"{code}:Graded", "model": tiny_model()}
+    run = binac_fast.train(**small(tiny_model(), tmp_path / "run", steps=1, eval_size=0, word="Spell") | own).path
+    code.write_text(CODE + "Counting.public_state = True\n")
+    exported(run, tmp_path / "public")
+    assert binac_fast.solve("Why?", tmp_path / "public", **own)[0]["messages"] == user("After 1 steps")
+    assert "mine.py has changed" in capsys.readouterr().out
+    assert binac_fast.load(tmp_path / "public", **own).config.word == "Spell"
+
+    (tmp_path / "public/run/method.json").unlink()  # an earlier version wrote none
+    with pytest.raises(UserError, match="this export lacks the state of Counting"):
+        binac_fast.load(tmp_path / "public", **own)
+    code.write_text(CODE + "Counting.public_state = False\n")
+    assert first_prompt(tmp_path / "public", **own) == user("After 0 steps")
+
+
+def test_an_exports_threshold_holds_for_the_reward_that_is_given_again(tiny_model, tmp_path):
+    given = small(tiny_model(), tmp_path / "run", method="grpo", steps=0, eval_size=0, accuracy_threshold=3)
+    exported(binac_fast.train(**given).path, tmp_path / "public")
+    near_misses = {"reward": lambda completions: [1] * len(completions), "eval_size": 2}
+    assert binac_fast.evaluate(tmp_path / "public", model=tiny_model(), **near_misses).metrics["accuracy"] == 0

@@ -5,10 +5,11 @@ from functools import partial
 from itertools import cycle
 
 import pytest
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.cli import main
 from binac_fast.environments import Environment, Outcome, Problem
 from binac_fast.methods.grpo import Grpo
 from binac_fast.rewards import Score
@@ -89,6 +90,32 @@ def test_a_reward_that_once_gave_another_number_has_no_accuracy_after_a_resume_o
     evaluate = partial(binac_fast.evaluate, run, eval_data=rows(4, 50), quiet=True)
     assert accuracies(evaluate(reward=paying(0, 1)).metrics) == {}
     assert evaluate(reward=paying(0, 1), accuracy_threshold=1).metrics["accuracy"] == 0.5
+
+
+def test_an_earlier_checkpoint_has_no_accuracy_that_its_run_has_lost(train, tmp_path):
+    run = train(by_step((0, 1), (1, 3), (1, 3)), save_every=1)
+    first = checkpoints(run.path)[0]
+    assert "accuracy" in run.evaluations[0]
+    assert main(["export", str(first), "--output", str(tmp_path / "public"), "--no-merge"]) == 0
+    assert "| Step | Mean reward |" in (tmp_path / "public/README.md").read_text()
+    evaluate = partial(binac_fast.evaluate, first, reward=paying(0, 1), eval_data=rows(4, 50), quiet=True)
+    assert accuracies(evaluate().metrics) == {}
+    assert evaluate(task="math").metrics["accuracy"] == 0.5
+
+
+def test_accuracies_from_before_a_threshold_was_given_are_not_compared_with_later_ones(train, capsys):
+    """At first every reply is a near miss, which passes for right."""
+    best = []
+
+    class Watch(TrainerCallback):
+        def on_train_end(self, args, state, control, **_):
+            best.append(state.best_metric)
+
+    reward, given = by_step((1,), (0,)), {"eval_split": "validation", "eval_data": None}
+    train(reward, steps=0, **given)
+    train(reward, steps=1, resume=True, accuracy_threshold=3, callbacks=[Watch], quiet=False, **given)
+    shown = capsys.readouterr().out
+    assert best == [0] and "Step 1 did best" in shown and "Before: reward 1.000" in shown
 
 
 def test_a_scale_that_ties_is_not_called_right(train):

@@ -48,7 +48,9 @@ def test_the_flag_is_needed_once_and_nothing_trained_on_is_held_out(run, tmp_pat
     numbers = [n for n in range(1000) if wording(f"What is {n}?") >= wording(lowest)][:30]
     write(tmp_path / "rows.jsonl", numbers)
     assert main(["train", "--out", str(run), "--resume", "--steps", "4", "--accept-changed-data"]) == 0
-    assert "The problems have changed: 18 training problems have become 27" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "The problems have changed: 18 training problems have become 27" in shown
+    assert "After:" in shown and "Before:" not in shown  # that was on other problems
     resumed = binac_fast.train(out=run, resume=True, steps=5)
     assert [line.get("edited") for line in resumed.metrics] == [None, None, None, ["data"], None]
     assert load_file(run / "checkpoints/step-000005/optimizer.safetensors")["actor.step"] == 5

@@ -108,3 +108,34 @@ def test_data_that_reads_differently_is_named_and_the_flag_resumes_the_run_whole
     with pytest.raises(UserError, match=r"logged prompt 'What is \d+\?'.*--accept-changed-data"):
         resume(run, steps=3)
     assert resume(run, steps=3, accept_changed_data=True)[1] == whole(run)
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "flags"),
+    [
+        ({"task": "reverse"}, "--reward", ["--reward", "task"]),
+        (
+            {"task": "reverse", "judge_critiques": True},
+            "--reward and --judge-url",
+            ["--reward", "task", "--judge-url", "none"],
+        ),
+        ({"task": "twenty_questions", "max_turns": 1}, "--judge-url", ["--judge-url", "none"]),
+    ],
+)
+def test_an_export_that_names_no_grader_answers_but_is_not_scored_by_a_guess(unpack, capsys, stored, asked, flags):
+    export = unpack(LATEST, "exports/grpo")
+    file = export / "run/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | stored))
+    binac_fast.load(export, device="cpu").close()
+    assert main(["eval", str(export)]) == 1 and f"so give {asked}" in capsys.readouterr().err
+    assert main(["eval", str(export), "--eval-size", "1", *flags]) == 0
+
+
+@pytest.mark.parametrize(("reward", "shown"), [(1.0, True), (1.5, False)])
+def test_the_card_drops_a_stored_accuracy_that_counted_any_reward_from_one_up(unpack, reward, shown):
+    run = unpack(LATEST, "grpo")
+    first, last = read_log(run, "eval")
+    (run / "eval.jsonl").write_text(f"{json.dumps(first | {'reward': reward})}\n{json.dumps(last)}\n")
+    assert main(["export", "grpo", "--output", "public", "--no-merge", "--trust-run"]) == 0
+    card = Path("public/README.md").read_text()
+    assert ("Accuracy" in card) == shown and f"{reward:.3f}" in card

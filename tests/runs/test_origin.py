@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,6 +84,13 @@ def test_an_edited_file_is_said_and_logged_once(project, capsys, file):
     assert capsys.readouterr().out.count(f"{project / file} has changed") == 2
     run = binac_fast.train(**settings(project, steps=3), resume=True)
     assert [line.get("edited") for line in run.metrics] == [None, [str(project / file)], None]
+
+
+def test_an_edit_is_logged_also_if_the_file_is_given_again_by_a_relative_path(project, monkeypatch):
+    monkeypatch.chdir(project)
+    Path("reward.py").write_text(REWARD + "\n")
+    run = binac_fast.train(out="run", resume=True, steps=2, reward="reward.py:score")
+    assert run.metrics[-1]["edited"] == [str(project / "reward.py")]
 
 
 @pytest.mark.parametrize("method", ["grpo", "binac"])

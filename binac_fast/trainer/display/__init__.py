@@ -145,8 +145,8 @@ class Display:
             self.say(f"\n{caption}")
             self.transcript(chain)
         if evaluations:
-            self.say(f"\nBefore: {_headline(comparable(evaluations)[0])}", "bold")
-            self.say(f"After:  {_headline(evaluations[-1])}", "bold")
+            before = f"Before: {_headline(comparable(evaluations)[0])}\n" if evaluations[0]["step"] == 0 else ""
+            self.say(f"\n{before}After:  {_headline(evaluations[-1])}", "bold")
 
     def transcript(self, turns: Sequence[Line]) -> None:
         for heading, text in passages(turns):
