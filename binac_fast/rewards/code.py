@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,6 @@ _LAUNCH = (
     "import sys; sys.path.append({here!r}); from sandbox.supervisor import main; sys.path.pop(); "
     "sys.dont_write_bytecode = True; main(*{arguments!r})"
 )
-_INSTALLED = ("site-packages", "dist-packages")
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
@@ -96,14 +96,17 @@ def _run_all(table: list[tuple[Any, ...]], unsafe: bool) -> list[_Run | Failure 
             raise UserError("each completion's `test_setup_code` and `starter_code` must be one string")
         tests, setup = None if tests is None else list(tests), setup or ""
         jobs.append((find_program(reply, " ".join([setup, *(tests or [])]), starter or ""), tests, setup))
-    return in_parallel(lambda job: None if job[1] is None else _run(*job, confined), jobs)
+    return in_parallel(lambda *job: None if job[1] is None else _run(*job, confined), jobs)
 
 
 def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool) -> _Run | Failure:
     if not any(test.strip() for test in tests):
         return Failure("the problem has no tests")
     code, parsed = program
-    arguments = tempfile.gettempdir(), CPU_SECONDS, confined, _libraries()
+    folders = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    libraries = {str(folder): paths for folder in folders if (paths := _installed_in(folder))}
+    libraries |= {path: [path] for path in map(str, sys.path) if path.endswith(("site-packages", "dist-packages"))}
+    arguments = tempfile.gettempdir(), CPU_SECONDS, confined, libraries
     launch = _LAUNCH.format(here=str(Path(__file__).parent), arguments=arguments)
     # Some interpreters need this path to start. A relative entry would let the checker load from the scratch folder.
     absolute = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry.startswith("/")]
@@ -116,10 +119,10 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
         start_new_session=True,
     )
     if process.returncode:
-        return Failure(f"the sandbox ended with status {process.returncode}: {_last_line(process.stderr)}")
+        return Failure(f"the sandbox ended with status {process.returncode}: {process.stderr.strip()[-200:]}")
     outcome = json.loads(process.stdout)
     if not outcome["report"]:  # the reply's code has not run, so it cannot be the cause
-        return Failure(f"the tests could not start: {outcome['stopped'] or _last_line(outcome['output'])}")
+        return Failure(f"the tests could not start: {outcome['stopped'] or outcome['output'].strip()}")
     failures = outcome["report"][1:]
     if outcome["stopped"]:  # a reply that passes a limit fails, even if the tests ended before that was seen
         del failures[len(tests) - 1 :]
@@ -127,16 +130,8 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
     return _Run(failures, outcome["output"], parsed)
 
 
-def _libraries() -> dict[str, list[str]]:
-    """Each folder to import from, with what may be read of it. One that holds the working folder is no library."""
-    libraries = {}
-    for folder in map(Path.resolve, map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
-        if not Path.cwd().is_relative_to(folder):  # of the others, only code is read; wheels keep some in *.libs
-            packages = [start.parent for start in folder.glob("*/__init__.py")]
-            modules = [path for suffix in ("py", "so", "libs") for path in folder.glob(f"*.{suffix}")]
-            libraries[str(folder)] = list(map(str, packages + modules))
-    return libraries | {path: [path] for path in map(str, sys.path) if path.endswith(_INSTALLED)}
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+@cache
+def _installed_in(folder: Path) -> list[str]:
+    """What pip has put into a folder of PYTHONPATH. The rest is the user's own, and may hold secrets or tests."""
+    records = "\n".join(record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return [str(folder / name) for name in set(re.findall(r"^\w[^/,]*", records, re.M))]

@@ -28,36 +28,39 @@ _CUES = {
     r"小于|少于": " less than ",
     r"(?<=[A-J])[和与](?=[A-J])|\b(?:und|et)\b": " and ",
 }
-_PATTERNS = [(re.compile(pattern, re.I), english) for pattern, english in _CUES.items()]
-_RUN = re.compile(f"[{UNSPACED}]+")
 _SCALES = {
     "hundredths?": -2,
     "thousandths?": -3,
-    "hundreds?|百(?!分)": 2,
-    r"thousands?|tausend|mille|тысяч\w*|千(?![克米瓦卡焦帕])|천": 3,
+    "hundred|百(?!分)": 2,
+    r"thousand|tausend|mille|тысяч\w*|千(?![克米瓦卡焦帕])|천": 3,
     "[万萬만]": 4,
     "lakhs?": 5,
     r"mill?i?[oó]n(?:s|en|es|[ei])?|milh[ãõ]\w+|миллион\w*|млн": 6,
     "crores?": 7,
     "[亿億억]": 8,
     r"billions?|bn|mill?iard\w*|миллиард\w*|млрд": 9,
-    "trillions?|兆": 12,
+    "trillions?|兆(?![字瓦帕赫焦])": 12,
     "quadrillions?": 15,
 }
 _SCALE = rf"(?:{'|'.join(_SCALES)})(?![-{LETTERS}])"
 _OPENING = r"(?:[ ~]|\\[,; ])*+(\\(?:text[a-z]*|mathrm|mbox)\{ ?)?"
 _SCALED = re.compile(rf"(?<![\d,.])(\d[\d,]{{0,30}}(?:\.\d+)?){_OPENING}((?:{_SCALE} ?){{1,3}})", re.I)
+_PARTS = "hal(?:f|ve) third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth"
+_PARTS += " fifteenth sixteenth seventeenth eighteenth nineteenth twentieth"
 _OPERATORS = {
     r"(?:\b(?:negative|minus|moins|menos|минус) |[负負]|マイナス|마이너스 ?)(?=\\?\$?\d)": " -",
     r"(?:\bsquare root of |根号)(?=\d)": "√",
     r"\bhalf of (?=\d)": "1/2*",
     r"\btwice (?=\d)": "2*",
     r"(?<=\d) and a half\b": ".5",
+    r"(?<=\d) and a quarter\b": ".25",
     r"(?<=\d) squared\b": "^2",
     r"(?<=\d) cubed\b": "^3",
     r"(?<=\d) factorial\b": "!",
     r"(?<=\d) ?(?:percent\b|\\text\{ ?percent\})": "%",
 }
+for _n, _part in enumerate(_PARTS.split(), 2):  # "3 fourths" and "1 third of it", but not "3 fourth graders"
+    _OPERATORS[rf"(?<=\d)-?{_OPENING}{_part}(?:s\b|\b(?!-| (?!of)\w))"] = rf"/{_n} \1"
 
 
 def narrow(text: str) -> str:
@@ -80,6 +83,6 @@ def _scaled(match: re.Match[str]) -> str:
 
 def with_english_cues(text: str) -> str:
     text = in_digits(narrow(text))
-    for pattern, english in _PATTERNS:
-        text = pattern.sub(english, text)
-    return re.sub(" {2,}", " ", _RUN.sub(r" \g<0> ", text))
+    for pattern, english in _CUES.items():
+        text = re.sub(pattern, english, text, flags=re.I)
+    return re.sub(" {2,}", " ", re.sub(f"[{UNSPACED}]+", r" \g<0> ", text))

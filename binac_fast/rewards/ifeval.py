@@ -20,7 +20,7 @@ def ifeval_reward(
     """1 where a reply has words and meets all of its constraints. `correct` is IFEval's strict prompt-level metric."""
     require_checker()
     table = rows(completions, instruction_id_list=instruction_id_list, kwargs=kwargs, prompts=prompts)
-    return Results(in_parallel(lambda row: _grade(*row), table))
+    return Results(in_parallel(_grade, table))
 
 
 def ifeval_diagnostics(

@@ -29,6 +29,8 @@ _OR = re.compile(
     r"|\b(?:or|and)\b"
 )
 _TEXT = re.compile(r"\\(?:text[a-z]*|mbox)\{([^{}]*)\}")
+# An upright letter is a variable, unless it is a unit's symbol or a space sets it off.
+_UPRIGHT = re.compile(r"(?<!\\[,; ])\\(?:mathrm|text)\{([xyz]+|(?![ghlmsACFJKLMNTVW])[A-Za-z])\}")
 _NAMES = re.compile(r"\\(?!sqrt)[A-Za-z]+|_\{[^{}]*\}|_\w")  # commands and subscripts
 _ONE_UNKNOWN = re.compile(r"(?=-|.*(?:\d|√))[^A-Za-z]*([a-z])(?! ?[(\d]|\^\{-1)(?:[^A-Za-z]|\1)*")
 _ASSIGNMENT = re.compile(r"^(?:[A-Za-z]\w* ?=|(?:[A-Za-z]\w* ?)?(?:\\approx|≈))")
@@ -46,7 +48,7 @@ _PROGRAM = re.compile(r"""\{\s*["']\w+["'] ?:|(?:^|["'])(?:assert |def \w+\(|cla
 
 def math_reward(completions: Texts, answer: Sequence[Any], prompts: Texts | None = None, **_: Any) -> Results[Score]:
     """1 where a reply's final answer equals the gold one (bare LaTeX, a number or a worked solution), else 0."""
-    return Results(in_parallel(lambda row: _grade(*row), rows(completions, answer=answer, prompts=prompts)))
+    return Results(in_parallel(_grade, rows(completions, answer=answer, prompts=prompts)))
 
 
 def why_no_gold(text: str) -> str:
@@ -95,7 +97,7 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
 def _bare(text: str) -> str:
     """In digits, without math delimiters and currency signs."""
     text = re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-")
-    return re.sub(r"\\text\{ *\}|\\mathrm\{([ei])\}", r" \1", in_digits(text)).strip("* \n\t\r")
+    return _UPRIGHT.sub(r" \1", re.sub(r"\\text\{ *\}|\\mathrm\{([ei])\}", r" \1", in_digits(text))).strip("* \n\t\r")
 
 
 def _is_unfinished(text: str) -> bool:

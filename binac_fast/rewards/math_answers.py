@@ -12,7 +12,12 @@ from binac_fast.rewards.math_units import UNITS_IN_PROSE, split_label
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACES = re.compile(_BOX.pattern + r"|\\.|[{}]", re.S)
 _MARKER = re.compile(r"\banswer[* ]{0,3}(?:is\b[* ]{0,3}:?|[:=])|^(?:####|A:)(?=[^a-z\n]*$)|<answer>", re.I | re.M)
-_LATER = re.compile(r"(?im)(?:answer is|^(?:[* ]|final)*answer\**:|^####(?!.*[a-z]))[\s*:]*[-$\\(\[\d]|</answer>")
+# After a box, a mark must open a sentence and lead straight to a value. An option's letter, as in (B), is none.
+_LATER = re.compile(
+    r"(?:^|[.!?] )(?:\W|so|thus|therefore|hence|wait|no|actually|不对|the|my|final|correct){0,16}"
+    r"(?:answer[* ]*(?:is\b|:)|####(?!.*[a-z]))[\s*:]*(?=[-$\\(\[]*\d|-?[$\\(\[].*\w|[a-z] ?[-+=^])(?!.*\([A-E]\))",
+    re.I | re.M,
+)
 _HEDGE = re.compile(r"\b(?:or|either|maybe|perhaps|possibly|alternatively)\b", re.I)
 _REASON = re.compile(r"\b(?:since|because|as|which|not)\b|\((?=[A-Za-z]{2,} )")
 _DENIAL = re.compile(
@@ -57,10 +62,11 @@ def find_answers(reply: str) -> list[str]:
     if ends_inside_answer(reply):
         return []
     if boxes := find_boxes(reply):
-        rest = reply[boxes[-1][1] :]
-        if _MARKER.search(cued := with_english_cues(rest[-_TAIL:])) and _LATER.search(cued):
+        rest = with_english_cues(reply[boxes[-1][1] :][-_TAIL:])
+        if "</answer>" in rest.partition("<answer>")[2]:
             return find_answers(rest)
-        return [narrow(answer) for answer in _boxed(reply, boxes)]
+        later = [found for mark in _LATER.finditer(rest) if len(found := _marked(rest[mark.end() :][:1000])) == 1]
+        return later[-1] if later else [narrow(answer) for answer in _boxed(reply, boxes)]
     reply = _DENIAL.sub("not", _CALCULATOR.sub("", with_english_cues(reply[-_TAIL:])))
     answers: list[str] = []
     end = len(reply)
@@ -75,12 +81,10 @@ def find_answers(reply: str) -> list[str]:
 
 def without_denied_boxes(reply: str) -> str:
     """A box that the reply says is not the answer is none."""
-    parts, done = [], 0
-    for start, end, _ in find_boxes(reply):
+    for start, end, _ in reversed(find_boxes(reply)):
         if _DENIED_BEFORE.search(reply, max(0, start - _NEAR), start) or _DENIED_AFTER.match(reply, end):
-            parts += [reply[done:start], "that"]
-            done = end
-    return "".join(parts) + reply[done:]
+            reply = f"{reply[:start]}that{reply[end:]}"
+    return reply
 
 
 def ends_inside_answer(reply: str) -> bool:

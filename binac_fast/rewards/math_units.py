@@ -21,7 +21,7 @@ _VALUE = r"(?:.*?(?:[\d})\]%°]|\\pi|\\circ|[a-z](?=(?: |\\,)?\\(?:text|mathrm)\
 _LONG_UNIT = rf"(?=[A-Za-z]{{2}})(?!mg){_UNIT}"
 # Outside \text{}, a letter is a unit only alone after a plain number, and a word is a label only after a space.
 _LABELLED = re.compile(
-    rf"([-\d.,/]+(?={_GAP}*{_UNIT}(?!.* [A-Za-z]\b|.*/(?!{_UNIT})))|.*?(?:°|\\circ\}}?)(?= ?[CF]$)"
+    rf"([-\d.,/]*[\d.](?={_GAP}*/?{_UNIT}(?!.* [A-Za-z]\b|.*/(?!{_UNIT})))|.*?(?:°|\\circ\}}?)(?= ?[CF]$)"
     rf"|{_VALUE}(?={_GAP}*(?:{_TEXT}|{_LONG_UNIT}|[{UNSPACED}])|{_GAP}+{_WORD}))"
     rf"((?:{_GAP}|{_TEXT}|\\cdot|\^ ?\{{?-?\d\}}?|[A-Za-z\d/.·²³{UNSPACED}])++)"
 )
@@ -40,7 +40,8 @@ def labels_agree(gold: str, answer: str) -> bool:
     """One may be left out, unless it holds a number, or is the gold answer's and may be variables, as in 2m."""
     wanted, given = _meaning(gold), _meaning(answer)
     if wanted and given:
-        return wanted == given
+        fewer, more = sorted((set(wanted.items()), set(given.items())), key=len)  # "5 cm long" only adds a word
+        return fewer <= more and all(len(word) > 1 and word not in _UNITS and n == 1 for word, n in more - fewer)
     return not any(map(str.isdecimal, wanted | given)) and (not wanted or bool(_CERTAIN.search(gold)))
 
 

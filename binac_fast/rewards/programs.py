@@ -10,6 +10,7 @@ from contextlib import suppress
 _FENCE = re.compile(r"``` ?[\w+]*[ \t\r]*\n(.*?)(?:^[ \t]*```|```[ \t\r]*$|\Z)", re.S | re.M)
 _DEFINITION = re.compile(r"^(?:(?:async +)?def +|class +|(?=\w+ *= *lambda\b))(\w+)", re.M)
 _ASSIGNMENT = re.compile(r"(\w+)(?::[^=\n]+)? =")
+_IMPORT = re.compile(r"(?:from|import) [^*]*")
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+$", re.M)
 _OPTIONAL = "try: {}\nexcept BaseException: pass"
 
@@ -41,6 +42,7 @@ def _completed(blocks: list[str], main: int, tested: set[str]) -> list[str]:
         [code for code in statements(*part) if _DEFINITION.search(code) or not example.search(code)]
         for part in (blocks[:main], blocks[main + 1 :])
     )
+    later = [code for code in later if _DEFINITION.search(code) or _ASSIGNMENT.match(code) or _IMPORT.fullmatch(code)]
     before = [f"exec({code!r})" for code in (*later, *earlier, *filter(_DEFINITION.search, later))]
     bound = [(name[1], code) for code in later if (name := _DEFINITION.search(code) or _ASSIGNMENT.match(code))]
     after = [f"{name!r} in dir() or exec({code!r})" for name, code in bound]  # what needed the main block

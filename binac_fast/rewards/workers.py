@@ -11,35 +11,26 @@ import selectors
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 from binac_fast.rewards.score import Failure, Score
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 CPU_SECONDS = 5.0  # per job; processor time, so that a busy machine changes no score
 WALL_SECONDS = 120.0  # per job, with the worker's imports
 _MEMORY_BYTES = 2 << 30
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-WORKERS = min(_CORES, 16)
-_slots = threading.BoundedSemaphore(WORKERS)
+WORKERS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+_threads = cache(lambda: ThreadPoolExecutor(WORKERS))
+os.register_at_fork(after_in_child=_threads.cache_clear)  # a forked child has none of its parent's threads
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map` on threads. All callers together run at most WORKERS items at once."""
-
-    def call(item: T) -> R:
-        with _slots:
-            return function(item)
-
-    with ThreadPoolExecutor(WORKERS) as threads:
-        return list(threads.map(call, items))
+def in_parallel(function: Callable[..., Any], rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """The function of each row's values. All callers share WORKERS threads."""
+    return list(_threads().map(lambda row: function(*row), rows))
 
 
 class Pool:
@@ -53,8 +44,13 @@ class Pool:
 
     def check(self, *arguments: Any) -> Any:
         """The result, a Failure, or a Score of 0 for a job that used up its time."""
-        worker = self._take()
-        line = _exchange(worker, json.dumps([CPU_SECONDS, arguments]).encode())
+        worker, line = self._take(), b""
+        assert worker.stdin and worker.stdout
+        with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
+            worker.stdin.write(json.dumps([CPU_SECONDS, arguments]).encode() + b"\n")
+            worker.stdin.flush()
+            selector.register(worker.stdout, selectors.EVENT_READ)
+            line = worker.stdout.readline() if selector.select(WALL_SECONDS) else b""
         if line.endswith(b"\n"):
             self._idle.append(worker)
             result, error = json.loads(line)
@@ -76,17 +72,6 @@ class Pool:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
         )
-
-
-def _exchange(worker: subprocess.Popen[bytes], job: bytes) -> bytes:
-    assert worker.stdin and worker.stdout
-    with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
-        worker.stdin.write(job + b"\n")
-        worker.stdin.flush()
-        selector.register(worker.stdout, selectors.EVENT_READ)
-        if selector.select(WALL_SECONDS):
-            return worker.stdout.readline()
-    return b""
 
 
 def _stop(worker: subprocess.Popen[bytes]) -> int:

@@ -250,16 +250,18 @@ def test_the_users_files_are_out_of_reach(action, tmp_path):
 
 
 def test_packages_come_from_pythonpath_and_the_users_site_but_other_files_do_not(tmp_path, monkeypatch):
-    files = ["lib/package/__init__.py", "lib/module.py", "user/site-packages/mine.py", "lib/token", "project/own.py"]
-    for name in files:
+    installed = ["lib/package/__init__.py", "lib/module.py", "user/site-packages/mine.py"]
+    private = ["lib/token", "lib/beside.py", "src/project/__init__.py", "src/project/tests.jsonl", "own.py"]
+    for name in [*installed, *private, "lib/package-1.dist-info/RECORD"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("from operator import add")
-    monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'lib'}:.:{tmp_path}")
+    (tmp_path / name).write_text("package/__init__.py,,\nmodule.py,,\n../own.py,,\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "lib:src:.")
     monkeypatch.syspath_prepend(tmp_path / "user/site-packages")
-    replies = [f"from {name} import add" for name in ("package", "module", "mine", "own")]
+    replies = [f"from {name} import add" for name in ("package", "module", "mine", "project")]
     assert code_reward(replies, [TESTS] * 4) == [1, 1, 1, 0]
-    for name in files[-2:]:
+    for name in private:
         assert "PermissionError" in explain(f"{ADD}open({str(tmp_path / name)!r})")
 
 
@@ -333,6 +335,12 @@ MAIN = "if __name__ == '__main__':\n    "
         f"import sys\n{FUNCTION}{MAIN}sys.exit(pytest.main([__file__]))",
         f"{FUNCTION}try: test_add()\nexcept AssertionError: print('failed')",
         "import pytest\ndef test_add():\n    with pytest.raises(TypeError): add(1, None)",
+        f"import sys\n{FUNCTION}sys.exit(0)",
+        f"{FUNCTION}{MAIN}exit()",
+        "import sys\nif add(1, 2) == 3: sys.exit(0)\nsys.exit(1)",
+        f"{CASE}    @unittest.skip('later')\n    def test_more(self): self.fail()",
+        CASE.replace("class T(unittest.TestCase)", "class Base(unittest.TestCase): pass\nclass T(Base)"),
+        f"import unittest\n{MAIN}" + CASE.replace("\n", "\n    "),
         CASE,
         f"{CASE}{MAIN}unittest.main()",
         f"{CASE}unittest.TextTestRunner().run(T('test_add'))",
@@ -349,6 +357,13 @@ def test_every_check_of_a_script_runs(script):
         "add(1, 2) == 3",
         "assert(add(1, 2) == 3, 'no')",
         "print(add(1, 2))",
+        "import sys\nsys.exit(0)\nassert add(1, 2) == 3",
+        "import sys\nif add(1, 2) != 3: print('failed')\nsys.exit(0)",
+        "def test_add(): assert (add(1, 2) == 3, 'no')",
+        "def check(): assert add(1, 2) == 3\ndef main(): check()",
+        "def check(): assert add(1, 2) == 3\ntry: check()\nexcept (TypeError, AssertionError): print('failed')",
+        CASE.replace("test_add", "check_add"),
+        CASE.replace("TestCase", "IsolatedAsyncioTestCase").replace("def", "async def"),
         "import doctest; doctest.testmod()",
         "try: assert add(1, 2) == 3\nexcept Exception: print('failed')",
         "def check(f): assert f(1, 2) == 3\nassert add",

@@ -27,6 +27,9 @@ VARIABLES = [
     ("2 m g h", ["2mgh"], ["2", "2 m"]),
     ("3h/2", ["1.5h"], ["3"]),
     (r"1+2\mathrm{i}", ["2i + 1"], ["3"]),
+    (r"2\mathrm{x}", ["2x", r"2\text{x}"], ["2", "2y"]),
+    (r"\pi \mathrm{R}^2", [r"\pi R^2"], [r"\pi"]),
+    (2, [r"2\mathrm{m}", r"2\,\mathrm{t}", r"2\mathrm{~d}", r"2\text{ V}"], [r"2\mathrm{n}", r"2\mathrm{xy}"]),
     ("3 t", ["3t"], ["3", "3 d"]),
     ("2 abc", ["2abc", "2cba"], ["2"]),
     ("a + 2 d", ["2d + a"], ["a + 2"]),
@@ -53,6 +56,8 @@ LABELS = [
     (3, [r"3\text{ hours}"], [r"3\text{ hours } 20\text{ minutes}"]),
     (r"5\text{ cats}, 3\text{ dogs}", ["3 dogs and 5 cats", "5, 3"], ["3 cats, 5 dogs"]),
     ("3a", [r"3a \mathrm{~cm}", r"3a\text{ cm}"], ["3"]),
+    (r"5\text{ inches}", [r"5\text{ inches long}"], [r"5\text{ feet long}", r"5\text{ inches per day}"]),
+    (r"5\text{ J}", [r"5\text{ J of heat}"], [r"5\text{ J/mol}", r"5\text{ J s}"]),
     ("18元", ["18", r"18\text{元}"], ["18米"]),
 ]
 LISTS = [
@@ -87,6 +92,8 @@ NUMBER_WORDS = [
         ["negative 18", "minus 18", "18 trillion", "18万", "18 hundred", "18 lakh", "18 Millionen", "18亿元", "18k"],
     ),
     (18, [], ["18 squared", "18 and a half", "half of 18", "the square root of 18", "18 hundredths", "$18bn"]),
+    (3, ["3 quarters", "3 fourth graders", "$3/day"], ["3 fourths", "3 tenths", "3 halves", "3 and a quarter"]),
+    ("3/4", ["3 fourths", "6 eighths"], ["3 fifths"]),
     (-18, ["negative 18", "minus $18", "负18"], ["18"]),
     (180_000, ["18万", "180 thousand", "1.8 hundred thousand"], ["18"]),
     ("18 trillion", ["18,000,000,000,000", "18 Trillion"], ["18", "18 billion"]),
@@ -139,10 +146,24 @@ def check(form, gold, right, wrong):
         ("\\boxed{7}\n#### 8. Check\nThe answer is correct.", 7),
         (r"\boxed{7}. We check our answer: $8 - 1 = 7$, and $1 + 7 = 8$.", 7),
         (r"8 or \boxed{7}", 7),
+        (r"\boxed{7}. Wait, no. The answer is 8.", 8),
+        (r"So $\boxed{7}$. This answer is 2 more than 5.", 7),
+        (r"\boxed{7}. A common wrong answer is 8.", 7),
+        (r"\boxed{7}. If zero is allowed, the answer is 8.", 7),
+        (r"\boxed{7}. The answer is 7. Let me check this answer: 8 less one.", 7),
+        ("\\boxed{7}\n\n**Answer:** 7 apples cost 8 dollars.", 7),
+        ("\\boxed{7}\n\n**Answer:**\n- Ann has 8\n- Ben has one less", 7),
+        ("\\boxed{7}\nSo the answer is $\\textbf{(B)}\\ 7$.", 7),
+        ("\\boxed{7}\nThe answer is $", 7),
+        (r"<answer>It is $\boxed{7}$. This answer is correct.</answer>", 7),
     ],
 )
 def test_the_last_marked_answer_counts(reply, counts):
     assert math_reward([reply] * 2, [7, 8]) == [counts == 7, counts == 8]
+
+
+def test_a_formula_after_a_box_replaces_it():
+    assert math_reward(["\\boxed{x+2}\nAnswer: x+1"] * 2, ["x+2", "x+1"]) == [0, 1]
 
 
 def test_the_last_marked_choice_counts():

@@ -39,6 +39,8 @@ def test_the_parts_may_come_in_any_order_among_examples(blocks):
         ["def base(): return 2\ndef scale(n): return n * FACTOR", "FACTOR = base()"],
         ["import string\ndef scale(n): return int(string.digits[2 * n])", "string = 'abc'"],
         ["def scale(n): return sum([n, n])", "sum = 5"],
+        ["def scale(n): return sum([n, n])", "numbers, sum = [1], 5\nfor sum in numbers: pass"],
+        ["def scale(n): return pow(2 * n, 1, 7)", "from math import *"],
         ["def scale(n):\n    while True: pass\nresult = scale(1)", "def scale(n): return 2 * n"],
         ["class Base:\n    k = 2\ndef scale(n): return n * Two.k", "class Two(Base): pass"],
         ["from operator import *", "def scale(n): return mul(n, 2)"],

@@ -8,15 +8,14 @@ import math
 import reprlib
 import sys
 from importlib import import_module
-from types import CodeType
 from typing import IO
 
 from .remote import Lost, Solution
-from .scripts import parse_tests
+from .scripts import parse_tests, run_script
 from .solution import new_namespace
 
 # Tests often lean on the solution's imports. What they compare with must not be the solution's to redefine.
-_TRUSTED = {name: getattr(collections, name) for name in collections.__all__} | {"isclose": math.isclose}
+_TRUSTED = {"isclose": math.isclose, "exit": sys.exit} | {name: vars(collections)[name] for name in collections.__all__}
 _TRUSTED |= {name: value for name, value in vars(builtins).items() if name != "__name__"}
 _MODULES = {name: name for name in sys.stdlib_module_names} | {"np": "numpy", "numpy": "numpy"}
 _SHORT = reprlib.Repr()
@@ -28,7 +27,7 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
     """Whatever raises before the first line is reported is the tests' fault, or ours."""
     namespace = new_namespace()
     trees = parse_tests(setup, tests)
-    setup_code, *test_codes = [compile(tree, "<test>", "exec") for tree in trees]
+    setup_code, *_ = [compile(tree, "<test>", "exec") for tree in trees]
     modules, wanted = _free_names(trees)
     namespace |= {name: import_module(_MODULES[name]) for name in modules}
     namespace |= _TRUSTED
@@ -36,8 +35,6 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
     for tree in trees:  # a package that is missing would else fail every reply
         imports = [ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         exec("\n".join(imports), namespace if tree is trees[0] else {})
-    if not solution.is_ready():
-        raise RuntimeError("the solution's process did not start")
     solution.ask("run", "\n".join(map(ast.unparse, shared)))  # the rest may hold expected values
     print(json.dumps("started"), file=report, flush=True)
 
@@ -47,21 +44,20 @@ def check(code: str, setup: str, tests: list[str], solution: Solution, report: I
             namespace[name] = solution.ask("name", name)
         exec(setup_code, namespace)
 
-    def attempt(step: CodeType | None) -> str:
+    def attempt(step: ast.Module | None) -> str:
         solution.returned = []
         try:
-            load() if step is None else exec(step, namespace)
+            load() if step is None else run_script(step, namespace)
         except AssertionError as error:
             if solution.returned:
                 return f"returned {_SHORT.repr(solution.returned[0])}"
             return f"raised AssertionError: {error}"[:300]
-        except (Exception, SystemExit) as error:  # an error from the solution has one argument, which is text
-            if not isinstance(error, SystemExit) or error.args not in ((), (0,), (None,)):
-                return f"raised {type(error).__name__}: {error}"[:300]
+        except (Exception, SystemExit) as error:
+            return f"raised {type(error).__name__}: {error}"[:300]
         return ""
 
     broken = attempt(None)
-    for step in test_codes:
+    for step in trees[1:]:
         failure = broken or attempt(step)
         if solution.lost:
             raise Lost

@@ -28,9 +28,6 @@ class Solution:
         self.lost = False  # outlasts a test that swallows every exception
         self.returned: list[Any] = []  # the last call's result, if there was one
 
-    def is_ready(self) -> bool:
-        return self._replies.readline() == b'"ready"\n'
-
     def ask(self, operation: str, *arguments: Any) -> Any:
         request = io.BytesIO()
         _Pickler(request).dump((operation, arguments))
@@ -69,8 +66,10 @@ class Remote:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result, edited = self.__solution__.ask("call", self, arguments, keywords)
-        for argument, copy in zip(arguments, edited, strict=True):
-            _write_back(argument, copy)
+        for argument, copy in zip(arguments, edited, strict=True):  # the test sees what was done to them in place
+            if type(argument) is type(copy) and isinstance(argument, list | dict | set) and argument != copy:
+                argument.clear()
+                (argument.extend if isinstance(argument, list) else argument.update)(copy)
         self.__solution__.returned = [result]
         return result
 
@@ -107,23 +106,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: self.__solution__.ask(name, self, *arguments)
-
-
 for _name in ("setattr", "getitem", "setitem", "str", "bool", "len", "iter", "next"):
-    setattr(Remote, f"__{_name}__", _forwarded(_name))
+    setattr(Remote, f"__{_name}__", lambda self, *others, name=_name: self.__solution__.ask(name, self, *others))
 for _name in OPERATORS:
     setattr(Remote, f"__{_name}__", _operator(_name))
 for _name in SCALING:
     setattr(Remote, f"__r{_name}__", _operator(_name, reflected=True))
-
-
-def _write_back(argument: Any, copy: Any) -> None:
-    """Show the test what a function did to its argument in place."""
-    if type(argument) is type(copy) and isinstance(argument, list | dict | set) and argument != copy:
-        argument.clear()
-        (argument.extend if isinstance(argument, list) else argument.update)(copy)
 
 
 class _Pickler(pickle.Pickler):

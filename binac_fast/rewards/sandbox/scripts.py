@@ -1,22 +1,51 @@
-"""Tests as they are published, made into code that runs every check and raises if one fails."""
+"""Tests as they are published, run so that every check is made and a failure raises."""
 
 import ast
 import re
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
 
 _RUNNER = re.compile(r"\b(?:unittest|pytest)\.main\(")
-_CHECKS = ("assert", "fail", "raises", "exit")  # how the names of calls that check something start
-_CATCH_ALL = {"AssertionError", "Exception", "BaseException"}
+_CHECK = re.compile(r"(?:[\w.]+\.)?(?:assert|fail|(?:raise|exit)(?!(?: SystemExit)?\(0?\)))")  # how one starts
+_CATCH_ALL = re.compile(r"except(?::|.*\b(?:AssertionError|Exception|BaseException)\b)")
+_DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def parse_tests(setup: str, tests: list[str]) -> list[ast.Module]:
     """The trees of the set-up and the tests. Raises ValueError for a check that would never run or never fail."""
     trees = [ast.parse(setup, "<test>"), *(_AsScript().visit(ast.parse(test, "<test>")) for test in tests)]
-    used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for tree in trees[1:]:
-        tree.body += [call for node in tree.body for call in ast.parse(_runner(node, used)).body]
-    if not any(map(_checks, trees)):
-        raise ValueError("the tests cannot fail; write each as `assert x == y`, outside any `try` that catches it")
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    found = [node for tree in trees[1:] for node in _tests(tree)]
+    for node in (node for tree in trees[1:] for node in _run_by(tree) if node not in found):
+        if isinstance(node, _DEFINITION) and node.name not in map(_name, nodes) and any(map(_is_check, ast.walk(node))):
+            raise ValueError(f"a test defines {node.name} and never calls it; pytest's classes and fixtures do not run")
+        if isinstance(node, ast.Import | ast.ImportFrom) and re.match(r"\w+ solution\b", ast.unparse(node)):
+            raise ValueError(f"a test has `{ast.unparse(node)}`; write `from solution import NAME`")
+    methods = [node for test in found for node in test.body if getattr(node, "name", "").startswith("test")]
+    reached = [node for root in (*trees, *found, *methods) for node in _run_by(root)]
+    waiting = {node.name: node for node in nodes if isinstance(node, _DEFINITION)}
+    for node in reached:  # it grows by what each name that is used defines
+        reached += _run_by(waiting.pop(_name(node))) if _name(node) in waiting else ()
+    idle = (isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for t in trees[1:] for node in t.body)
+    always_true = (isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes)
+    if any(idle) or any(always_true) or not any(map(_is_check, reached)):
+        raise ValueError("a test cannot fail; write each as `assert x == y`, outside any `try` that catches it")
     return list(map(ast.fix_missing_locations, trees))
+
+
+def run_script(tree: ast.Module, namespace: dict[str, Any]) -> None:
+    """Runs the script, and then the tests that it has defined, even if it has exited with success."""
+    try:
+        exec(compile(tree, "<test>", "exec"), namespace)
+    except SystemExit as error:  # one from the solution has text as its argument
+        if error.args not in ((), (0,), (None,)):
+            raise
+    for test in (namespace[node.name] for node in _tests(tree)):
+        unittest = import_module("unittest")  # slow to import
+        load = unittest.TestLoader().loadTestsFromTestCase if isinstance(test, type) else unittest.FunctionTestCase
+        load(test).run(result := unittest.TestResult())
+        assert result.wasSuccessful(), [trace.splitlines()[-1] for _, trace in result.errors + result.failures]
 
 
 class _AsScript(ast.NodeTransformer):
@@ -32,27 +61,29 @@ class _AsScript(ast.NodeTransformer):
         return ast.Pass() if _RUNNER.search(ast.unparse(node)) else self.generic_visit(node)
 
 
-def _runner(node: ast.stmt, used: set[str]) -> str:
-    """The code that runs the tests which a statement defines."""
-    match node:
-        case ast.ClassDef(name=name, bases=bases) if any(ast.unparse(base).endswith("TestCase") for base in bases):
-            return f"__import__('unittest').defaultTestLoader.loadTestsFromTestCase({name}).debug()"
-        case ast.FunctionDef(name=name, args=ast.arguments(args=[]), decorator_list=[]) if name.startswith("test"):
-            return f"{name}()"
-        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-            if name not in used and _checks(node):
-                raise ValueError(f"a test defines {name} and never calls it; pytest's classes and fixtures are not run")
-        case ast.Expr(value=ast.Compare()) | ast.Assert(test=ast.Tuple()):
-            raise ValueError(f"the test {ast.unparse(node)!r:.60} cannot fail; write it as `assert x == y`")
-        case ast.Import(names=[ast.alias(name="solution")]) | ast.ImportFrom(module="solution"):
-            raise ValueError(f"a test has `{ast.unparse(node)}`; write `from solution import NAME`")
-    return ""
+def _tests(tree: ast.Module, cases: tuple[str, ...] = ("TestCase",)) -> Iterator[Any]:
+    """The unittest classes, and the `test` functions that take no arguments."""
+    for node in _run_by(tree):
+        if isinstance(node, ast.ClassDef) and any(_name(base) in cases for base in node.bases):
+            cases += (node.name,)
+            yield node
+        elif isinstance(node, ast.FunctionDef) and re.match(r"def test\w*\(\)", ast.unparse(node)):
+            yield node
 
 
-def _checks(node: ast.AST) -> bool:
-    """Whether the code holds a check whose failure is not caught."""
-    if isinstance(node, ast.Try) and any(not h.type or ast.unparse(h.type) in _CATCH_ALL for h in node.handlers):
-        return any(map(_checks, [*node.handlers, *node.orelse, *node.finalbody]))
-    if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2].startswith(_CHECKS):
-        return True
-    return isinstance(node, ast.Assert | ast.Raise) or any(map(_checks, ast.iter_child_nodes(node)))
+def _run_by(parent: ast.AST) -> Iterator[ast.AST]:
+    """The nodes that run with `parent` and can fail it: none inside a definition, a catch-all or after an exit."""
+    swallows = any(_CATCH_ALL.match(ast.unparse(handler)) for handler in getattr(parent, "handlers", ()))
+    for node in ast.iter_child_nodes(parent):
+        if not (swallows and node in getattr(parent, "body", ())):
+            yield from (node, *(() if isinstance(node, _DEFINITION) else _run_by(node)))
+        if isinstance(parent, ast.Module) and _name(getattr(getattr(node, "value", node), "func", node)) == "exit":
+            return
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "id", "") or getattr(node, "attr", "")
+
+
+def _is_check(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assert | ast.Raise | ast.Call) and bool(_CHECK.match(ast.unparse(node)))

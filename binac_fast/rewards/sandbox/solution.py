@@ -50,10 +50,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         **{f.__name__: f for f in (getattr, setattr, isinstance, bool, len, iter, next, vars, repr, str)},
     }
     output = sys.stdout
-    reply: Any = "ready"
     while True:
-        replies.write(json.dumps(reply).encode() + b"\n")
-        replies.flush()
         request = pickle.load(requests)  # wrapped, so that a failure to rebuild it leaves the stream in step
         try:
             operation, arguments = Unpickler(io.BytesIO(request)).load()
@@ -61,3 +58,5 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except Exception as error:
             reply = ["error", [lineage(type(error)), str(error)]]
         output.flush()
+        replies.write(json.dumps(reply).encode() + b"\n")
+        replies.flush()

@@ -11,8 +11,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, cast
 
-_MAPPINGS = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytes, bytearray)}
+_KINDS = (Counter, OrderedDict, dict, list, tuple, set, frozenset, deque, bytes, bytearray)
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
 # Class -> its module, and the arguments that rebuild an instance.
 _RECORDS: dict[str, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     "complex": ("builtins", lambda z: (z.real, z.imag)),
@@ -35,14 +35,11 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
         data = encode(value.tolist(), refer)
         return ["ndarray", [data]] if isinstance(value, numpy.ndarray) else data
-    for name, mapping in _MAPPINGS.items():
-        if isinstance(value, mapping):
-            return [name, [encode(item, refer) for item in value.items()]]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ["namedtuple", [encode(tuple(items), refer) for items in (value._fields, value)]]
     for name, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
-            return [name, [encode(item, refer) for item in value]]
+            return [name, [encode(item, refer) for item in (value.items() if isinstance(value, dict) else value)]]
     for name, (module, arguments) in _RECORDS.items():
         if isinstance(value, getattr(sys.modules.get(module), name, ())):
             return [name, [encode(item, refer) for item in arguments(value)]]
@@ -64,10 +61,8 @@ def decode(data: Any, stand_in: Callable[[int], Any]) -> Any:
         return import_module("numpy").array(items[0])
     if name == "namedtuple":
         return cast(Any, namedtuple)("Result", items[0], rename=True)(*items[1])
-    if name in _MAPPINGS:
-        return _MAPPINGS[name](dict(items))
     if name in _COLLECTIONS:
-        return _COLLECTIONS[name](items)
+        return _COLLECTIONS[name](dict(items) if issubclass(_COLLECTIONS[name], dict) else items)
     return getattr(import_module(_RECORDS[name][0]), name)(*items)
 
 
