@@ -15,8 +15,10 @@ CONVERSATIONS = ("messages", "conversation", "conversations")  # whole ones, as 
 PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", *CONVERSATIONS))
 SYSTEM = Role(("system", "system_prompt", "system_message"), required=False)
 TOOLS = Role(("tools",), required=False)
+# Columns that usually hold a part of the problem. Options in columns of their own are known by the second.
 _FACTS = ("body", "context", "passage", "paragraph", "story", "article", "document", "premise", "table", "history")
-_CHOICES = ("choices", "options")
+_FACTS += ("contexts", "passages", "paragraphs", "documents", "text", "background", "scenario", "narrative", "facts")
+_CHOICES = ("choices", "options", "b", "option_b", "optionb", "choice_b", "choiceb", "option_2", "option2", "opb")
 
 Fields = dict[str, Any]  # role -> one row's value; a role that has no column is absent
 
@@ -67,6 +69,8 @@ def _require_in_prompt(table: Table, column: str, prompt: str) -> None:
         value, asked = structured(cell(row, column)), structured(cell(row, prompt))
         turns = [turn for turn in asked if isinstance(turn, dict)] if holds_messages(asked) else [{"": asked}]
         text = "\n".join(str(part) for turn in turns for part in turn.values())
+        if plain(column) == "text" and text.partition("\n\n")[0] in str(value):
+            continue  # the whole example in one string, as Alpaca has it
         if any(not is_empty(x) and str(x).strip() not in text for x in (value if isinstance(value, list) else [value])):
             remedy = "--task choice" if plain(column) in _CHOICES else f"--column prompt={column}+{prompt}"
             raise UserError(

@@ -1,5 +1,6 @@
 """From a task's description of its rows to its training and evaluation problems."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from binac_fast.tasks.task import Task, TaskOptions
 
 MAX_UNUSABLE = 0.1  # beyond this share, the rows are not what the task takes them for
 _TOTALS = ("Total", "Totals", "TOTAL", "Total:", "Grand Total", "Subtotal")
+# "\frac" with one backslash is valid JSON: a form feed, and then "rac".
+_EATEN_BACKSLASH = re.compile(r"\f(?:rac|orall)|\x08[a-z]{2}|\t(?:(?:imes|heta|riangle)\b|ext\w*\{)|\r(?:ight|ho\b)")
 
 Parser = Callable[[Fields], Entry]
 Reader = Callable[[str, str], Table]  # of a source and its default split
@@ -79,6 +82,8 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
             entry = parse(fields)
             require_unanswered(entry.problem)
             problem = with_system_and_tools(entry.problem, fields)
+            if lost := _EATEN_BACKSLASH.search("".join(turn["content"] for turn in problem.messages)):
+                raise RowError(f"the prompt holds {lost[0]!r}: LaTeX that lost its backslash; in JSON, write it twice")
         except RowError as error:
             faults.append(f"{row.origin}: {error}")
             if table.editable and not isinstance(error, Unusable):

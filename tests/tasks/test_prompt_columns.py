@@ -20,7 +20,7 @@ def sent(task):
 
 
 @pytest.mark.parametrize("task", ["custom", "math"])
-@pytest.mark.parametrize("column", ["Body", "context", "passage"])
+@pytest.mark.parametrize("column", ["Body", "context", "passage", "text", "contexts"])
 def test_a_column_of_facts_is_refused_by_name_and_both_remedies_work(load_one, task, column):
     row = {column if name == "Body" else name: value for name, value in SVAMP.items()}
     with pytest.raises(UserError, match=rf"line 1: the column '{column}' .*--column prompt={column}\+Question,"):
@@ -98,11 +98,31 @@ def test_with_an_own_reward_an_objects_prompt_column_is_the_whole_prompt_as_in_t
     assert (sent(task), task.test[0].columns) == (user("2+2?"), {"context": "For the reward.", "system": "Linux"})
 
 
-@pytest.mark.parametrize("text", ["OpenAI\to1", "#N/A", "2 \times 3", "    if x:\n        y()\n", "What is <think>"])
+@pytest.mark.parametrize("text", ["OpenAI\to1", "#N/A", "2\ttimes", "    if x:\n        y()\n", "What is <think>"])
 def test_a_prompt_is_sent_as_written(load_one, text):
     for prompt in (text, user(text)):
         assert sent(load_one("custom", [{"prompt": prompt, "answer": 4}])) == user(text)
     assert sent(load_one("custom", f'prompt,answer\n"{text}",4\n', "a.csv")) == user(text)
+
+
+@pytest.mark.parametrize("text", ["2 \times 3", "\frac12", "Use \boxed{}."])
+def test_latex_that_lost_its_backslash_is_not_trained_on(load_one, text):
+    with pytest.raises(UserError, match=r"line 1: .*lost its backslash"):
+        load_one("custom", [{"prompt": text, "answer": 4}])
+
+
+def test_options_in_columns_of_their_own_are_not_left_out(load_one):
+    with pytest.raises(UserError, match=r"'B' .*--task choice"):
+        load_one("custom", "question,A,B,answer\nWhich?,red,blue,A\n", "a.csv")
+
+
+def test_a_tsv_of_one_column_keeps_a_quoted_line_break(load_one):
+    assert sent(load_one("custom", 'prompt\n"One\ntwo"\n', "a.tsv", own_reward=True)) == user("One\ntwo")
+
+
+def test_a_space_before_a_quoted_cell_is_refused(load_one):
+    with pytest.raises(UserError, match="line 2: a space stands before the quotes"):
+        load_one("custom", 'prompt,answer\nHalf of 1?, "1/2"\n', "a.csv")
 
 
 def test_a_callers_message_may_say_anything():

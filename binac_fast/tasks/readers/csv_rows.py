@@ -12,6 +12,8 @@ from binac_fast.tasks.readers.table import MAX_TEXT, UNNAMED, DecimalComma, Row
 _SEPARATOR_LINE = re.compile(r"sep=([^\n\"])(?=\n)")  # Excel's own first line
 _FIRST_SEPARATOR = re.compile(r'\s*+(?:"[^"]*+"|[^\n",;\t]++)*+([,;\t])')
 _NEEDED_QUOTES = re.compile(r'"[^",]*+(?:""|,)(?:""|[^"])*+"')  # round a cell that holds a quote or a comma
+_OPEN_QUOTE = re.compile(r'^"(?:""|[^"\n])*+$', re.M)
+_SPACED_QUOTES = re.compile(r' +"[^"]*"')  # it is unclear whether the quotes are text
 _DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. ]*,\d+")
 
 
@@ -25,7 +27,8 @@ def csv_rows(text: str, name: str) -> Iterator[Row]:
 def tsv_rows(text: str, name: str) -> Iterator[Row]:
     """Quotes are text, unless the file is quoted as a spreadsheet or pandas would have quoted it."""
     lines = [line.split("\t") for line in text.split("\n") if line.strip()]
-    whole_rows = len(set(map(len, lines))) == 1  # otherwise a quoted cell holds a line break or a tab
+    # Where rows are not whole, a quoted cell holds a line break or a tab. In one column only an open quote shows that.
+    whole_rows = len(set(map(len, lines))) == 1 and not (len(lines[0]) == 1 and _OPEN_QUOTE.search(text))
     needed = all(_NEEDED_QUOTES.fullmatch(cell) for cells in lines for cell in cells if '"' in cell)
     return _rows(text, name, "\t", quoted=not whole_rows or needed or '"' in lines[0][-1])
 
@@ -43,6 +46,8 @@ def _rows(text: str, name: str, separator: str, quoted: bool = True) -> Iterator
                 f"{origin}: {len(cells)} cells, but the header (line {header_line}) has {len(header)}; "
                 f"the column names must come first, and a cell that holds {separator!r} needs double quotes"
             )
+        if separator != "\t" and (spaced := next(filter(_SPACED_QUOTES.fullmatch, cells), None)):
+            raise UserError(f"{origin}: a space stands before the quotes of {spaced!r:.40}; remove it")
         if cells == header:
             raise UserError(f"{origin}: the header again; remove this line")
         if any(cell.strip() and not column for column, cell in zip(header[1:], cells[1:], strict=True)):
