@@ -14,6 +14,7 @@ from bench.stubbed import stubbed_binac
 from bench.workloads import Trees
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.scheduler import Scheduler
+from binac_fast.rollout.beside import LONG_JOB
 
 PASS_SECONDS = 0.003
 GPU_DEFAULTS = {"max_staleness": 1, "cache_tokens": 600_000, "micro_batch_tokens": 16_384, "decode_rows": 256}
@@ -80,6 +81,7 @@ def paced_binac(trees: Trees, steps: int, clock: Clock = time, **settings: Any) 
     prompts = random_prompts((steps + 1) * trees.count, trees.prompt)
     with stubbed_binac(trees, prompts, range(3, 300), **GPU_DEFAULTS | settings) as (ours, _), ExitStack() as stack:
         RaggedReplies(ours)
+        stack.enter_context(patch.dict(LONG_JOB, cpu=LONG_JOB["cuda"]))
         device = PacedDevice(clock)
         for stub in device.stubs():
             stack.enter_context(patch.object(*stub))

@@ -19,7 +19,7 @@ class _SelectRows(torch.autograd.Function):
         return x.index_select(0, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (rows,) = ctx.saved_tensors
         if not ctx.repeats:
             return grad.new_zeros(ctx.shape).index_copy_(0, rows, grad), None, None

@@ -47,6 +47,8 @@ class SecondThread:
             pass
 
     def _keep_moving(self, move: Callable[[], bool], over: Event, capturing: Event) -> float:
+        working, device = 0.0, self._device
+
         def wait_for_job() -> None:
             """A job that synchronises the GPU, as a reward model does, would void the capture."""
             nonlocal working
@@ -55,7 +57,6 @@ class SecondThread:
             over.wait()
             working -= time.perf_counter() - paused
 
-        working, device = 0.0, self._device
         if over.wait(LONG_JOB.get(device.type, 0)):
             return working
         BEFORE_CAPTURE.set(wait_for_job)

@@ -8,7 +8,6 @@ from bench.inputs import random_reward
 from bench.paced import ProcessorClock, paced_binac
 from bench.workloads import Trees
 from binac_fast.engine.scheduler import Scheduler
-from binac_fast.rollout import beside
 
 TREES = Trees(count=6, prompt=9, attempt=120, feedback=30, revision=120)
 
@@ -39,7 +38,6 @@ def two_steps(monkeypatch, delay):
 
 
 def test_a_rewards_speed_changes_no_sample_call_or_round(monkeypatch):
-    monkeypatch.setitem(beside.LONG_JOB, "cpu", 0.002)
     delays = itertools.cycle([0.06, 0, 0.004])
     instant, _ = two_steps(monkeypatch, lambda: None)
     slow, overlaps = two_steps(monkeypatch, lambda: time.sleep(next(delays)))
