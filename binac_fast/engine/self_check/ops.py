@@ -90,8 +90,9 @@ class _Cases(Inputs):
         for window in self.work.windows:
             for cached in (True, False):
                 q, k, v, layout, pool = self.tree(cached)
+                q, k, v = (x.requires_grad_(self.runtime.trains) for x in (q, k, v))
                 out = tree_attention(
-                    *(x.requires_grad_(self.runtime.trains) for x in (q, k, v)), layout, context=pool,
+                    q, k, v, layout, context=pool,
                     scale=spec.attention_scale, softcap=spec.attention_softcap, window=window, backend=backend,
                 )  # fmt: skip
                 name = _attention(window) + (" after a cached context" if cached else "")
@@ -151,7 +152,7 @@ class _Cases(Inputs):
 
         def qkv(projected: Projected, rows: int, dtype: torch.dtype | None) -> Results:
             turns, pool = 10 * self.random(rows, spec.head_size // 2).float(), backend.pool(rows)
-            store = dtype and (*pool, torch.arange(rows, dtype=dtype, device=turns.device).flip(0))
+            store = None if dtype is None else (*pool, torch.arange(rows, dtype=dtype, device=turns.device).flip(0))
             q, k, v = backend.qkv(projected, (turns.cos(), turns.sin()), layer.qk_norms, store)
             return {"q": q, "k": k, "v": v} | ({"stored k": pool[0], "stored v": pool[1]} if store else {})
 
