@@ -96,7 +96,7 @@ def _run_all(table: list[tuple[Any, ...]], unsafe: bool) -> list[_Run | Failure 
             raise UserError("each completion's `test_setup_code` and `starter_code` must be one string")
         tests, setup = None if tests is None else list(tests), setup or ""
         jobs.append((find_program(reply, " ".join([setup, *(tests or [])]), starter or ""), tests, setup))
-    return in_parallel(lambda *job: None if job[1] is None else _run(*job, confined), jobs)
+    return in_parallel(lambda code, tests, setup: None if tests is None else _run(code, tests, setup, confined), jobs)
 
 
 def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool) -> _Run | Failure:

@@ -55,7 +55,7 @@ def why_no_gold(text: str) -> str:
     """Why a gold answer cannot be compared with a reply's, if it cannot."""
     if _PROGRAM.search(text):
         return "is a program or its tests, which the math grader cannot run; give a test_list, or your own --reward"
-    return "is a placeholder, or has no value" if _PLACEHOLDER.fullmatch(text.strip("$ ")) else ""
+    return ("is a placeholder" if text else "has no value") if _PLACEHOLDER.fullmatch(text.strip("$ ")) else ""
 
 
 def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:

@@ -142,7 +142,7 @@ def _marked(rest: str) -> list[str]:
     sentence, *others = _SENTENCE_END.split(rest.partition("</answer>")[0].partition("\n")[0].strip())
     if others and _WORD.match(sentence) and len(sentence.split()) > 1:
         return []  # "Answer:" heads a paragraph of working
-    sentence = sentence.strip("*.! ")
+    sentence = sentence.lstrip("*! ").rstrip("*.! ")
     if not _HEDGE.search(sentence):
         sentence = _REASON.split(sentence)[0].strip("*,; ")
     if _is_formula(split_label(sentence)[0] if len(sentence.split()) <= 3 else sentence):
@@ -151,7 +151,7 @@ def _marked(rest: str) -> list[str]:
 
 
 def _unmarked(reply: str) -> list[str]:
-    sentences = [sentence.strip("*.! \r") for sentence in _SENTENCE_END.split(reply) if sentence.strip()]
+    sentences = [part.lstrip("* ").rstrip("*.! \r") for part in _SENTENCE_END.split(reply) if part.strip()]
     if len(sentences) == 1 and _is_formula(sentences[0]):
         return sentences
     if not _WORD.search(reply) and "=" not in reply:

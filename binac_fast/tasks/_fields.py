@@ -16,8 +16,8 @@ PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input")
 SYSTEM = Role(("system", "system_prompt", "system_message"), required=False)
 TOOLS = Role(("tools",), required=False)
 # Columns that usually hold a part of the problem. Options in columns of their own are known by the second.
-_FACTS = ("body", "context", "passage", "paragraph", "story", "article", "document", "premise", "table", "history")
-_FACTS += ("contexts", "passages", "paragraphs", "documents", "text", "background", "scenario", "narrative", "facts")
+_TEXTS = ("body", "context", "passage", "paragraph", "story", "article", "document", "premise", "table", "history")
+_FACTS = (*_TEXTS, *(f"{name}s" for name in _TEXTS), "text", "background", "scenario", "narrative", "facts")
 _CHOICES = ("choices", "options", "b", "option_b", "optionb", "choice_b", "choiceb", "option_2", "option2", "opb")
 
 Fields = dict[str, Any]  # role -> one row's value; a role that has no column is absent

@@ -55,8 +55,7 @@ def _sets(
         source = default if given is None else given
         if source is None:
             raise UserError("this task has no problems of its own; give --data FILE")
-        chosen = options.columns if given else {}
-        return _entries(reader(source, split), layout, replace(options, columns=chosen), dropped)
+        return _entries(reader(source, split), layout, options if given else replace(options, columns={}), dropped)
 
     if options.eval_data is None and (options.data is not None or layout.test is None):
         return hold_out(read(options.data, layout.train, "train"))
@@ -97,6 +96,10 @@ def _entries(table: Table, layout: Layout, options: TaskOptions, dropped: Counte
         raise UserError(f"{faults[0]} ({len(faults)} of {len(records)} rows are unusable)")
     if faults:
         dropped[f"unusable (first: {faults[0]})"] += len(faults)
+    read = {part.partition(".")[0] for column in columns.values() for part in (column, *column.split("+"))}
+    unread = [repr(column) for column in table.columns if column.partition(".")[0] not in read]
+    if unread and table.name not in (layout.train, layout.test):
+        dropped[f"of the columns of {table.name}, which no prompt holds: {', '.join(unread):.300}"] = len(unread)
     if table.repeats:
         dropped[f"repeated rows of {table.name}, which is over the size limit with them"] += table.repeats
     return entries

@@ -39,6 +39,6 @@ class Task:
     reward: Callable[..., Any] = ungraded  # TRL's convention, fed from Problem.columns
     # What the critic may read about each attempt: only what a user would also have at test time.
     diagnose: Diagnose | None = None
-    dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> count, shown at start-up
+    dropped: Mapping[str, int] = field(default_factory=dict)  # reason -> how many rows or columns, shown at start-up
     held_out: frozenset[bytes] = frozenset()  # the wordings of the whole evaluation set, of which `test` is a sample
     too_long: int = 0  # evaluation problems that were left out for their length

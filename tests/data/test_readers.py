@@ -195,7 +195,7 @@ def test_repeats_stay_within_the_limit_and_are_left_out_beyond_it(tmp_path, monk
     monkeypatch.setattr(table, "MAX_ROWS", 100)
     assert values(read_table(str(tmp_path / "a.parquet"))) == rows[:10]
     task = load_task("custom", TaskOptions(str(tmp_path / "a.parquet")))
-    assert (len(task.train), len(task.test), list(task.dropped.values())) == (9, 1, [170])
+    assert (len(task.train), len(task.test), list(task.dropped.values())) == (9, 1, [1, 170])  # a column, and rows
 
 
 def test_a_folder_from_save_to_disk(tmp_path):

@@ -93,6 +93,7 @@ NUMBER_WORDS = [
     ),
     (18, [], ["18 squared", "18 and a half", "half of 18", "the square root of 18", "18 hundredths", "$18bn"]),
     (3, ["3 quarters", "3 fourth graders", "$3/day"], ["3 fourths", "3 tenths", "3 halves", "3 and a quarter"]),
+    (0.5, [".5"], ["5"]),
     ("3/4", ["3 fourths", "6 eighths"], ["3 fifths"]),
     (-18, ["negative 18", "minus $18", "负18"], ["18"]),
     (180_000, ["18万", "180 thousand", "1.8 hundred thousand"], ["18"]),

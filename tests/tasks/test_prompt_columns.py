@@ -111,6 +111,13 @@ def test_latex_that_lost_its_backslash_is_not_trained_on(load_one, text):
         load_one("custom", [{"prompt": text, "answer": 4}])
 
 
+def test_any_other_column_that_no_prompt_holds_is_named(load_one):
+    row = {"Situation": "Ann has 3 cats.", "Question": "How many?", "Answer": 3}
+    ((reason, count),) = load_one("custom", [row]).dropped.items()
+    assert reason.endswith("which no prompt holds: 'Situation'") and count == 1
+    assert not load_one("custom", [row], columns={"prompt": "Situation+Question"}).dropped
+
+
 def test_options_in_columns_of_their_own_are_not_left_out(load_one):
     with pytest.raises(UserError, match=r"'B' .*--task choice"):
         load_one("custom", "question,A,B,answer\nWhich?,red,blue,A\n", "a.csv")
