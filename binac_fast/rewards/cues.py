@@ -49,7 +49,9 @@ _PARTS = "hal(?:f|ve) third fourth fifth sixth seventh eighth ninth tenth eleven
 _PARTS += " fifteenth sixteenth seventeenth eighteenth nineteenth twentieth"
 _OPERATORS = {
     r"(?:\b(?:negative|minus|moins|menos|минус) |[负負]|マイナス|마이너스 ?)(?=\\?\$?\d)": " -",
-    r"(?:\bsquare root of |根号)(?=\d)": "√",
+    r"(?<![\d.,])(\d[\d.,]{0,30}(?: degrees?|°)?) below zero\b": r" -\1",
+    **{rf"\broot (?:of )?{word}\b": f"root {n}" for word, n in {"two": 2, "three": 3, "five": 5, "six": 6}.items()},
+    r"(?:\bsquare root (?:of )?|(?<=\d) root |根号)(?=\d)": "√",
     r"\bhalf of (?=\d)": "1/2*",
     r"\btwice (?=\d)": "2*",
     r"(?<=\d) and a half\b": ".5",

@@ -77,7 +77,12 @@ def test_kodcodes_tests_are_run(load_one):
 
 @pytest.mark.parametrize(
     "script, reason",
-    [("def dbl(x): return 2 * x\nassert dbl(2) == 4", "defines dbl itself"), ("print(dbl(2))", "cannot fail")],
+    [
+        ("def dbl(x): return 2 * x\nassert dbl(2) == 4", "defines dbl itself"),
+        ("print(dbl(2))", "cannot fail"),
+        ("dbl(2)\nassert True, 'it ran'", "cannot fail"),
+        ("def test_two():\n    yield\n    assert dbl(2) == 4", "cannot fail"),
+    ],
 )
 def test_a_script_that_every_reply_passes_is_refused(load_one, script, reason):
     with pytest.raises(UserError, match=reason):

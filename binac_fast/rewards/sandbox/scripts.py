@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _RUNNER = re.compile(r"\b(?:unittest|pytest)\.main\(")
-_CHECK = re.compile(r"(?:[\w.]+\.)?(?:assert|fail|(?:raise|exit)(?!(?: SystemExit)?\(0?\)))")  # how one starts
+_CHECK = re.compile(r"(?:[\w.]+\.)?(?:assert(?! (?:True|1)(?:,|$))|fail|(?:raise|exit)(?!(?: SystemExit)?\(0?\)))")
 _CATCH_ALL = re.compile(r"except(?::|.*\b(?:AssertionError|Exception|BaseException)\b)")
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
@@ -29,7 +29,8 @@ def parse_tests(setup: str, tests: list[str]) -> list[ast.Module]:
         reached += _run_by(waiting.pop(_name(node))) if _name(node) in waiting else ()
     idle = (isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare) for t in trees[1:] for node in t.body)
     always_true = (isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in nodes)
-    if any(idle) or any(always_true) or not any(map(_is_check, reached)):
+    yields = (isinstance(node, ast.Yield | ast.YieldFrom) for test in (*found, *methods) for node in _run_by(test))
+    if any((*idle, *always_true, *yields)) or not any(map(_is_check, reached)):
         raise ValueError("a test cannot fail; write each as `assert x == y`, outside any `try` that catches it")
     return list(map(ast.fix_missing_locations, trees))
 
