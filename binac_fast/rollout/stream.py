@@ -136,12 +136,12 @@ class Stream:
                 self._awaited.remove(job)
                 job.deliver()
                 job.lane.busy -= len(job.calls)
-        elif sampled and lane.started and self._is_due(lane.started[-1].due):
+        elif sampled and lane.started:
             if not lane.started[-1].done:
                 return False
             while lane.started:
                 lane.started.pop(0).deliver()
-        elif sampled and lane.scoring and not lane.started:  # all together, so always in the same micro-batches
+        elif sampled and lane.scoring:  # a step's are scored together, so always in the same micro-batches
             for job in self._jobs(lane, lane.scoring):
                 job.run()
                 job.deliver()
