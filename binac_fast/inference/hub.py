@@ -160,13 +160,19 @@ def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: 
 def _copy_config(model: Pretrained, dtype: str, folder: Path) -> None:
     """transformers would write it in its own version's keys, which others read wrongly and without a word."""
     source = model.weight_files()[0].with_name("config.json")
-    names = [name for name in ("dtype", "torch_dtype") if name in read_json(source)]
-    _copy_settings(source, folder, dict.fromkeys(names, dtype) | activation(model))
+    _copy_settings(source, folder, {"dtype": dtype, "torch_dtype": dtype} | activation(model))
 
 
 def _copy_settings(source: Path, folder: Path, changes: dict[str, Any]) -> None:
+    """`changes` replace the keys that are there, also in a part such as `text_config`."""
+
+    def changed(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        return {key: changes.get(key, changed(value)) for key, value in part.items() if key not in LOCAL_KEYS}
+
     stored = read_json(source)
-    if (kept := {key: value for key, value in stored.items() if key not in LOCAL_KEYS} | changes) == stored:
+    if (kept := changed(stored)) == stored:
         shutil.copyfile(source, folder / source.name)
     else:
         write_json(folder / source.name, kept)

@@ -43,12 +43,14 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     if reads_data:  # for a score. An earlier version's export does not say whether the run had graders of its own
         withheld |= set(GRADERS) - stored.keys()
     withheld -= {*given, "judge_model"} if "judge_url" in given else set(given)
-    form = origin.form
+    form, lost = origin.form, False
     if not same_task(config.task, stored, origin):
         form, withheld = None, withheld - {"reward"}
     elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
         form = _borne_out(form, run_of(path))
-    return withholding(Start(config, replace(origin, form=form), adapters, path=path, edited=changes), withheld)
+        lost = not reads_data and origin.form not in (None, replace(form, unanimous=False))
+    start = Start(config, replace(origin, form=form), adapters, path=path, edited=changes, lost_turns=lost)
+    return withholding(start, withheld)
 
 
 def withholding(start: Start, names: Collection[str]) -> Start:

@@ -104,7 +104,7 @@ def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: Mod
     for setting in CODE:
         now, then = listed(getattr(config, setting) or []), listed(stored.get(setting) or [])
         for name, before, old in zip(now, then, origin.contents.get(setting, []), strict=False):
-            if Path(name).name == Path(before).name and (file := code_file(name)) and _code_content(name) != old:
+            if Path(name).name == Path(str(before)).name and (file := code_file(name)) and _code_content(name) != old:
                 files.append(str(file))
     known = origin.model.files if origin.model else {}
     files += [f"{config.model}/{name}" for name, old in known.items() if model.files.get(name, old) != old]

@@ -26,6 +26,7 @@ class Start:
     checkpoint: Checkpoint | None = None  # if training continues from it
     edited: list[str] = field(default_factory=list)  # files that have changed since it was saved
     withheld: list[str] = field(default_factory=list)  # settings that an export leaves out, and nobody has given
+    lost_turns: bool = False  # an earlier version stored turns round the question that not all problems may share
 
     def origin_of(self, run: Path, model: Pretrained, task: Task) -> Origin:
         """For the checkpoints that training is about to write in `run`."""

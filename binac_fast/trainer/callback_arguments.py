@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import IntervalStrategy, TrainingArguments
+from transformers.training_args import ParallelMode
 
 from binac_fast.config import Config
 from binac_fast.config.trl import RENAMED
@@ -16,6 +17,7 @@ class Arguments(TrainingArguments):
     # transformers works these out by starting accelerate, which would take over the process group.
     device: Any = None
     n_gpu: Any = None
+    parallel_mode: Any = None
     world_size: Any = None
     process_index: Any = None
     local_process_index: Any = None
@@ -37,6 +39,7 @@ def arguments_of(config: Config, run: Path, world: World) -> Arguments:
         bf16=config.dtype == "bfloat16",
         use_cpu=config.device == "cpu",
         n_gpu=int(config.device == "cuda"),
+        parallel_mode=ParallelMode.DISTRIBUTED if world.size > 1 else ParallelMode.NOT_PARALLEL,
         world_size=world.size,
         process_index=world.rank,
         local_process_index=world.rank,

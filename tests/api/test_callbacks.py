@@ -32,7 +32,7 @@ def test_args_has_transformers_fields_with_the_runs_values(tiny_model, tmp_path)
             seen.extend(
                 [args.should_save, args.num_generations, args.group_size, args.to_sanitized_dict()["max_steps"]]
             )
-            assert "judge_url" not in json.loads(args.to_json_string())
+            assert "judge_url" not in json.loads(args.to_json_string()) and args.parallel_mode.value == "not_parallel"
 
     binac_fast.train(**settings(tiny_model(), tmp_path, steps=1, eval_size=0), callbacks=Reading)
     assert seen == [1, 1, 6, 1, True, 3, 3, 1]

@@ -142,12 +142,16 @@ def test_the_base_models_config_and_tokenizer_travel_unchanged(tiny_model, tmp_p
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     edit_json(base / "config.json", rope_parameters=None, rope_theta=1e6, dtype=None, torch_dtype="bfloat16")
     config = json.loads((base / "config.json").read_text())
-    edit_json(base / "config.json", _name_or_path="/home/me/base")
+    part = {"_name_or_path": "/home/me/part", "dtype": "float16"}
+    edit_json(base / "config.json", _name_or_path="/home/me/base", part_config=part)
     (base / "special_tokens_map.json").write_text('{"eos_token":"<eos>"}')
     run = binac_fast.train(quiet=True, **small(base, tmp_path / "run", method="grpo", steps=0, eval_size=0)).path
     folder = tmp_path / "mine"
     assert export(run, folder, "--dtype", dtype) == 0
-    assert json.loads((folder / "config.json").read_text()) == config | {"torch_dtype": dtype}
+    assert json.loads((folder / "config.json").read_text()) == config | {
+        "torch_dtype": dtype,
+        "part_config": {"dtype": dtype},
+    }
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         assert (folder / name).read_bytes() == (base / name).read_bytes()
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == getattr(torch, dtype)

@@ -91,14 +91,20 @@ def test_an_export_answers_and_evaluates_as_its_run_did(unpack, name):
 
 
 @pytest.mark.parametrize("lacking", [None, "origin.json", "samples.jsonl"])  # cffeb0b stored no origin.json
-def test_one_rows_system_turn_that_a_run_has_stored_is_neither_sent_nor_exported(unpack, lacking):
+def test_one_rows_system_turn_that_a_run_has_stored_is_neither_sent_nor_exported(unpack, lacking, capsys):
     run = unpack(LATEST, "customers")
     assert "card 4111" in (run / "origin.json").read_text()
     if lacking:
         (run / lacking).unlink()
     assert solved(run, trust_run=True)[0][0] == user(QUESTION)
     assert main(["export", "customers", "--output", "public", "--no-merge", "--trust-run"]) == 0
+    assert ("are left out" in capsys.readouterr().out) == (lacking != "origin.json")
     assert not [file for file in Path("public").rglob("*.*") if b"card 4111" in file.read_bytes()]
+
+
+def test_a_stored_system_turn_that_the_log_bears_out_is_exported(unpack, capsys):
+    assert main(["export", str(unpack(LATEST, "tutor")), "--output", "public", "--no-merge", "--trust-run"]) == 0
+    assert "Be a tutor." in Path("public/README.md").read_text() and "left out" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("archive", ["1", LATEST])

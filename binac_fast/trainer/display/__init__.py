@@ -74,6 +74,12 @@ class Display:
     def changes(self, start: Start) -> None:
         for file in start.edited:
             self.say(f"{file} has changed since the run was saved, and is used as it is now.", "bold yellow")
+        if start.lost_turns:
+            self.say(
+                "Some turns that this run stored with its prompts are left out, as its samples.jsonl does not show "
+                "that all problems share them. Give those that you need in the prompt.",
+                "bold yellow",
+            )
         if start.checkpoint and start.references.keys() != kl_references(start.config).keys():
             self.say("This run began with its KL term towards the base model, and keeps it so.", "yellow")
 
