@@ -17,7 +17,7 @@ from binac_fast.runs.objects import with_named_objects
 from binac_fast.tasks import is_multi_turn, own_task, task_defaults, with_own_task
 
 ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))  # two ways to say one thing
-EMPTY = {"report_to": (["none"], []), "reward": (["task"], []), "judge_url": ("none", None)}  # as a flag says it
+EMPTY: dict[str, Any] = {"report_to": (["none"], []), "reward": (["task"], []), "judge_url": ("none", None)}
 
 
 def given_settings(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
