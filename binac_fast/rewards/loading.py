@@ -8,12 +8,7 @@ from binac_fast.rewards.code import code_reward
 from binac_fast.rewards.ifeval import ifeval_reward
 from binac_fast.rewards.math import math_reward
 
-BUILT_IN: dict[str, RewardFunction] = {
-    "math_reward": math_reward,
-    "choice_reward": choice_reward,
-    "code_reward": code_reward,
-    "ifeval_reward": ifeval_reward,
-}
+BUILT_IN: dict[str, RewardFunction] = {f.__name__: f for f in (math_reward, choice_reward, code_reward, ifeval_reward)}
 
 
 def load_reward(name: str) -> RewardFunction:
