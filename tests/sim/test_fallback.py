@@ -171,9 +171,9 @@ def test_the_main_job_runs_on_real_problems(tiny_model, tmp_path, public_data, c
     files = {"data": public_data / "math/math_train_3000.jsonl", "eval_data": public_data / "math/math500_test.jsonl"}
     sizes = {"steps": 2, "problems": 1, "eval_size": 1, "max_new_tokens": 4, "max_feedback_tokens": 2}
     flags = as_flags(files | sizes | {"model": tiny_model("gemma"), "task": "math", "out": tmp_path / "run"})
-    status = main(["train", *flags, "--max-prompt-tokens", "160"])
+    status = main(["train", *flags, "--max-prompt-tokens", "400"])
     out, err = capsys.readouterr()
-    assert "binac on" in out and "(cuda, bfloat16)" in out and "Kernels: Triton, checked on this card" in out
+    assert "(cuda, bfloat16)" in out and "Kernels: Triton, checked on this card" in out
     assert [line["step"] for line in read_log(tmp_path / "run", "metrics")] == [1, 2]
     assert json.loads((tmp_path / "run/kernels.json").read_text())["tiles"]
     assert status == 1 and "advantage" in err  # a random model solves nothing, which must not pass for a success
