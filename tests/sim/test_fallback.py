@@ -1,6 +1,5 @@
 """Whatever kernel fails to compile or computes wrongly, its op alone falls back, and the run trains rightly."""
 
-import json
 import sys
 from dataclasses import replace
 from types import ModuleType
@@ -17,9 +16,7 @@ from binac_fast.engine.self_check.record import Record
 from binac_fast.errors import UserError
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
-from binac_fast.runs.folder import read_log
 from sim import device
-from tests.commands import as_flags
 from tests.sim.planted import FAULTS, OPS, compile_error, pipelined, tenth_too_much
 from tests.sim.runs import BRIEF, assert_right_gradients, train
 
@@ -164,16 +161,3 @@ def test_a_run_with_one_faulty_kernel_has_right_gradients(tiny_model, tmp_path, 
     line = assert_trains_rightly(tiny_model("gemma"), tmp_path / "run", capsys)
     assert line.startswith(f"Kernels: {OPS[kernel]} on {NEXT.get(OPS[kernel], 'torch')} (")
     assert "; the rest on Triton;" in line and line.count(" on torch (") <= 1
-
-
-@pytest.mark.large
-def test_the_main_job_runs_on_real_problems(tiny_model, tmp_path, public_data, capsys):
-    files = {"data": public_data / "math/math_train_3000.jsonl", "eval_data": public_data / "math/math500_test.jsonl"}
-    sizes = {"steps": 2, "problems": 1, "eval_size": 1, "max_new_tokens": 4, "max_feedback_tokens": 2}
-    flags = as_flags(files | sizes | {"model": tiny_model("gemma"), "task": "math", "out": tmp_path / "run"})
-    status = main(["train", *flags, "--max-prompt-tokens", "400"])
-    out, err = capsys.readouterr()
-    assert "(cuda, bfloat16)" in out and "Kernels: Triton, checked on this card" in out
-    assert [line["step"] for line in read_log(tmp_path / "run", "metrics")] == [1, 2]
-    assert json.loads((tmp_path / "run/kernels.json").read_text())["tiles"]
-    assert status == 1 and "advantage" in err  # a random model solves nothing, which must not pass for a success

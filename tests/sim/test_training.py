@@ -1,6 +1,7 @@
 """Bi-NAC on a tiny Gemma through the CUDA path: two steps, an evaluation and a resumed third, against transformers +
 PEFT in fp32 on the adapters that the run exported. Then every kernel that it launched is compiled."""
 
+import json
 from dataclasses import replace
 from itertools import product
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from binac_fast.runs.folder import read_log
 from sim import CARDS, device
 from sim.aot import SPILL_LIMIT, compile_ahead
+from tests.sim import runs
 from tests.sim.planted import OPS
 from tests.sim.runs import BRIEF, assert_right_gradients, train
 from tests.tiny import relative_error, save_model, twin_logp
@@ -85,4 +87,16 @@ def test_every_launch_compiles_and_fits(run):
 def test_the_check_also_covers_windows_norms_a_kl_term_checkpointing_and_an_unaligned_rank(tiny_model, tmp_path):
     changes = {"lora_rank": 3, "beta": 0.1, "max_staleness": 1, "micro_batch_tokens": 4, "eval_every": 1, "top_k": 5}
     run = train(tiny_model("gemma3_text"), tmp_path, BRIEF | changes | {"steps": 3, "draft_tokens": 1})
+    assert run.launches.keys() - run.checked == set()
+
+
+def test_the_main_job_trains_on_real_problems(tiny_model, tmp_path, public_data, capsys):
+    """A random model solves none of them, so a reward by chance beside the grader's gives it a gradient."""
+    files = {"data": public_data / "math/math_train_3000.jsonl", "eval_data": public_data / "math/math500_test.jsonl"}
+    rewards = {"reward": ["math_reward", f"{runs.__file__}:chance"]}
+    run = train(tiny_model("gemma"), tmp_path, files | rewards | {"task": "math", "max_prompt_tokens": 400})
+    assert "Kernels: Triton, checked on this card; decoding in CUDA graphs" in capsys.readouterr().out
+    assert json.loads((tmp_path / "kernels.json").read_text())["tiles"]
+    for name, step in product(["actor", "critic"], range(2)):
+        assert_right_gradients(run, name, step)
     assert run.launches.keys() - run.checked == set()
