@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import version
 from textwrap import indent
 from typing import Any, get_args
 
@@ -10,6 +9,7 @@ import torch
 
 from binac_fast.engine.ranks import World
 from binac_fast.engine.self_check import Kernels, Workload, checked_decoder, example_contexts
+from binac_fast.engine.self_check.record import versions
 from binac_fast.engine.self_check.timing import KERNELS
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
@@ -29,7 +29,7 @@ def doctor(model: str | None = None, device: str | None = None, dtype: str | Non
     cuda = runtime.device.type == "cuda"
     packages = ["torch", "transformers"] + ["triton"] * cuda
     hardware = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{hardware}; {', '.join(f'{name} {version(name)}' for name in packages)}")
+    print(f"{hardware}; {versions(*packages)}")
     faults = 0
     for name, spec, load, contexts in _models(model):
         work = Workload.filling(runtime.device, spec, RANK, SLOTS)

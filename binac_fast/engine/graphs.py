@@ -16,7 +16,8 @@ def captured(call: Callable[[], object], pool: Any, stream: torch.cuda.Stream) -
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # to destroy an old graph now would void the capture
     try:
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # NCCL's watchdog may poll
+        # After a void capture torch stays on its stream, hence the first. The mode lets NCCL's watchdog poll.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             call()
     finally:
         if collecting:

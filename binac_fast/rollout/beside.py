@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import Event, Lock
 
 import torch
@@ -31,9 +31,10 @@ class SecondThread:
         """
         self._over = over = Event()
         capturing, start = Event(), time.perf_counter()
+        stream = torch.cuda.current_stream() if self._device.type == "cuda" else None  # it orders both threads' work
         with ThreadPoolExecutor(1) as thread:
             try:
-                beside = thread.submit(self._keep_moving, move, over, capturing)
+                beside = thread.submit(self._keep_moving, move, over, capturing, stream)
                 while queue and not beside.done() and not capturing.is_set():
                     queue.popleft().run()
             finally:
@@ -46,7 +47,9 @@ class SecondThread:
         with self._moving:
             pass
 
-    def _keep_moving(self, move: Callable[[], bool], over: Event, capturing: Event) -> float:
+    def _keep_moving(
+        self, move: Callable[[], bool], over: Event, capturing: Event, stream: torch.cuda.Stream | None
+    ) -> float:
         working, device = 0.0, self._device
 
         def wait_for_job() -> None:
@@ -60,7 +63,7 @@ class SecondThread:
         if over.wait(LONG_JOB.get(device.type, 0)):
             return working
         BEFORE_CAPTURE.set(wait_for_job)
-        with self._moving, _switching_often(), torch.cuda.device(device if device.type == "cuda" else -1):
+        with self._moving, _switching_often(), torch.cuda.device(device if stream else -1), stream or nullcontext():
             while not over.is_set():
                 start = time.perf_counter()
                 if move():

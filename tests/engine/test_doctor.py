@@ -15,6 +15,7 @@ from binac_fast.engine.request import gap_limit
 from binac_fast.engine.self_check import Workload, _agreeing_model, checked_decoder, example_contexts
 from binac_fast.engine.self_check.inputs import Inputs
 from binac_fast.engine.self_check.ops import _error, compare_op
+from binac_fast.engine.self_check.record import Record
 from binac_fast.engine.self_check.variants import VARIANTS
 from binac_fast.errors import UserError
 from binac_fast.model.backends.native import NativeBackend
@@ -143,7 +144,7 @@ def test_stale_adapters_are_caught_at_a_gpus_limit(tiny_model, family, monkeypat
     monkeypatch.setattr("binac_fast.engine.self_check.model.gap_limit", lambda dtype: gap_limit(torch.bfloat16))
     decoder = files.decoder(Runtime.on("cpu"))
     decoder.slots.reserve(4, 2)
-    arguments = decoder, example_contexts(files.chat()), ["reply"], World()
+    arguments = decoder, example_contexts(files.chat()), ["reply"], Record(key=""), World()
     assert _agreeing_model(*arguments)[1].rejected == {}
 
     def stale(adapters):

@@ -3,15 +3,18 @@
 import sys
 from dataclasses import replace
 from types import ModuleType
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from binac_fast.cli import main
+from binac_fast.engine import self_check
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.ranks import World
 from binac_fast.engine.self_check import Workload, checked_decoder, example_contexts, variants
+from binac_fast.engine.self_check.check import Check
 from binac_fast.engine.self_check.record import Record
 from binac_fast.errors import UserError
 from binac_fast.model.loading import Pretrained
@@ -19,6 +22,7 @@ from binac_fast.model.runtime import Runtime
 from sim import device
 from tests.sim.planted import FAULTS, OPS, compile_error, pipelined, tenth_too_much
 from tests.sim.runs import BRIEF, assert_right_gradients, train
+from tests.tiny import save_model
 
 pytestmark = pytest.mark.sim
 
@@ -109,6 +113,35 @@ def test_a_variant_that_crashes_the_gpu_is_left_out_at_the_next_start(tiny_model
         with pytest.raises(UserError, match=r"tree_attention on triton crashed the GPU.*start again"):
             choose(tiny_model("gemma"), "tree_attention")
     assert choose(tiny_model("gemma"), "tree_attention").taken == "cautious"
+
+
+def test_a_crash_in_the_whole_model_leads_to_plain_torch_at_the_next_start(tiny_model, monkeypatch):
+    def crash(decoder, *_):
+        if decoder.runtime.backend != "torch":
+            monkeypatch.setattr(torch.cuda, "synchronize", Mock(side_effect=RuntimeError))
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return [Check("model", 0, 1)]
+
+    synchronize = torch.cuda.synchronize
+    monkeypatch.setattr(variants, "compare_op", lambda *_: [Check("op", 0, 1)])
+    monkeypatch.setattr(self_check, "compare_model", crash)
+    with pytest.raises(UserError, match="the model on the chosen variants crashed the GPU"):
+        start(tiny_model("gemma"))
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    assert start(tiny_model("gemma"))[1].model.taken == "plain torch"
+
+
+def test_too_little_memory_is_not_blamed_on_the_kernels(tiny_model, monkeypatch):
+    monkeypatch.setattr(self_check, "compare_model", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(UserError, match="too little of the GPU's memory"):
+        start(tiny_model("gemma"), "torch")
+
+
+def test_heads_too_wide_for_triton_take_torchs_attention(tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "compare_model", lambda *_: [Check("model", 0, 1)])
+    monkeypatch.setattr(self_check, "VARIANTS", ["tree_attention", "decode_attention"])
+    decoder, _ = start(save_model(tmp_path / "model", "gemma", head_dim=512))
+    assert decoder.runtime.variants == {"tree_attention": "torch", "decode_attention": "torch"}
 
 
 def test_a_graph_that_cannot_be_captured_leaves_eager_passes(tiny_model, monkeypatch):

@@ -106,6 +106,14 @@ def test_failures_leave_the_table(start):
     assert set(decoder.runtime.variants.values()) == {"triton"} and decoder.runtime.cheap_rows == 128
 
 
+def test_neither_failed_timings_nor_a_fallbacks_are_cached(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(variants, "compare_op", lambda *_: [Check("op", 2, 1)])
+        assert start(Timer({"triton": RuntimeError("no C compiler")}, [1.0, 2.0]))[0].runtime.cheap_rows == 8
+    runtime = start(Timer())[0].runtime
+    assert (runtime.variant("tree_attention"), runtime.cheap_rows) == (TUNED, 32)
+
+
 def test_a_fast_tile_that_is_wrong_gives_way_to_the_tables(start, monkeypatch):
     monkeypatch.setattr(variants, "compare_op", lambda op, variant, *_: [Check("op", 2 * (variant == TUNED), 1)])
     assert start(Timer())[0].runtime.variant("tree_attention") == "triton"

@@ -77,17 +77,17 @@ def checked_decoder(
         runtime = replace(runtime, variants={op: choice.taken for op, choice in ops.items()})
     decoder = load(runtime)
     decoder.slots.reserve(work.rank, work.slots)
-    decoder, model = _agreeing_model(decoder, contexts, scopes, world)
+    decoder, model = _agreeing_model(decoder, contexts, scopes, record, world)
     _free_memory(runtime)
     if timed and record.cheap_rows is None:
-        record = world.by_leader(lambda: _with_cheap_rows(record, decoder))
+        record = world.by_leader(lambda: _with_cheap_rows(Kernels(ops, model, record), decoder))
     if record.cheap_rows:
         decoder = decoder.on(replace(decoder.runtime, cheap_rows=record.cheap_rows))
     return decoder, Kernels(ops, model, record)
 
 
 def _agreeing_model(
-    decoder: Decoder, contexts: Sequence[Context], scopes: Sequence[Scope], world: World
+    decoder: Decoder, contexts: Sequence[Context], scopes: Sequence[Scope], record: Record, world: World
 ) -> tuple[Decoder, Choice]:
     """Ops that agree one by one may still fail together, or in a CUDA graph."""
     plain = decoder.plain()
@@ -98,28 +98,33 @@ def _agreeing_model(
         forms |= eager
 
     def checks(form: str) -> list[Check]:
-        return [check for scope in scopes for check in compare_model(forms[form], plain, contexts, scope)]
+        with record.trying("the model", form):
+            return [check for scope in scopes for check in compare_model(forms[form], plain, contexts, scope)]
 
     choice = first_that_agrees(forms, checks, world)
     if choice.taken not in forms:
-        faults = [f"on {form}: {fault.details or fault.summary}" for form, fault in choice.rejected.items()]
-        raise UserError("\n".join(["the model fails its check here on any kernels; try --dtype float32", *faults]))
+        faults = [f"on {form}: {fault.summary}" for form, fault in choice.rejected.items()]
+        raise UserError(f"the model fails its check here on any kernels ({'; '.join(faults)}); try --dtype float32")
     return forms[choice.taken], choice
 
 
 def _with_tiles(record: Record, work: Workload, runtime: Runtime, timed: bool) -> Record:
-    if timed and record.tiles is None and runtime.backend != "torch":
+    """If no timing succeeded, as without a C compiler, the next start tries again."""
+    if timed and not record.tiles and runtime.backend != "torch":
         record.tiles = timing.fastest_tiles(work, runtime, record)
         record.save()
     return record
 
 
-def _with_cheap_rows(record: Record, decoder: Decoder) -> Record:
-    record.cheap_rows = decoder.runtime.cheap_rows
+def _with_cheap_rows(kernels: Kernels, decoder: Decoder) -> Record:
+    """A fallback's costs hold for this run, and are not cached: the next start may need none."""
+    record = kernels.record
     if decoder.runtime.graphs:
-        with suppress(RuntimeError):  # such as too little memory: the default then holds
+        with suppress(RuntimeError), record.trying("the model", kernels.model.taken):  # the default then holds
             record.cheap_rows = timing.cheap_rows(decoder)
-            record.save()
+            if not any(choice.rejected for choice in (*kernels.ops.values(), kernels.model)):
+                record.save()
+    record.cheap_rows = record.cheap_rows or decoder.runtime.cheap_rows
     return record
 
 

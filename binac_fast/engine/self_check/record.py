@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ SHAPE = "layers", "vocabulary", "hidden", "intermediate", "heads", "kv_heads", "
 
 class Record(BaseModel):
     key: str  # the card, the versions and the shapes that it holds for
-    tiles: dict[str, NonNegativeInt] | None = None  # each kernel's fastest candidate, once they have been timed
+    tiles: dict[str, NonNegativeInt] = {}  # each kernel's fastest candidate, once they have been timed
     cheap_rows: PositiveInt | None = None  # as in `Runtime`, once passes have been timed
     crashed: list[str] = []  # variants after which the GPU could not go on
 
@@ -65,6 +65,15 @@ class Record(BaseModel):
             raise
 
 
+def versions(*packages: str) -> str:
+    """Of those that are installed under these names."""
+    found = []
+    for name in packages:
+        with suppress(PackageNotFoundError):
+            found.append(f"{name} {version(name)}")
+    return ", ".join(found)
+
+
 def _answers() -> bool:
     try:
         if torch.cuda.is_available():
@@ -77,7 +86,6 @@ def _answers() -> bool:
 def _key(work: Workload, runtime: Runtime) -> str:
     device, spec = runtime.device, work.spec
     card = f"{torch.cuda.get_device_name(device)} × {chip(device).multiprocessors}" if device.type == "cuda" else "CPU"
-    versions = [f"{name} {version(name)}" for name in ("binac-fast", "torch", "triton")[: 2 + (device.type == "cuda")]]
     shapes = [f"{name} {getattr(spec, name)}" for name in SHAPE] + [f"windows {work.windows}", f"rank {work.rank}"]
     use = [str(runtime.dtype), runtime.backend, "training" if runtime.trains else "inference"]
-    return ", ".join([card, *versions, *shapes, *use])
+    return ", ".join([card, versions("binac-fast", "torch", "triton"), *shapes, *use])

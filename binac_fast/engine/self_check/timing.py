@@ -15,6 +15,7 @@ from binac_fast.errors import UserError
 from binac_fast.model.decoder import Decoder
 from binac_fast.model.layer import Store
 from binac_fast.model.runtime import Runtime
+from binac_kernels.attention.checks import MAX_HEAD_SIZE
 from binac_kernels.attention.tiles import backend_with, candidates
 
 # The op of each kernel that has tiles to choose from. The first two also run without training.
@@ -50,11 +51,13 @@ def seconds(call: Callable[[], object]) -> float:
 
 @torch.no_grad()
 def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str, int]:
-    """Each kernel's fastest candidate. One that fails is passed over, and a kernel whose table tile fails keeps it."""
+    """Each kernel's fastest candidate. One that fails is passed over, and so is a kernel whose table tile fails."""
+    if work.spec.head_size > MAX_HEAD_SIZE:
+        return {}
     deadline, inputs = time.monotonic() + BUDGET, Inputs(work, runtime)
     kernels = list(KERNELS)[: None if runtime.trains else 2]
     counts = {k: len(candidates(k, runtime.dtype, runtime.device, work.spec.head_size)) for k in kernels}
-    chosen, best = dict.fromkeys(kernels, 0), dict[str, float]()
+    chosen, best = dict[str, int](), dict[str, float]()
     # Every kernel gets its turn before any gets another.
     for number, kernel in [(n, k) for n in range(max(counts.values())) for k in kernels if n < counts[k] > 1]:
         if time.monotonic() > deadline or (number and kernel not in best):

@@ -64,10 +64,10 @@ def choose_variant(op: str, work: Workload, runtime: Runtime, record: Record, wo
                 return list(compare_op(op, variant, work, runtime))
         except torch.OutOfMemoryError:  # which says nothing about the kernel
             if work.tokens <= LEAST_TOKENS:
-                raise UserError(f"too little memory is free on {runtime.device} to check the kernels") from None
+                raise
         return checks(variant, replace(work, tokens=max(work.tokens // 2, LEAST_TOKENS)))
 
-    return first_that_agrees(variants_of(op, runtime, record.tiles or {}), checks, world)
+    return first_that_agrees(variants_of(op, runtime, record.tiles), checks, world)
 
 
 def first_that_agrees(variants: Iterable[str], checks: Callable[[str], list[Check]], world: World) -> Choice:
@@ -80,6 +80,8 @@ def first_that_agrees(variants: Iterable[str], checks: Callable[[str], list[Chec
             fault = Fault(str(closest)) if closest and not closest.passed else None
         except UserError:
             raise
+        except torch.OutOfMemoryError:
+            raise UserError("too little of the GPU's memory is free to check the kernels") from None
         except Exception as error:  # Triton raises many kinds: no C compiler, too little shared memory, a failed launch
             causes = _causes(error)
             fault = Fault(causes.splitlines()[-1].strip(), causes)
