@@ -99,13 +99,14 @@ def hang_while_rows_decode(numbers):
     hang(sleep, numbers)
     signalled = HOOKS.pop()
     Scheduler.advance = noting
-    HOOKS.append(lambda: (decoded.wait(), signalled()))
+    HOOKS.append(lambda: signalled() if decoded.wait(60) else os._exit(1))
 
 
 @pytest.mark.parametrize("numbers", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
 def test_nor_does_it_while_the_next_step_is_sampled(job, tmp_path, numbers):
-    def settings(out):  # with one row, other problems still wait when the first is graded
-        return job[0](out, max_staleness=1, method="grpo", group_size=2, decode_rows=1) | {"problems": 4}
+    def settings(out):  # with one row, and replies that outlast a graders' turn, others still wait at the first grade
+        sizes = {"problems": 4, "max_new_tokens": 32}
+        return job[0](out, max_staleness=1, method="grpo", group_size=2, decode_rows=1) | sizes
 
     assert exit_code(settings(tmp_path / "run"), partial(hang_while_rows_decode, numbers)) == 128 + numbers[0]
     assert max(checkpoints(tmp_path / "run")) == len(read_log(tmp_path / "run", "metrics")) == 2
