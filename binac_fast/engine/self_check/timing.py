@@ -106,8 +106,8 @@ def _launch(kernel: str, inputs: Inputs) -> Launch:
     work, spec = inputs.work, inputs.spec
     options = spec.attention_scale, spec.attention_softcap, max(work.windows, key=lambda window: window or math.inf)
     if kernel == "decode":
-        q, pool, table, lengths, plan = inputs.decode()
-        return partial(decode_triton.decode, q, *pool, table, lengths, plan, *options)
+        q, (keys, values), table, lengths, plan = inputs.decode()
+        return partial(decode_triton.decode, q, keys, values, table, lengths, plan, *options)
     if kernel == "products":
         splits = list(spec.packings["gate_up"].outputs.values())
         grad, low = inputs.random(work.tokens, sum(splits)), inputs.random(work.tokens, len(splits) * work.rank)
