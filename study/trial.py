@@ -39,7 +39,9 @@ def complete(out: Path, trial: Trial) -> None:
             binac_fast.train(out=path, resume=True, quiet=True, **settings)
             test = binac_fast.evaluate(path, quiet=True, **leg.evaluation)
             if "accuracy" not in test.metrics:
-                raise UserError("the study compares accuracies; give --accuracy-reward, and another --out")
+                raise UserError(
+                    "the study compares accuracies; give --accuracy-reward or --accuracy-threshold, and another --out"
+                )
             progress, _ = read_progress(max(checkpoints(path).items())[1])
             test.metrics.update(progress.spent())
             with writing(path):

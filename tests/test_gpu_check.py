@@ -50,7 +50,7 @@ def test_the_report_sets_estimates_beside_times_and_leaves_out_earlier_runs(chec
     save(tmp_path, "update", "update.peer")
     status, text = check({"ledger": lambda: save(tmp_path, "ledger", "ledger.decode"), "head": "pass"})
     assert not status and "Abacus; beads 1" in text and "Hub kernels: none loaded" in text
-    assert "| One decode pass | the ledger's estimate | 4 ms | 3 ms | 75% |" in text
+    assert "| One decode pass | the ledger's lower bound | 4 ms | 3 ms | 75% |" in text
     assert "Head and loss" not in text and "Bi-NAC update" not in text
 
 

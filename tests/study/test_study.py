@@ -167,7 +167,7 @@ def test_the_command_runs_continues_and_keeps_to_one_design(tiny_model, tmp_path
     frame = "Mine.\n<!-- arms -->\n{}<!-- end -->\nAlso mine.\n<!-- controls -->\n{}<!-- end -->\n"
     page.write_text(frame.format("old\n", ""))
     settings = {"model": str(tiny_model("gemma")), "reward": [f"{commands.__file__}:varied"], "device": "cpu"}
-    settings |= {"task": "largest", "token_budget": 600}
+    settings |= {"task": "largest", "token_budget": 600, "accuracy_threshold": 1}
     settings |= {"eval_size": 6, "lora_rank": 4, "max_new_tokens": 4, "max_feedback_tokens": 3}
     flags = [*commands.as_flags(settings), "--seeds", "2", "--out", str(out), "--page", str(page)]
 
