@@ -25,7 +25,7 @@ test: install
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # Without the compilers, the Triton interpreter, the benchmarks and the runs that are killed or span processes.
-QUICK := api data engine environments inference methods rewards tasks test_docs.py test_layers.py \
+QUICK := api data engine environments inference methods model rewards rollout tasks test_docs.py test_layers.py \
   $(addprefix kernels/test_,cpu.py forest.py head_native.py tree_attention_native.py)
 
 test-quick: install

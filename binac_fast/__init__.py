@@ -8,7 +8,7 @@ from binac_fast.errors import UserError
 if TYPE_CHECKING:
     from binac_fast.api import evaluate, load, solve, train
     from binac_fast.config import Config, setting
-    from binac_fast.methods._base import Method
+    from binac_fast.methods.base import Method
     from binac_fast.problem import Problem
     from binac_fast.reuse.logprobs import shared_logprobs
     from binac_fast.rollout.context import RolloutContext
@@ -48,7 +48,7 @@ _HOMES = {
     "load_peft": "runs.export",
     "report": "runs.report",
     "shared_logprobs": "reuse.logprobs",
-    "Method": "methods._base",
+    "Method": "methods.base",
     "RolloutContext": "rollout.context",
     "Completion": "types",
     "Example": "types",

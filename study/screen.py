@@ -15,9 +15,9 @@ from binac_fast.cli import exit_status
 from binac_fast.config import flag
 from binac_fast.engine.ranks import join_world
 from binac_fast.errors import UserError
-from binac_fast.methods._groups import is_right
-from binac_fast.methods.binac import Binac
+from binac_fast.methods.binac.method import Binac
 from binac_fast.methods.binac.prompts import NO_FEEDBACK, revision_request
+from binac_fast.methods.groups import is_right
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.runs.files import write_bytes, writing

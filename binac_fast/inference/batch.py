@@ -14,6 +14,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from binac_fast.data import Table, read_table
+from binac_fast.data.columns import cell
+from binac_fast.data.table import Row
 from binac_fast.errors import Interrupted, UserError
 from binac_fast.inference.journal import Journal, json_line
 from binac_fast.inference.posing import Poser
@@ -25,9 +28,6 @@ from binac_fast.runs.files import write_bytes
 from binac_fast.runs.origin import file_digest
 from binac_fast.runs.start import Start
 from binac_fast.runs.stored import FREE_ON_RESUME, read_trained
-from binac_fast.tasks.readers import Table, read_table
-from binac_fast.tasks.readers.columns import cell
-from binac_fast.tasks.readers.table import Row
 
 LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 

@@ -10,8 +10,8 @@ from binac_fast.config import short_name
 from binac_fast.config.code import is_own
 from binac_fast.inference.opening import GRADERS, needed_graders, no_verdicts, saved_state, saved_step
 from binac_fast.inference.posing import Poser
-from binac_fast.methods._configs.fcp import FcpConfig
-from binac_fast.methods.fcp import Fcp, conditioned
+from binac_fast.methods.fcp.config import FcpConfig
+from binac_fast.methods.fcp.method import Fcp, conditioned
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.families import drops_softcap
 from binac_fast.model.loading import Pretrained

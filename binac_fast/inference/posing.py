@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from binac_fast.data import RowError
+from binac_fast.data.prompts import as_messages
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.start import Start
 from binac_fast.tasks import pose
 from binac_fast.tasks.interactive import in_environment
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.prompts import as_messages
 
 Prompt = str | Messages
 _SLOT = "\0"  # stands for the question, to find the task's words around it

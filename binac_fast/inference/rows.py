@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from binac_fast.data import RowError, Table
+from binac_fast.data.columns import candidates, find_column
+from binac_fast.data.fields import PROMPT, TOOLS, Fields, find_columns, read_fields, with_system_and_tools
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.table import Row
 from binac_fast.errors import UserError
 from binac_fast.inference.posing import Poser
 from binac_fast.problem import Problem
 from binac_fast.tasks import choice, gpqa, mbpp
-from binac_fast.tasks._fields import PROMPT, TOOLS, Fields, find_columns, read_fields, with_system_and_tools
-from binac_fast.tasks._layout import Layout, require_unanswered
-from binac_fast.tasks.readers import RowError, Table
-from binac_fast.tasks.readers.columns import candidates, find_column
-from binac_fast.tasks.readers.prompts import as_prompt
-from binac_fast.tasks.readers.table import Row
+from binac_fast.tasks.layout import Layout, require_unanswered
 
 # These tasks make a prompt of several columns. A file that has one of the roles is read as their data is.
 LAYOUTS: dict[str, list[tuple[Layout, tuple[str, ...]]]] = {

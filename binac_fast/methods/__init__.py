@@ -1,8 +1,6 @@
 """Training methods. A method is a file or a folder here whose `METHOD` is a subclass of `Method`."""
 
 import importlib
-import importlib.util
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from binac_fast.config import Config
@@ -10,13 +8,13 @@ from binac_fast.config.code import is_own
 from binac_fast.errors import UserError
 
 if TYPE_CHECKING:
-    from binac_fast.methods._base import Method
+    from binac_fast.methods.base import Method
 
 __all__ = ["METHODS", "Method", "config_class", "method_class"]
 
-METHODS = tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+METHODS = ("binac", "fcp", "golf", "grpo", "nlac", "sdpo")
 
-_HOMES = {"Method": "methods._base"}
+_HOMES = {"Method": "methods.base"}
 
 
 def __getattr__(name: str) -> Any:
@@ -28,16 +26,16 @@ def __getattr__(name: str) -> Any:
 
 def method_class(name: str) -> "type[Method[Any]]":
     if is_own(name):
-        from binac_fast.methods._own import own_method
+        from binac_fast.methods.own import own_method
 
         return own_method(name)
     if name not in METHODS:
         raise UserError(f"unknown method {name!r}; choose from {', '.join(METHODS)}, or give FILE.py:CLASS")
-    return importlib.import_module(f"{__name__}.{name}").METHOD
+    return importlib.import_module(f"{__name__}.{name}.method").METHOD
 
 
 def config_class(name: str) -> type[Config]:
-    """The method's settings. Those in `_configs` are read without importing the method."""
-    if name in METHODS and importlib.util.find_spec(module := f"{__name__}._configs.{name}"):
-        return importlib.import_module(module).CONFIG
+    """The method's settings. A built-in method's are read without importing the method."""
+    if name in METHODS:
+        return importlib.import_module(f"{__name__}.{name}.config").CONFIG
     return method_class(name).Config

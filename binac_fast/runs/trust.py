@@ -17,10 +17,10 @@ from typing import Any
 from binac_fast.config import Config, expanded
 from binac_fast.config.code import code_file, is_module, is_object
 from binac_fast.config.fields import listed
+from binac_fast.data.hub import HUB_ID
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import ENTRIES
 from binac_fast.runs.origin import CODE, STARTS, file_digest
-from binac_fast.tasks.readers.hub import HUB_ID
 
 KEY_BYTES = 32
 

@@ -6,19 +6,18 @@ A task is one file here with `load(options) -> Task`, or `generate() -> Task` if
 """
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from binac_fast.config.code import is_own
+from binac_fast.data.order import draw, fingerprint
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.tasks._own import TaskDefinition, own_task, with_own_task
-from binac_fast.tasks._shuffle import draw, fingerprint
-from binac_fast.tasks._split import fingerprint as wording
-from binac_fast.tasks._split import set_aside, unseen, wordings
+from binac_fast.tasks.base import TaskDefinition, own_task, with_own_task
+from binac_fast.tasks.split import fingerprint as wording
+from binac_fast.tasks.split import set_aside, unseen, wordings
 from binac_fast.tasks.task import Diagnose, Task, TaskOptions
 
 __all__ = [
@@ -41,9 +40,21 @@ __all__ = [
     "wordings",
 ]
 
-TASKS = tuple(
-    m.name for m in pkgutil.iter_modules(__path__) if m.name not in ("task", "readers") and not m.name.startswith("_")
-)
+TASKS = {name: name for name in ("choice", "custom", "gpqa", "gsm8k", "ifeval", "interactive", "math", "mbpp")} | {
+    name: f"toy.{name}"
+    for name in (
+        "commands",
+        "files",
+        "guess",
+        "largest",
+        "numbers",
+        "picnic",
+        "reverse",
+        "reverse_shown",
+        "secret",
+        "twenty_questions",
+    )
+}
 
 
 def load_task(name: str, options: TaskOptions) -> Task:
@@ -94,4 +105,4 @@ def _module(name: str) -> Any:
         return own_task(name)
     if name not in TASKS:
         raise UserError(f"unknown task {name!r}; choose from {', '.join(TASKS)}, or give FILE.py:CLASS")
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{__name__}.{TASKS[name]}")

@@ -6,14 +6,14 @@ from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
+from binac_fast.data import RowError
+from binac_fast.data.columns import Role
+from binac_fast.data.fields import PROMPT, Fields
+from binac_fast.data.values import as_list, as_text, is_empty, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward
-from binac_fast.tasks._fields import PROMPT, Fields
-from binac_fast.tasks._layout import Layout, Parser, load_layout
-from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.values import as_list, as_text, is_empty, structured
+from binac_fast.tasks.layout import Layout, Parser, load_layout
+from binac_fast.tasks.split import Entry, fingerprint
 
 LETTER, FROM_0, FROM_1, TEXT = "a letter or label", "an index from 0", "a position from 1", "a choice's text"
 _OPTION_ROLES = {

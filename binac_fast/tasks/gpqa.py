@@ -3,13 +3,13 @@
 import hashlib
 from functools import partial
 
+from binac_fast.data.columns import Role
+from binac_fast.data.fields import Fields
+from binac_fast.data.values import as_text
 from binac_fast.rewards import choice_reward
 from binac_fast.tasks import choice
-from binac_fast.tasks._fields import Fields
-from binac_fast.tasks._layout import Layout, load_layout
-from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.values import as_text
+from binac_fast.tasks.layout import Layout, load_layout
+from binac_fast.tasks.split import Entry, fingerprint
 
 _OPTIONS = {
     "correct": Role(("correct_answer",)),

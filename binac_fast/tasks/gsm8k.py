@@ -5,7 +5,7 @@ from functools import partial
 
 from binac_fast.rewards import math_reward
 from binac_fast.tasks import math
-from binac_fast.tasks._layout import load_layout
+from binac_fast.tasks.layout import load_layout
 
 LAYOUT = replace(math.LAYOUT, train="openai/gsm8k:main:train", test="openai/gsm8k:main:test")
 load = partial(load_layout, LAYOUT, reward=math_reward)

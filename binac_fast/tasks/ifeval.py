@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from binac_fast.data import RowError
+from binac_fast.data.columns import Role
+from binac_fast.data.fields import PROMPT, Fields
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.values import as_list, as_text, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward, require_checker
-from binac_fast.tasks._fields import PROMPT, Fields
-from binac_fast.tasks._layout import Layout, load_layout
-from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.prompts import as_prompt
-from binac_fast.tasks.readers.values import as_list, as_text, structured
+from binac_fast.tasks.layout import Layout, load_layout
+from binac_fast.tasks.split import Entry, fingerprint
 from binac_fast.tasks.task import Task, TaskOptions
 
 _COUNT_NAME = re.compile("^num_|^nth_|frequency$")

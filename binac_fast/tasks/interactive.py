@@ -4,15 +4,15 @@ import json
 from dataclasses import replace
 
 from binac_fast.config.code import find_class, is_own
+from binac_fast.data import RowError, read_table
+from binac_fast.data.columns import cell, find_column
+from binac_fast.data.fields import PROMPT
+from binac_fast.data.prompts import as_prompt
 from binac_fast.environments import Environment
 from binac_fast.environments.session import blaming
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.tasks._fields import PROMPT
-from binac_fast.tasks._split import Entry, disjoint_task, fingerprint, hold_out
-from binac_fast.tasks.readers import RowError, read_table
-from binac_fast.tasks.readers.columns import cell, find_column
-from binac_fast.tasks.readers.prompts import as_prompt
+from binac_fast.tasks.split import Entry, disjoint_task, fingerprint, hold_out
 from binac_fast.tasks.task import Task, TaskOptions
 
 MULTI_TURN = True

@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from binac_fast.data.fields import PROMPT, TOOLS, Fields
+from binac_fast.data.prompts import as_prompt
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
-from binac_fast.tasks._fields import PROMPT, TOOLS, Fields
-from binac_fast.tasks._gold import ANSWER, gold_answer
-from binac_fast.tasks._layout import Layout, load_layout
-from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers.prompts import as_prompt
+from binac_fast.tasks.gold import ANSWER, gold_answer
+from binac_fast.tasks.layout import Layout, load_layout
+from binac_fast.tasks.split import Entry, fingerprint
 
 
 def pose(question: str) -> Problem:

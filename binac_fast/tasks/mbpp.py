@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from binac_fast.data import RowError
+from binac_fast.data.columns import Role
+from binac_fast.data.fields import PROMPT, Fields
+from binac_fast.data.values import as_list, as_text, is_empty
 from binac_fast.problem import Problem
 from binac_fast.rewards import code_diagnostics, code_reward, require_sandbox
 from binac_fast.rewards.programs import statements
 from binac_fast.rewards.sandbox.scripts import parse_tests
-from binac_fast.tasks._fields import PROMPT, Fields
-from binac_fast.tasks._layout import Layout, Parser, load_layout
-from binac_fast.tasks._split import Entry, fingerprint
-from binac_fast.tasks.readers import RowError
-from binac_fast.tasks.readers.columns import Role
-from binac_fast.tasks.readers.values import as_list, as_text, is_empty
+from binac_fast.tasks.layout import Layout, Parser, load_layout
+from binac_fast.tasks.split import Entry, fingerprint
 from binac_fast.tasks.task import Task, TaskOptions
 
 _TEST_IDS = set(map(str, range(11, 511)))

@@ -26,6 +26,6 @@ async def rate(ctx: RolloutContext, requests: Sequence[Messages]) -> list[float]
 
 
 if __name__ == "__main__":
-    with patch("binac_fast.methods.nlac.log_odds", rate):
+    with patch("binac_fast.methods.nlac.method.log_odds", rate):
         recipe = Path(__file__).with_name("nlac-guess.toml")
         binac_fast.train(recipe, steps=10, critic_warmup=0, replay_batch=48, minibatches=3, lr=5e-4)

@@ -22,7 +22,7 @@ SETTINGS = {name for method in METHODS for name in method_class(method).Config.m
 OWN_METHOD = """
 from pathlib import Path
 from binac_fast.config import setting
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.grpo.method import Grpo
 
 class Mine(Grpo):
     class Config(Grpo.Config):

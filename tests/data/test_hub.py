@@ -1,8 +1,8 @@
 import datasets
 import pytest
 
+from binac_fast.data import read_table
 from binac_fast.errors import UserError
-from binac_fast.tasks.readers import read_table
 from tests.data.local_hub import LocalHub
 
 

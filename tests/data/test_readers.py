@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from binac_fast.data import read_table, table
 from binac_fast.errors import UserError
 from binac_fast.tasks import TaskOptions, load_task
-from binac_fast.tasks.readers import read_table, table
 
 CLEAN = [{"question": "Half, please", "answer": "1/2"}, {"question": "Two\nlines", "answer": "007"}]
 CSV = 'question,answer\n"Half, please",1/2\n"Two\nlines",007\n'

@@ -1,7 +1,7 @@
 """A policy whose replies are a function of the conversation, and whose tokens are characters."""
 
-from binac_fast.methods._episodes import episodes_of
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.episodes import episodes_of
+from binac_fast.methods.grpo.method import Grpo
 from tests.methods.staging import Policy, stage, written
 
 LIMITS = {"max_turns": 30, "max_new_tokens": 200, "max_observation_tokens": 200, "max_history_tokens": 2000}

@@ -9,7 +9,7 @@ import pytest
 
 from binac_fast import UserError
 from binac_fast.environments import Environment, Outcome, Problem, ToolEnvironment
-from binac_fast.methods.nlac import Nlac
+from binac_fast.methods.nlac.method import Nlac
 from binac_fast.rewards.score import Failure, Results
 from binac_fast.rollout import beside
 from tests.environments.scripted import Scripted, observations, play, play_all, success

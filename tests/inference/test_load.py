@@ -5,7 +5,7 @@ import pytest
 import binac_fast
 from binac_fast import UserError
 from binac_fast.runs.folder import read_log
-from binac_fast.tasks.numbers import EXAMPLES
+from binac_fast.tasks.toy.numbers import EXAMPLES
 from tests.inference.oracle import ENVIRONMENT, SYSTEM, greedy, peft_model
 from tests.tiny import user
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from binac_fast.methods.binac import Binac
+from binac_fast.methods.binac.method import Binac
 from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
 from binac_fast.types import Completion

@@ -9,7 +9,7 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.grpo.method import Grpo
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
 from binac_fast.tasks import draw

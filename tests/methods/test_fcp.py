@@ -7,8 +7,8 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.methods._configs.fcp import ABOUT_LENGTH, STYLES
-from binac_fast.methods.fcp import Fcp
+from binac_fast.methods.fcp.config import ABOUT_LENGTH, STYLES
+from binac_fast.methods.fcp.method import Fcp
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.score import Failure, Results

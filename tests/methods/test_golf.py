@@ -9,7 +9,7 @@ import torch
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.methods.golf import Golf
+from binac_fast.methods.golf.method import Golf
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config

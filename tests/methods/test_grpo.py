@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.grpo.method import Grpo
 from binac_fast.problem import Problem
 from binac_fast.types import Example, Update
 from binac_kernels.head import Objective

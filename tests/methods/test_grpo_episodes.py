@@ -7,7 +7,7 @@ import torch
 
 import binac_fast
 from binac_fast.environments import Environment, Outcome, Problem
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.grpo.method import Grpo
 from binac_fast.rewards.score import Failure, Results
 from binac_fast.runs.folder import read_log
 from tests.commands import ROOT, small

@@ -17,7 +17,7 @@ import binac_fast
 from binac_fast import UserError
 from binac_fast.engine.ranks import World
 from binac_fast.environments import Environment, Outcome, Problem
-from binac_fast.methods.nlac import Nlac
+from binac_fast.methods.nlac.method import Nlac
 from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics
 from binac_fast.rollout import RolloutContext
@@ -292,7 +292,7 @@ def test_what_the_adapters_read_does_not_depend_on_the_secret(variant, task, sec
 
 @pytest.mark.parametrize(("odds", "kept"), [([0.0, 0.9, -5.0], "0"), ([0.0, 1.1, 2.0], "2"), ([-4.0, -2.0, -3.0], "1")])
 def test_a_refinement_is_imitated_only_if_the_critic_clearly_prefers_it(odds, kept, monkeypatch):
-    monkeypatch.setattr("binac_fast.methods.nlac.log_odds", AsyncMock(return_value=odds))
+    monkeypatch.setattr("binac_fast.methods.nlac.method.log_odds", AsyncMock(return_value=odds))
     nlac = scripted(Scripted(in_order("0", "Bad.", "1", "2")), replay_batch=1, refinements=2, **OURS)
     nlac.method.replay.add([Transition(user("Q"), "old", 0.0, "", False)])
     (example,) = nlac.collect([], step=1).updates[1].examples

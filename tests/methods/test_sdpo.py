@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.methods.sdpo import Sdpo
+from binac_fast.methods.sdpo.method import Sdpo
 from binac_fast.problem import Problem
 from binac_fast.runs.settings import make_config
 from tests.commands import small

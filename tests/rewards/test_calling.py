@@ -10,7 +10,7 @@ import pytest
 import binac_fast
 from binac_fast import Problem, TaskDefinition, UserError
 from binac_fast.environments import Environment, Outcome
-from binac_fast.methods.grpo import Grpo
+from binac_fast.methods.grpo.method import Grpo
 from binac_fast.model.chat import Context
 from binac_fast.rewards import math_reward
 from binac_fast.runs.folder import read_log

@@ -2,9 +2,9 @@
 
 import pytest
 
+from binac_fast.data.prompts import as_messages
 from binac_fast.errors import UserError
 from binac_fast.runs.settings import make_config
-from binac_fast.tasks.readers.prompts import as_messages
 from binac_fast.trainer.assembly import read_task
 from tests.tiny import user
 

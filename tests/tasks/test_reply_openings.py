@@ -4,7 +4,8 @@ import pytest
 
 import binac_fast
 from binac_fast.runs.folder import read_log
-from binac_fast.tasks import guess, pose, secret, twenty_questions
+from binac_fast.tasks import pose
+from binac_fast.tasks.toy import guess, secret, twenty_questions
 from tests.commands import small
 from tests.tiny import user
 

@@ -4,8 +4,9 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 
-from binac_fast.methods._configs.binac import BinacConfig
-from binac_fast.methods._groups import (
+from binac_fast.methods.binac.config import BinacConfig
+from binac_fast.methods.binac.prompts import NO_FEEDBACK, bare_request, revision_request
+from binac_fast.methods.groups import (
     Scores,
     groups,
     is_right,
@@ -16,7 +17,6 @@ from binac_fast.methods._groups import (
     reward_metrics,
     rewards,
 )
-from binac_fast.methods.binac.prompts import NO_FEEDBACK, bare_request, revision_request
 from binac_fast.problem import Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion, Example, Tree

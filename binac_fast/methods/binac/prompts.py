@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from binac_fast.methods._configs.binac import BinacConfig
-from binac_fast.methods._configs.lengths import RETOKENISING
-from binac_fast.methods._templates import as_turn, fill, follow, quoted
+from binac_fast.methods.binac.config import BinacConfig
+from binac_fast.methods.lengths import RETOKENISING
+from binac_fast.methods.templates import as_turn, fill, follow, quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from binac_fast.methods._base import Method
-from binac_fast.methods._configs.fcp import Style
-from binac_fast.methods._groups import is_right
+from binac_fast.methods.base import Method
+from binac_fast.methods.fcp.config import Style
+from binac_fast.methods.groups import is_right
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.columns import final_text
 from binac_fast.rewards.score import Failure

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from binac_fast.data import RowError, read_table
+from binac_fast.data.columns import Role, cell, find_column
+from binac_fast.data.prompts import as_prompt
+from binac_fast.data.values import as_text, is_empty
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.tasks.readers import RowError, read_table
-from binac_fast.tasks.readers.columns import Role, cell, find_column
-from binac_fast.tasks.readers.prompts import as_prompt
-from binac_fast.tasks.readers.values import as_text, is_empty
 
 ROLES = {
     "prompt": Role(("prompt", "question", "problem", "instruction")),

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from binac_fast.methods._groups import groups
+from binac_fast.methods.groups import groups
 from binac_fast.problem import Messages
 from binac_fast.rollout import RolloutContext
 

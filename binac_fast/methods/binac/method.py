@@ -1,0 +1,128 @@
+"""Bi-NAC: the actor attempts, the critic writes feedback, the actor revises, and both learn from the revision."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import chain
+
+from binac_fast.methods.base import Method, accuracy
+from binac_fast.methods.binac.config import BinacConfig
+from binac_fast.methods.binac.estimator import choose, distilled, score
+from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, critique_request, feedback_text, revision_request
+from binac_fast.methods.groups import accuracies, known, mean_rewards, rewards
+from binac_fast.problem import Problem
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree, Update
+from binac_kernels.head import Objective
+
+
+class Binac(Method[BinacConfig]):
+    Config = BinacConfig
+
+    @property
+    def _critic(self) -> str:
+        return "actor" if self.config.critic == "shared" else "critic"
+
+    async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
+        """A tree in training. Otherwise a chain of rounds, in which every answer is revised, right or wrong."""
+        answers = await self.attempt(problem, ctx)
+        tree, grading, chances = Tree(problem, list(answers)), [], dict.fromkeys(answers, 1.0)
+        choosing = ctx.training and self.config.critique_on == "unsolved"
+        urgent = choosing or ctx.rewards_give_feedback  # otherwise the critic need not wait for a grade
+        for _ in range(1 if ctx.training else self.config.eval_rounds):
+            grading.append(asyncio.create_task(ctx.grade(problem, answers, urgent=urgent)))
+            if urgent:
+                await grading[-1]
+            if choosing:
+                answers = list(chances := choose(self.config, answers, ctx))
+            notes = await self.diagnose(problem, answers, ctx)
+            branches = await asyncio.gather(
+                *(self._branch(problem, *pair, ctx) for pair in zip(answers, notes, strict=True))
+            )
+            answers = [revision for _, revisions in branches for revision in revisions]
+            tree.turns += [feedback for feedbacks, _ in branches for feedback in feedbacks] + answers
+        await asyncio.gather(*grading, ctx.grade(problem, answers))
+        if ctx.training:
+            await score(self.config, tree, chances, ctx)
+        return tree
+
+    async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
+        config, examples = self.config, [example for tree in trees for example in tree.examples]
+        trained: dict[str, list[Example]] = {}
+        if config.actor == "learned":
+            trained["actor"] = [e for e in examples if e.completion.role != "feedback" and not self._masked(e)]
+        if config.critic_learns and ctx.step % config.critic_every == 0:
+            trained.setdefault(self._critic, []).extend(e for e in examples if e.completion.role == "feedback")
+        moved = [e for tree in trees for e in distilled(config, tree, ctx) if not self._masked(e)]
+        objective = Objective(config.utility_weight, config.epsilon, config.upper_epsilon, config.beta)
+        normaliser = len(trees) * config.max_new_tokens
+        return [
+            Update(name, chosen, normaliser, objective, distilled=moved if name == "actor" else ())
+            for name, chosen in trained.items()
+        ]
+
+    async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
+        rounds = self.config.eval_rounds
+        attempts, *revised = ([tree.turns[2 * number] for tree in trees] for number in range(rounds + 1))
+        metrics = accuracy("attempt_accuracy", attempts, ctx)
+        for number, answers in enumerate(revised if rounds > 1 else (), 1):
+            metrics |= accuracy(f"round_{number}_accuracy", answers, ctx)
+        if self.config.eval_controls and trees:
+            for name, texts in _controls(trees).items():
+                controls = await asyncio.gather(
+                    *(self._control(name, *pair, ctx) for pair in zip(trees, texts, strict=True))
+                )
+                metrics |= accuracy(f"{name}_accuracy", controls, ctx)
+        metrics |= accuracy("accuracy", revised[-1], ctx) | mean_rewards(revised[-1])
+        metrics["attempt_reward"] = known(rewards(attempts))
+        pairs = zip(accuracies(attempts), accuracies(revised[-1]), strict=True)
+        if changes := [after - before for before, after in pairs if before is not None and after is not None]:
+            metrics["fixed"] = [float(change > 0) for change in changes]
+            metrics["broken"] = [float(change < 0) for change in changes]
+        return metrics
+
+    def _masked(self, example: Example) -> bool:
+        """As in TRL, its reward still counts in the other replies' scores and baselines."""
+        return self.config.mask_truncated_completions and example.completion.cut_off
+
+    async def _branch(
+        self, problem: Problem, answer: Completion, note: str, ctx: RolloutContext
+    ) -> tuple[list[Completion], list[Completion]]:
+        """The feedbacks on one answer, and the revisions by each."""
+        config = self.config
+        j, k = (config.feedbacks, config.revisions) if ctx.training else (1, 1)
+        diagnostics = ctx.shorten(note, config.max_diagnostic_tokens)
+        if config.critic == "diagnostics":
+            feedbacks, k = [as_feedback(answer, diagnostics)], j * k
+        else:
+            temperature = config.critic_temperature if ctx.training else config.evaluation_temperature
+            params = SamplingParams(config.max_feedback_tokens, temperature)
+            request = critique_request(config, problem, answer, diagnostics, ctx)
+            feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
+
+        async def revise(feedback: Completion) -> list[Completion]:
+            request = revision_request(config, problem, answer, feedback_text(feedback), ctx)
+            return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
+
+        return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
+
+    async def _control(self, name: str, tree: Tree, text: str, ctx: RolloutContext) -> Completion:
+        """A revision of the attempt by this text, in the feedback's place."""
+        request = revision_request(self.config, tree.problem, tree.turns[0], text, ctx)
+        revisions = await ctx.generate(
+            request, "actor", self.params(ctx), role=f"{name}_revision", parent=tree.turns[0]
+        )
+        await ctx.grade(tree.problem, revisions)
+        tree.turns += revisions
+        return revisions[0]
+
+
+def _controls(trees: Sequence[Tree]) -> dict[str, list[str]]:
+    """Texts in the feedback's place, which tell the critic's words from the worth of a second try."""
+    controls = {"no_feedback": [NO_FEEDBACK] * len(trees)}
+    copies = sum(tree.problem is trees[0].problem for tree in trees)  # a problem's samples are adjacent
+    if copies < len(trees):
+        controls["swapped_feedback"] = [feedback_text(tree.turns[1]) for tree in [*trees[copies:], *trees[:copies]]]
+    return controls
+
+
+METHOD = Binac

@@ -1,0 +1,1 @@
+"""GOLF. Its settings are in `config`, which loads without torch, and its algorithm is in `method`."""

@@ -1,0 +1,1 @@
+"""GRPO. Its settings are in `config`, which loads without torch, and its algorithm is in `method`."""

@@ -1,0 +1,1 @@
+"""SDPO. Its settings are in `config`, which loads without torch, and its algorithm is in `method`."""

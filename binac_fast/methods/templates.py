@@ -1,0 +1,29 @@
+"""Prompt templates with {fields}. Other braces, and whatever is filled in, stay text."""
+
+from binac_fast.methods.lengths import FIELD
+from binac_fast.problem import Messages
+from binac_fast.rewards.columns import final_text
+from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion
+
+
+def substitute(template: str, **values: str) -> str:
+    return FIELD.sub(lambda match: values.get(match[1], match[0]), template)
+
+
+def fill(template: str, **values: str) -> str:
+    return substitute(template, **values).strip()
+
+
+def follow(messages: Messages, reply: str, request: str) -> Messages:
+    return [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": request}]
+
+
+def quoted(reply: Completion) -> str:
+    """A reply as another's prompt quotes it: without its thought, unless it got no further."""
+    return final_text(reply.full_text) or reply.text
+
+
+def as_turn(reply: Completion, ctx: RolloutContext, limit: int) -> str:
+    """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
+    return reply.context.opening + ctx.shorten(reply.text, limit, reply=True)
