@@ -1,11 +1,20 @@
 """The settings that every method has. Flags, --help, config files and the Python API all derive from these classes."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, mark, setting
+from binac_fast.config.objects import Objects
 
 MOST_REPLIES = 2**24  # at one time: far more than fit in memory
 
@@ -135,6 +144,8 @@ class Config(BaseModel):
         None, "the URL of a `vllm serve` to sample from; implies scope all", public=False
     )
 
+    _objects: Objects = PrivateAttr(default_factory=Objects)
+
     @field_validator("method", "task", "data", "eval_data", "reward", "env", mode="wrap")
     @classmethod
     def _keep_objects(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -169,6 +180,16 @@ class Config(BaseModel):
     @classmethod
     def paths(cls) -> set[str]:
         return {name for name, field in cls.model_fields.items() if mark(field, "path")}
+
+    @property
+    def objects(self) -> Objects:
+        """The Python objects that settings such as "<python>:NAME" stand for. `model_copy` keeps them."""
+        return self._objects
+
+    def with_objects(self, objects: Objects) -> Self:
+        config = self.model_copy()
+        config._objects = objects
+        return config
 
     @property
     def warmup(self) -> int:

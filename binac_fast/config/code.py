@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from binac_fast.config.base import Config
 from binac_fast.config.fields import Named, expanded
+from binac_fast.config.objects import NO_OBJECTS, Objects
 from binac_fast.errors import UserError, describe
 
 T = TypeVar("T")
@@ -61,8 +62,10 @@ def missing_objects(names: dict[str, list[str]]) -> UserError:
     )
 
 
-def find_code(name: str, role: str) -> Any:
+def find_code(name: str, role: str, objects: Objects = NO_OBJECTS) -> Any:
     """What the name stands for. None if its file or module has no such attribute."""
+    if (role, name) in objects:
+        return objects[role, name]
     if isinstance(name, Named):
         return name.value
     if is_missing(name):
@@ -75,8 +78,8 @@ def find_code(name: str, role: str) -> Any:
     return getattr(_import_module(source, role), attribute, None)
 
 
-def find_class(name: str, role: str, base: type[T]) -> type[T]:
-    kind = find_code(name, role)
+def find_class(name: str, role: str, base: type[T], objects: Objects = NO_OBJECTS) -> type[T]:
+    kind = find_code(name, role, objects)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         source, _, attribute = name.rpartition(":")
         if is_object(name):

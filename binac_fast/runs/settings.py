@@ -8,8 +8,9 @@ from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
-from binac_fast.config import Config, expanded, flag, read_settings, short_name
+from binac_fast.config import Config, Objects, expanded, flag, read_settings, short_name
 from binac_fast.config.code import is_own
+from binac_fast.config.fields import Named, listed
 from binac_fast.config.trl import trl_advice
 from binac_fast.errors import UserError
 from binac_fast.methods import METHODS, config_class, method_class
@@ -103,7 +104,8 @@ def make_config(given: Mapping[str, Any]) -> Config:
     dtype = given.get("dtype") or default_dtype(device, given.get("kernels", "auto"))
     resolved = {"device": device, "dtype": dtype, "task": defaults["task"]}
     try:
-        return with_own_task(kind.model_validate(overlaid(defaults, given) | resolved))
+        objects = Objects({(k, str(v)): v.value for k in given for v in listed(given[k]) if isinstance(v, Named)})
+        return with_own_task(kind.model_validate(overlaid(defaults, given) | resolved).with_objects(objects))
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
