@@ -2,7 +2,19 @@
 
 from binac_fast.config.base import MOST_REPLIES, Config
 from binac_fast.config.code import short_name
-from binac_fast.config.fields import Count, Length, NonNegative, Positive, Size, expanded, flag, setting
+from binac_fast.config.fields import (
+    Count,
+    Length,
+    NonNegative,
+    Positive,
+    Size,
+    expanded,
+    flag,
+    marked,
+    marks_of,
+    setting,
+    starting_adapter,
+)
 from binac_fast.config.file import read_settings
 from binac_fast.config.objects import NO_OBJECTS, Objects
 
@@ -18,7 +30,10 @@ __all__ = [
     "Size",
     "expanded",
     "flag",
+    "marked",
+    "marks_of",
     "read_settings",
     "setting",
     "short_name",
+    "starting_adapter",
 ]
