@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 from binac_fast.errors import UserError
-from binac_fast.model.families.activations import deferred_activations
 from binac_fast.model.families.rope import read_rope, require_static_rope, rope_settings
 from binac_fast.model.families.spec import Activation, ModelSpec, Rope
 
@@ -41,8 +40,7 @@ class Family:
         """As transformers reads a config.json with these settings."""
         from transformers import AutoConfig
 
-        with deferred_activations():
-            return AutoConfig.for_model(model_type, **settings)
+        return AutoConfig.for_model(model_type, **settings)
 
     @classmethod
     def example_config(cls, model_type: str, /, **sizes: Any) -> Any:
