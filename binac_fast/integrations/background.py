@@ -11,7 +11,7 @@ MakeLoop = Callable[[], asyncio.AbstractEventLoop]
 
 
 def background_loop(name: str, make: MakeLoop = asyncio.new_event_loop) -> asyncio.AbstractEventLoop:
-    """One for each name and process: an async client stays bound to the loop that first ran it."""
+    """Return this process's loop of that name. It is reused, since async clients are bound to their first loop."""
     return _started(name, make, os.getpid())
 
 
@@ -24,5 +24,5 @@ def _started(name: str, make: MakeLoop, pid: int) -> asyncio.AbstractEventLoop:
 
 def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
     while True:
-        with suppress(SystemExit):  # a task's stops the loop, before whatever awaits that task has heard of it
+        with suppress(SystemExit):  # sys.exit() in a task stops the loop before the task's caller is told
             loop.run_forever()

@@ -47,7 +47,7 @@ def _library(url: str) -> Any:
 
 
 def _open(kind: Any, url: str, key: str, **options: Any) -> Any:
-    """Left to itself, the library would send this server whatever the user's OPENAI_* variables hold."""
+    """Make a client with fixed headers. By default it would send this server the user's OPENAI_* variables."""
 
     class Client(kind):
         @property

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from binac_fast.errors import UserError, describe
 from binac_fast.integrations.background import background_loop
 from binac_fast.problem import Problem
-from binac_fast.rewards.score import Failure, Results, Score, watching_failures
+from binac_fast.rewards.score import Failure, FailureWatch, Results, Score
 from binac_fast.rewards.verl import from_verl, gold_answers
 
 T = TypeVar("T")
@@ -23,6 +23,8 @@ _MESSAGES_HINT = "; as in TRL, prompts and completions are messages only where t
 
 
 class Caller:
+    """Calls one reward function with the keywords that it takes, and returns a checked result for each reply."""
+
     def __init__(self, function: RewardFunction, name: str) -> None:
         self.name = name
         self._function = from_verl(function) if "solution_str" in inspect.signature(function).parameters else function
@@ -37,16 +39,16 @@ class Caller:
     ) -> list[Result]:
         keywords = self.keywords(problems, replies, reply_ids, shared)
         try:
-            with watching_failures() as failed:
+            with FailureWatch() as watch:
                 results = _finished(self._function(**keywords))
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            cause = f", after a grader had failed: {_first_reason(failed)}" if failed else ""
+            cause = f", after a grader had failed: {watch.first_reason}" if watch.failed else ""
             hint = _MESSAGES_HINT if str(error).startswith(_READ_AS_MESSAGES) else ""
             raise UserError(f"reward {self.name} raised {describe(error)}{cause}{hint}") from error
         scores = [self._score(value) for value in self._listed(results, len(problems))]
-        errors = results.errors if isinstance(results, Results) else _lost_errors(failed, scores)
+        errors = results.errors if isinstance(results, Results) else watch.reasons(scores)
         return [self._blamed(score, errors.get(i, "")) for i, score in enumerate(scores)]
 
     def keywords(
@@ -56,7 +58,7 @@ class Caller:
         reply_ids: Sequence[Sequence[int]] | None,
         shared: dict[str, Any],
     ) -> dict[str, Any]:
-        """Those that the function takes. Each reply has its own copy of its row, since some functions edit it."""
+        """Build the function's keywords. Each reply gets its own copy of its row, since some functions edit it."""
         names = dict.fromkeys(name for problem in problems for name in problem.columns)
         cells = {name: [problem.columns.get(name) for problem in problems] for name in names}
         if golds := gold_answers(cells):
@@ -110,7 +112,7 @@ class Caller:
         return Score(score, score.parsed, feedback or score.feedback, score.error, score.correct)
 
     def _blamed(self, score: Score | None, reason: str) -> Result:
-        """A number that a wrapper gave in a failure's place stands, and is counted as an error."""
+        """Attach a failure's reason to a result. If the function gave a number all the same, the number stands."""
         if score is None:
             return Failure(f"{self.name}: {reason}") if reason else None
         if reason := reason or score.error:
@@ -119,27 +121,15 @@ class Caller:
 
 
 def own_copy(value: T, name: str) -> T:
+    """Make a deep copy that a user's code may change. `name` describes the value in the error."""
     try:
         return deepcopy(value)
     except (TypeError, RuntimeError) as error:
         raise UserError(f"{name} cannot be copied for each reply ({error}); keep that object out of the data") from None
 
 
-def _first_reason(failed: Sequence[Results[Any]]) -> str:
-    return next(iter(failed[0].errors.values()))
-
-
-def _lost_errors(failed: Sequence[Results[Any]], scores: Sequence[Score | None]) -> dict[int, str]:
-    """The failures behind a wrapper's list. Where they cannot be placed, any None in it may be one."""
-    missing = [i for i, score in enumerate(scores) if score is None]
-    if all(len(results) == len(scores) for results in failed):
-        errors = {i: reason for results in failed for i, reason in results.errors.items()}
-        if not missing or not errors or errors.keys() <= set(missing):
-            return errors
-    return dict.fromkeys(missing, _first_reason(failed))
-
-
 def _finished(results: Any) -> Any:
+    """Wait for the results if the function is async."""
     if not inspect.isawaitable(results):
         return results
     results = asyncio.run_coroutine_threadsafe(_wait(results), background_loop("rewards")).result()

@@ -7,7 +7,7 @@ from typing import Any
 
 from binac_fast.rewards.columns import Texts, rows
 from binac_fast.rewards.cues import with_english_cues
-from binac_fast.rewards.math_answers import ends_inside_answer, find_boxes, without_denied_boxes
+from binac_fast.rewards.math.answers import ends_inside_answer, find_boxes, without_denied_boxes
 from binac_fast.rewards.score import Failure, Results, Score
 
 _MARKUP = re.compile(r"\\(?:text[a-z]*|math[a-z]*)\b|\\[()\[\] ,]|[*_`${}\"“”]|'(?=[A-Z]')|(?<='[A-Z])'")
@@ -73,7 +73,7 @@ def _grade(reply: str, answer: Any) -> Score | Failure | None:
 
 
 def _choices(reply: str) -> list[str]:
-    """The letters of the last marked answer; else of a reply that is just a choice, or that ends in one."""
+    """Find the letters of the last marked answer. Without a mark, find those that open or conclude the reply."""
     if ends_inside_answer(reply):
         return []
     text = re.sub(r"[ \t\r]+", " ", _MARKUP.sub(" ", with_english_cues(_without_formulas(reply)))).strip()
@@ -102,7 +102,7 @@ def _choices(reply: str) -> list[str]:
 
 
 def _without_formulas(reply: str) -> str:
-    """A boxed formula is a step of the working, whatever letter it starts with."""
+    """Remove boxed formulas, so that the E of a boxed "E = h f" is not read as a choice."""
     for start, end, content in reversed(find_boxes(reply)):
         if _FORMULA.match(content):
             reply = f"{reply[:start]}a formula{reply[end:]}"
@@ -110,7 +110,7 @@ def _without_formulas(reply: str) -> str:
 
 
 def _named_option(text: str) -> list[str]:
-    """The letters of an option that is quoted with its text as the conclusion, and of any on the next lines."""
+    """Find an option that the reply concludes with, as in "The cause is: C. Iron", and any listed right below it."""
     lead_ins, lines = list(_LEAD_IN.finditer(text)), list(_OPTION_LINE.finditer(text))
     if lead_ins and not _REJECTION.match(stated := text[lead_ins[-1].end() :]):
         following = takewhile(bool, map(_OPTION_LINE.match, filter(None, stated.split("\n")[1:])))
@@ -123,7 +123,7 @@ def _named_option(text: str) -> list[str]:
 
 
 def _listed(text: str) -> list[str]:
-    """The letter that starts the text, and those offered beside it."""
+    """Return the letter that starts the text, and any alternatives to it, as in "A or B"."""
     match = _FIRST.match(text)
     if not match:
         return []

@@ -74,7 +74,7 @@ def require_sandbox() -> None:
 
 
 def _describe(run: _Run | Failure | None, tests: Sequence[str]) -> str:
-    """Each outcome stands before its test, so that it survives when the text is shortened."""
+    """List the tests with their outcomes. Each outcome comes first, so that it survives if the text is shortened."""
     if not isinstance(run, _Run):
         return "No test could be run." if tests else ""
     lines = [
@@ -132,6 +132,6 @@ def _run(program: tuple[str, bool], tests: list[str], setup: str, confined: bool
 
 @cache
 def _installed_in(folder: Path) -> list[str]:
-    """What pip has put into a folder of PYTHONPATH. The rest is the user's own, and may hold secrets or tests."""
+    """List what pip has installed into a folder of PYTHONPATH. Its other files may hold the user's secrets or tests."""
     records = "\n".join(record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
     return [str(folder / name) for name in set(re.findall(r"^\w[^/,]*", records, re.M))]

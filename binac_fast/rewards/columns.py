@@ -16,12 +16,12 @@ def last_text(turns: str | Messages) -> str:
 
 
 def question_of(prompt: str | Messages) -> str:
-    """The last user turn, which a tool's turn or the start of the reply may follow."""
+    """Return the last user turn. It need not be the prompt's last turn, which may be a tool's or a prefill."""
     return last_text(prompt if isinstance(prompt, str) else [t for t in prompt if t["role"] == "user"] or prompt)
 
 
 def final_text(completion: str | Messages) -> str:
-    """A reply without its thinking, in which nothing counts as an answer. One that ends inside a thought has none."""
+    """Return the reply without its thought, which never counts as an answer. It is "" if the thought never ends."""
     return after_thought(last_text(completion)) or ""
 
 

@@ -1,4 +1,7 @@
-"""The words that mark, deny or hedge an answer, put into English, and those that change a number, put into digits."""
+"""Rewriting a reply so that the graders need only English patterns.
+
+Words that mark, deny or hedge an answer are translated, and words that change a number become digits.
+"""
 
 import re
 from decimal import Decimal
@@ -66,12 +69,12 @@ for _n, _part in enumerate(_PARTS.split(), 2):  # "3 fourths" and "1 third of it
 
 
 def narrow(text: str) -> str:
-    """With ASCII for full-width digits, letters and punctuation."""
+    """Replace full-width digits, letters and punctuation by their ASCII forms."""
     return text.translate(_STOPS).translate(_WIDE)
 
 
 def in_digits(text: str) -> str:
-    """With -2000000 for "negative 2 million"."""
+    """Write number words as digits and signs, so that "negative 2 million" becomes -2000000."""
     for pattern, sign in _OPERATORS.items():
         text = re.sub(pattern, sign, text, flags=re.I)
     return _SCALED.sub(_scaled, text)

@@ -9,9 +9,8 @@ from binac_fast.errors import UserError
 from binac_fast.integrations.http import check_url, open_client, read_key
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
-from binac_fast.rewards.score import Failure, Results, encodable
+from binac_fast.rewards.score import Failure, Results, encodable, with_failures
 
-KEY_VARIABLE = "BINAC_JUDGE_API_KEY"
 PATIENCE = 8  # unanswered calls in a row, after which the rest of a batch is not sent
 # A server would read these spellings as the tokens that end a turn. A zero-width space keeps them text.
 _CONTROL_TOKEN = re.compile(
@@ -26,11 +25,15 @@ class CutOff(str):
 
 @dataclass(frozen=True)
 class _Unanswered(Failure):
-    """The server's fault, and not that of one request."""
+    """A failure of the server itself, which other requests would meet too."""
 
 
 class Endpoint:
-    """A `Complete`. `timeout` is in seconds per try; time-outs, lost connections, 429 and 5xx are tried again."""
+    """A model behind a server. Call it with conversations to get a reply to each, or None where the call failed.
+
+    `timeout` is in seconds per try. Time-outs, lost connections and the statuses 429 and 5xx are tried again.
+    `role` names the model in errors, in its flags (--judge-url) and in its key's variable (BINAC_JUDGE_API_KEY).
+    """
 
     def __init__(
         self,
@@ -40,14 +43,19 @@ class Endpoint:
         retries: int = 3,
         concurrency: int = 8,
         max_tokens: int = 512,
+        role: str = "judge",
     ) -> None:
-        check_url(url, "--judge-url", "http://localhost:8000/v1", KEY_VARIABLE)
+        self._role, self._key_variable = role, f"BINAC_{role.upper()}_API_KEY"
+        check_url(url, f"--{role}-url", "http://localhost:8000/v1", self._key_variable)
         if timeout <= 0 or retries < 0 or concurrency < 1 or max_tokens < 1:
-            raise UserError("the judge's timeout, concurrency and max_tokens must be positive, and retries at least 0")
+            raise UserError(
+                f"the {role}'s timeout, concurrency and max_tokens must be positive, and retries at least 0"
+            )
         self.url, self.model, self.concurrency, self.max_tokens = url, model, concurrency, max_tokens
         self._timeout = timeout
         self._lost_in_thought = 0  # replies in a row that ran out of tokens
-        self._client = open_client(url, read_key(KEY_VARIABLE)).with_options(timeout=timeout, max_retries=retries)
+        client = open_client(url, read_key(self._key_variable))
+        self._client = client.with_options(timeout=timeout, max_retries=retries)
         self._sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0}
 
     def __call__(self, conversations: list[Messages]) -> Results[str]:
@@ -72,7 +80,10 @@ class Endpoint:
             raise UserError(self._unusable(reason))
 
     def outage(self, replies: Results[str]) -> str:
-        """Why no further call is worth making after these replies, or "". A failure costs one more small request."""
+        """Say why the server is of no further use after these replies, or return "".
+
+        If any of them failed, one small request finds out whether the server still answers.
+        """
         reasons = list(replies.errors.values())
         all_thought = reasons.count(self._out_of_tokens.reason) == len(replies)
         self._lost_in_thought = self._lost_in_thought + len(replies) if all_thought else 0
@@ -83,10 +94,10 @@ class Endpoint:
 
     @property
     def _out_of_tokens(self) -> Failure:
-        return Failure(f"it thought for all of its {self.max_tokens} tokens; raise --judge-max-tokens")
+        return Failure(f"it thought for all of its {self.max_tokens} tokens; raise --{self._role}-max-tokens")
 
     def _unusable(self, reason: str) -> str:
-        return f"the judge {self.model} at {self.url} is not usable: {reason}"
+        return f"the {self._role} {self.model} at {self.url} is not usable: {reason}"
 
     def _probe(self, client: Any) -> str:
         reply = self._ask(client, [{"role": "user", "content": "Say yes."}])
@@ -100,7 +111,7 @@ class Endpoint:
             return self._read(self._create(client, messages).choices[0])
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The body is left out: servers quote parts of the key in it.
-            return _Unanswered(f"HTTP {error.status_code}: the server refused the key in {KEY_VARIABLE}")
+            return _Unanswered(f"HTTP {error.status_code}: the server refused the key in {self._key_variable}")
         except openai.APIStatusError as error:
             if "output limit was reached" in error.response.text:  # OpenAI's word for a thought that was cut off
                 return self._out_of_tokens
@@ -137,3 +148,23 @@ class Endpoint:
     def _redact(self, text: str) -> str:
         key = self._client.api_key
         return text.replace(key, "[key]") if len(key) >= 8 else text  # local servers take dummies such as "a"
+
+
+class Connection:
+    """A run's use of an endpoint. It checks the server at the start, and stops asking once the server is down."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        endpoint.check()
+        self._endpoint = endpoint
+        self.outage = ""  # why the server is no longer asked
+
+    def ask(self, conversations: list[Messages]) -> list[str | Failure | None]:
+        if self.outage:
+            return [Failure(self.outage)] * len(conversations)
+        replies = self._endpoint(conversations)
+        self.outage = self._endpoint.outage(replies)
+        return with_failures(replies)
+
+    def retry(self) -> None:
+        """Forget the outage, so that the next call reaches the server."""
+        self.outage = ""

@@ -1,44 +1,67 @@
 """A run's sources of rewards and diagnostics: the task's grader, the user's functions, and the judge."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from binac_fast.config import Config
 from binac_fast.config.code import is_object, short_name
 from binac_fast.problem import Grade, Messages, Problem
-from binac_fast.rewards import judge
 from binac_fast.rewards.calling import Caller, RewardFunction, own_copy
 from binac_fast.rewards.code import code_reward, require_sandbox
-from binac_fast.rewards.endpoint import Endpoint
+from binac_fast.rewards.endpoint import Connection, Endpoint
+from binac_fast.rewards.judge import Requests, critique_requests, verdict_requests
 from binac_fast.rewards.loading import load_reward
-from binac_fast.rewards.score import Failure, Results, Score, encodable, with_failures
-from binac_fast.rewards.weighted import ENVIRONMENT, WeightedRewards
+from binac_fast.rewards.score import Failure, Score, encodable, with_failures
+from binac_fast.rewards.weighted import ENVIRONMENT, Logged, WeightedRewards, judge
 
 Diagnose = Callable[[Sequence[Problem], Sequence[str]], Sequence[str | None]]
 Note = str | Failure | None
 
 
 class Grading:
-    """The judge only words requests and reads replies here, so that its model may be the engine's own."""
+    """Grades a run's replies and collects the notes on them.
+
+    It writes the judge's requests and reads its replies, but the rollout sends them. The judge can therefore be
+    either a model at an endpoint or the engine's own base model.
+    """
 
     def __init__(self, config: Config, reward: RewardFunction, diagnose: Diagnose | None) -> None:
-        """`reward` and `diagnose` are the task's."""
+        """`reward` and `diagnose` come from the task. Any `--reward` takes the place of `reward`."""
         self.config, self._diagnose = config, diagnose
         names = _names(config.reward)
-        functions = [self._function(name) for name in config.reward] or [reward]
+        functions = [_function(name, config) for name in config.reward] or [reward]
         chosen = _chosen(config, names)
         self.rewards = WeightedRewards(functions, config.reward_weights, names, chosen, config.accuracy_threshold)
-        self.rewards.state.max_steps = config.steps
-        self._endpoint = _connect(config)
-        self._judged: Sequence[Score | Failure] = ()
-        self.outage = ""  # why the judge is of no more use. It is not raised here, as all ranks must stop together
+        self.rewards.state = type("State", (), {})()  # TEMPORARY
+        self._judge = _connect(config)
         self.asks_judge, self.asks_critiques = "judge" in config.reward, config.judge_critiques
-        self.has_diagnostics, self.has_endpoint = diagnose is not None, self._endpoint is not None
+        self.has_diagnostics, self.has_endpoint = diagnose is not None, self._judge is not None
+
+    def with_config(self, config: Config) -> Self:
+        """Return a copy with the same graders, for the config in which `--epochs` has become a number of steps."""
+        grading = copy(self)
+        grading.config = config
+        return grading
 
     @property
     def has_accuracy(self) -> bool:
         return self.rewards.has_accuracy
+
+    @property
+    def outage(self) -> str:
+        """Why the judge's endpoint is no longer asked, or "". It is not raised, as all ranks must stop together."""
+        return self._judge.outage if self._judge else ""
+
+    @outage.setter  # TEMPORARY
+    def outage(self, _: str) -> None:
+        self.retry_judge()
+
+    def retry_judge(self) -> None:
+        """Ask the judge's endpoint again in spite of an earlier outage."""
+        if self._judge:
+            self._judge.retry()
 
     def outcome(self, reward: float, total: float, success: bool | None) -> Grade:
         """The grade of an action that earned `reward`, in an episode that has earned `total`."""
@@ -46,7 +69,7 @@ class Grading:
         return Grade(reward, right, no_verdict=ENVIRONMENT if right is None else "")
 
     def gives_feedback(self, training: bool) -> bool:
-        """Whether a grade may add to the diagnostics, verdicts aside. A built-in grader's words are all verdicts."""
+        """Whether a reward function's text may join the diagnostics. A built-in grader's text is only a verdict."""
         return self._uses_feedback(training) and not self.rewards.all_built_in
 
     def grade(
@@ -56,12 +79,19 @@ class Grading:
         ids: Sequence[Sequence[int]],
         judged: Sequence[Any],
         steps_done: int,
-    ) -> tuple[list[Grade], dict[str, list[float]]]:
-        """`judged` is read from the replies to `verdict_requests`. Also returns what was given to `log_metric`."""
-        self.rewards.state.global_step, self._judged = steps_done, judged
-        return self.rewards(problems, texts, ids), self.rewards.metrics
+    ) -> tuple[list[Grade], Logged]:
+        """Return each reply's grade, and the values that reward functions gave to `log_metric`.
+
+        `judged` holds the judge's verdict on each reply, read from its answers to `verdict_requests`.
+        """
+        logged: Logged = {}
+        grades = self.rewards(
+            problems, texts, ids, verdicts=judged, steps_done=steps_done, max_steps=self.config.steps, logged=logged
+        )
+        return grades, logged
 
     def diagnose(self, items: Sequence[tuple[Problem, str]]) -> list[Note]:
+        """Return the task's diagnostics for each pair of a problem and a reply."""
         assert self._diagnose is not None
         problems = [own_copy(problem, "a problem") for problem, _ in items]
         return with_failures(self._diagnose(problems, [text for _, text in items]))
@@ -73,41 +103,38 @@ class Grading:
         notes = found, verdict, self._uses_feedback(training) and grade.feedback, critique
         return list(dict.fromkeys(encodable(note) for note in notes if note and isinstance(note, str)))
 
-    def verdict_requests(self, problem: Problem, texts: Sequence[str]) -> judge.Requests[Score]:
-        keywords = Caller(judge.verdict_requests, "judge").keywords([problem] * len(texts), texts, None, {})
-        return judge.verdict_requests(**keywords)
+    def verdict_requests(self, problem: Problem, texts: Sequence[str]) -> Requests[Score]:
+        keywords = Caller(verdict_requests, "judge").keywords([problem] * len(texts), texts, None, {})
+        return verdict_requests(**keywords)
 
-    def critique_requests(self, problem: Problem, texts: Sequence[str]) -> judge.Requests[str]:
-        return judge.critique_requests([problem.prompt] * len(texts), texts)
+    def critique_requests(self, problem: Problem, texts: Sequence[str]) -> Requests[str]:
+        return critique_requests([problem.prompt] * len(texts), texts)
 
     def ask(self, conversations: list[Messages]) -> list[Note]:
-        """The model at --judge-url."""
-        assert self._endpoint is not None
-        if self.outage:
-            return [Failure(self.outage)] * len(conversations)
-        replies = self._endpoint(conversations)
-        self.outage = self._endpoint.outage(replies)
-        return with_failures(replies)
+        """Return the reply of the model at --judge-url to each conversation."""
+        assert self._judge is not None
+        return self._judge.ask(conversations)
 
     def _uses_feedback(self, training: bool) -> bool:
         return self.config.reward_feedback == "always" or (training and self.config.reward_feedback == "train")
 
-    def _function(self, name: str) -> RewardFunction:
-        def judge() -> Results[Score]:
-            # The judge's words are dropped: it has read the gold answer, which no critic may.
-            return Results(score if isinstance(score, Failure) else Score(score) for score in self._judged)
 
-        def code(completions: Any, test_list: Any, test_setup_code: Any = None, starter_code: Any = None) -> Any:
-            # Only the flag can switch the sandbox off, and no column of the data.
-            return code_reward(completions, test_list, test_setup_code, self.config.unsafe_code, starter_code)
+def _function(name: str, config: Config) -> RewardFunction:
+    """Find the function behind one --reward."""
+    function = judge if name == "judge" else load_reward(name, config.objects)
+    if function is not code_reward:
+        return function
+    if not config.unsafe_code:
+        require_sandbox()
 
-        function = judge if name == "judge" else load_reward(name)
-        if function is code_reward and not self.config.unsafe_code:
-            require_sandbox()
-        return code if function is code_reward else function
+    def code(completions: Any, test_list: Any, test_setup_code: Any = None, starter_code: Any = None) -> Any:
+        # It takes no `unsafe` keyword, so a column of that name cannot switch the sandbox off.
+        return code_reward(completions, test_list, test_setup_code, config.unsafe_code, starter_code)
+
+    return code
 
 
-def _connect(config: Config) -> Endpoint | None:
+def _connect(config: Config) -> Connection | None:
     if config.judge_url is None or config.judge_model is None:
         return None
     endpoint = Endpoint(
@@ -118,12 +145,11 @@ def _connect(config: Config) -> Endpoint | None:
         concurrency=config.judge_concurrency,
         max_tokens=config.judge_max_tokens,
     )
-    endpoint.check()
-    return endpoint
+    return Connection(endpoint)
 
 
 def _names(rewards: Sequence[str]) -> list[str]:
-    """FUNC of each FILE.py:FUNC, with the file's name where two functions are called alike."""
+    """Shorten each FILE.py:FUNC to FUNC. Two functions of the same name keep their files' names."""
     short = list(map(short_name, rewards))
     return [
         name if short.count(name) == 1 or is_object(reward) else Path(reward).name
@@ -132,7 +158,7 @@ def _names(rewards: Sequence[str]) -> list[str]:
 
 
 def _chosen(config: Config, names: Sequence[str]) -> str | None:
-    """--accuracy-reward may spell a function as --reward does, whose paths a stored run has made absolute."""
+    """Return the name that --accuracy-reward means. Folders are ignored, since a stored run has absolute paths."""
     given = config.accuracy_reward
     spelled = {Path(reward).name: name for reward, name in zip(config.reward, names, strict=True)}
     return spelled.get(Path(given).name, given) if given else None

@@ -16,10 +16,10 @@ _OPTIONAL = "try: {}\nexcept BaseException: pass"
 
 
 def find_program(reply: str, tests: str, starter: str = "") -> tuple[str, bool]:
-    """The program, and whether the reply defines a name that the tests use.
+    """Return the program, and whether the reply defines a name that the tests use.
 
-    It is the last block with such a definition, completed by the others. `starter` comes first, and a reply without
-    such a definition continues it.
+    The program is the last block with such a definition, completed by the other blocks. `starter` comes first. A
+    reply without such a definition is taken as the body of the function that `starter` begins.
     """
     tested = set(re.findall(r"\w+", tests))
     fenced = [textwrap.dedent(match[1]) for match in _FENCE.finditer(reply)]
@@ -31,11 +31,16 @@ def find_program(reply: str, tests: str, starter: str = "") -> tuple[str, bool]:
         rest = [reply, *fenced][-1]
         parts = [textwrap.indent(textwrap.dedent(rest), "    ") if starter else rest]
     program = "\n".join(filter(None, [starter, *parts]))
-    return "\n".join([*_FUTURE.findall(program), _FUTURE.sub("", program)]), bool(defining)  # those must stand first
+    # Python allows `from __future__` imports only at the top.
+    return "\n".join([*_FUTURE.findall(program), _FUTURE.sub("", program)]), bool(defining)
 
 
 def _completed(blocks: list[str], main: int, tested: set[str]) -> list[str]:
-    """The other blocks, without their examples, run first and may fail. A later one corrects functions, not values."""
+    """Surround the main block with the statements of the other blocks, leaving out their examples of use.
+
+    Those statements run first and may fail. A later block's function replaces an earlier block's, but its value does
+    not. A later definition that failed because it needs the main block is tried again after it.
+    """
     names = "|".join(tested & set(_DEFINITION.findall("\n".join(blocks))))
     example = re.compile(rf"\b(?:{names})\(|^print\(|^(?:{'|'.join(dir(builtins))}) =")
     earlier, later = (
@@ -45,12 +50,12 @@ def _completed(blocks: list[str], main: int, tested: set[str]) -> list[str]:
     later = [code for code in later if _DEFINITION.search(code) or _ASSIGNMENT.match(code) or _IMPORT.fullmatch(code)]
     before = [f"exec({code!r})" for code in (*later, *earlier, *filter(_DEFINITION.search, later))]
     bound = [(name[1], code) for code in later if (name := _DEFINITION.search(code) or _ASSIGNMENT.match(code))]
-    after = [f"{name!r} in dir() or exec({code!r})" for name, code in bound]  # what needed the main block
+    after = [f"{name!r} in dir() or exec({code!r})" for name, code in bound]
     return [*map(_OPTIONAL.format, before), blocks[main], *map(_OPTIONAL.format, after)]
 
 
 def statements(*blocks: str) -> list[str]:
-    """Those at the top level. A block of prose, a shell command or broken code has none."""
+    """Return the blocks' top-level statements. A block of prose, a shell command or broken code has none."""
     found: list[str] = []
     for block in blocks:
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):

@@ -1,7 +1,6 @@
-"""What graders return."""
+"""The scores and failures that graders return."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -13,7 +12,7 @@ class Score(float):
 
     parsed: bool  # False: the reply holds no answer that the grader could find
     feedback: str
-    error: str  # the reply made the grader give up: it is scored, and counted as an error too
+    error: str  # why the grader gave up on this reply; the score stands, and the run counts an error
     correct: bool | None  # the function's verdict, if it states one
 
     def __new__(
@@ -31,7 +30,7 @@ class Verdict(str):
 
 @dataclass(frozen=True)
 class Failure:
-    """No result, through no fault of the reply."""
+    """A grader gave no result, for a reason that is not the reply's fault."""
 
     reason: str
 
@@ -44,29 +43,51 @@ class Results(list[T | None]):
         super().__init__(None if isinstance(item, Failure) else item for item in items)
         self.errors = {i: item.reason for i, item in enumerate(items) if isinstance(item, Failure)}
         if self.errors:
-            for failed in list(_watchers.values()):
-                failed.append(self)
+            for watch in tuple(_open_watches):
+                watch.failed.append(self)
 
 
-_watchers: dict[int, list[Results[Any]]] = {}
+class FailureWatch:
+    """A context manager that recovers the failures of the graders that a user's reward function calls.
+
+    Such a function returns a list of its own, in which a failure and "does not apply" are both None. It may call a
+    grader on its own threads and with texts of its own, so neither an argument nor a context variable would reach
+    the grader. A watch therefore sees every failure in the process while it is open.
+    """
+
+    def __init__(self) -> None:
+        self.failed: list[Results[Any]] = []
+
+    def __enter__(self) -> Self:
+        _open_watches.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _open_watches.remove(self)
+
+    @property
+    def first_reason(self) -> str:
+        return next(iter(self.failed[0].errors.values()))
+
+    def reasons(self, scores: Sequence[Score | None]) -> dict[int, str]:
+        """Match the failures to the function's scores by index. If they do not line up, every None counts as one."""
+        missing = [i for i, score in enumerate(scores) if score is None]
+        if all(len(results) == len(scores) for results in self.failed):
+            errors = {i: reason for results in self.failed for i, reason in results.errors.items()}
+            if not missing or errors.keys() <= set(missing):
+                return errors
+        return dict.fromkeys(missing, self.first_reason)
 
 
-@contextmanager
-def watching_failures() -> Iterator[list[Results[Any]]]:
-    """The results with a failure that any thread makes meanwhile: a wrapper's own list has lost their reasons."""
-    failed: list[Results[Any]] = []
-    _watchers[id(failed)] = failed
-    try:
-        yield failed
-    finally:
-        del _watchers[id(failed)]
+_open_watches: set[FailureWatch] = set()
 
 
 def with_failures(results: Sequence[T | None]) -> list[T | Failure | None]:
+    """Undo `Results`: put a Failure back in place of each None that stands for one."""
     errors = results.errors if isinstance(results, Results) else {}
     return [Failure(errors[index]) if index in errors else result for index, result in enumerate(results)]
 
 
 def encodable(text: str) -> str:
-    """With ? for each lone surrogate, which no tokeniser, request or log can take."""
+    """Replace each lone surrogate by "?", since no tokeniser, request or log can take one."""
     return text.encode(errors="replace").decode()

@@ -38,7 +38,7 @@ def from_verl(compute_score: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def gold_answers(columns: Mapping[str, Any]) -> list[Any] | None:
-    """Those of verl's data, which keeps each inside `reward_model`."""
+    """Return the gold answers that verl's data keeps in the column `reward_model`, or None for other data."""
     cells = columns.get("reward_model", [None])
     found = all(isinstance(cell, Mapping) and "ground_truth" in cell for cell in cells)
     return [cell["ground_truth"] for cell in cells] if found else None

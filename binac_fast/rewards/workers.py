@@ -29,7 +29,7 @@ os.register_at_fork(after_in_child=_threads.cache_clear)  # a forked child has n
 
 
 def in_parallel(function: Callable[..., Any], rows: Sequence[Sequence[Any]]) -> list[Any]:
-    """The function of each row's values. All callers share WORKERS threads."""
+    """Return `function(*row)` for each row. All callers share the same WORKERS threads."""
     return list(_threads().map(lambda row: function(*row), rows))
 
 
@@ -43,7 +43,7 @@ class Pool:
         os.register_at_fork(after_in_child=self._idle.clear)  # a forked child must not share its parent's pipes
 
     def check(self, *arguments: Any) -> Any:
-        """The result, a Failure, or a Score of 0 for a job that used up its time."""
+        """Run one job. Return its result, a Failure if it broke, or a Score of 0 if it used up its time."""
         worker, line = self._take(), b""
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
@@ -81,9 +81,9 @@ def _stop(worker: subprocess.Popen[bytes]) -> int:
 
 
 def serve(module: str) -> None:
-    """A worker's life: it ends when its parent closes the pipe, or when the kernel's timer kills it."""
+    """Run jobs in a worker until its parent closes the pipe, or the kernel's timer kills it."""
     results = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what a library prints is no result
+    os.dup2(2, 1)  # so that a library's prints do not mix with the results
     check = import_module(module).check
     with suppress(ValueError, OSError):  # the limit is lower already, or this system has none
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))

@@ -16,6 +16,7 @@ from binac_fast.rewards import math_reward
 from binac_fast.runs.folder import read_log
 from binac_fast.types import Completion
 from tests.api.scripts import rows, settings
+from tests.commands import varied
 from tests.methods.staging import Policy, stage
 
 
@@ -29,6 +30,19 @@ def test_one_odd_reply_stops_the_run_and_the_function_never_gets_messages(tiny_m
     with pytest.raises(UserError, match=r"no attribute 'get'.*messages only where the data's prompt is"):
         binac_fast.train(**settings(tiny_model(), tmp_path, reward=reward))
     assert all(kinds) and len(read_log(tmp_path, "metrics")) == 1
+
+
+def test_a_function_sees_the_steps_that_the_epochs_come_to(tiny_model, tmp_path):
+    seen = set()
+
+    def reward(completions, trainer_state):
+        seen.add((trainer_state.global_step, trainer_state.max_steps))
+        return varied(completions)
+
+    given = settings(tiny_model(), tmp_path, data=rows()[:4], reward=reward, problems=2, epochs=1, eval_size=0)
+    del given["steps"]
+    binac_fast.train(**given)
+    assert seen == {(0, 2), (1, 2)}
 
 
 def test_each_reply_has_its_own_copy_of_its_row(tiny_model, tmp_path):

@@ -24,15 +24,14 @@ def test_keywords_are_trls():
     calls = []
 
     def spy(log_metric, log_extra, trainer_state, **keywords):
-        calls.append((trainer_state.global_step, keywords))
+        calls.append((trainer_state.global_step, trainer_state.max_steps, keywords))
         log_metric("mean", 0.5)
         log_extra("note", ["x", "y"])
         return [0, 1]
 
     turns = [{"role": "user", "content": "Hi"}]
-    grader = WeightedRewards([spy])
-    grader.state.global_step = 3
-    grader([PROBLEM, Problem(turns, {"topic": "x"})], ["a", "b"], [(1,), (2, 3)])
+    problems, logged = [PROBLEM, Problem(turns, {"topic": "x"})], {}
+    WeightedRewards([spy])(problems, ["a", "b"], [(1,), (2, 3)], steps_done=3, max_steps=8, logged=logged)
     expected = {
         "prompts": ["3 + 4?", turns],
         "completions": ["a", [{"role": "assistant", "content": "b"}]],
@@ -40,8 +39,8 @@ def test_keywords_are_trls():
         "answer": ["7", None],
         "topic": [None, "x"],
     }
-    assert calls == [(3, expected)]
-    assert grader.metrics == {"mean": [0.5]}
+    assert calls == [(3, 8, expected)]
+    assert logged == {"mean": [0.5]}
 
 
 def test_weighted_sum_over_the_functions_that_apply():
@@ -78,7 +77,7 @@ def test_accuracy_follows_a_built_in_grader_or_the_named_function_and_never_the_
 
 def on_threads(completions, answer):
     with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(lambda reply, gold: math_reward([reply], [gold])[0], completions, answer))
+        return list(threads.map(lambda reply, gold: math_reward([reply.strip()], [gold])[0], completions, answer))
 
 
 async def awaited(completions, answer):

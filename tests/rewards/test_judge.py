@@ -259,3 +259,9 @@ def test_bad_settings(server, monkeypatch):
     monkeypatch.setenv("BINAC_JUDGE_API_KEY", "two\nlines")
     with pytest.raises(UserError, match="BINAC_JUDGE_API_KEY"):
         Endpoint(server.url, "m")
+
+
+def test_another_role_has_its_own_key_and_name(server, monkeypatch):
+    monkeypatch.setenv("BINAC_JUDGE_API_KEY", "not ASCII, and not read: é")
+    with pytest.raises(UserError, match=r"^the critic 401 at .* BINAC_CRITIC_API_KEY$"):
+        Endpoint(server.url, "401", role="critic").check()

@@ -24,7 +24,7 @@ _SHORT.maxstring = _SHORT.maxother = 200
 
 
 def check(code: str, setup: str, tests: list[str], solution: Solution, report: IO[str]) -> None:
-    """Whatever raises before the first line is reported is the tests' fault, or ours."""
+    """Run the tests and report on each. An exception before the first line of the report is never the reply's fault."""
     namespace = new_namespace()
     trees = parse_tests(setup, tests)
     setup_code, *_ = [compile(tree, "<test>", "exec") for tree in trees]

@@ -100,7 +100,7 @@ def _kill(pid: int) -> int:
 
 
 def _watch(report: int, output: int, children: list[int], scratch: str, sleep: float) -> tuple[list[bytes], str, str]:
-    """Reads until the checker ends or a limit is passed: its whole lines, the output's start, and that limit.
+    """Read until the checker ends or a limit is passed. Return its report, the start of the output, and that limit.
 
     The kernel limits processor time, and `sleep` the seconds in which no thread wants a processor. Waiting for one
     counts as neither, so a busy machine changes no score.
@@ -124,7 +124,7 @@ def _watch(report: int, output: int, children: list[int], scratch: str, sleep: f
 
 
 def _thread_states(pid: int) -> list[bytes]:
-    """R for a thread that runs or is ready to. Empty where there is no /proc."""
+    """Return each thread's state, which is R if it runs or is ready to. The list is empty where there is no /proc."""
     states = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -134,7 +134,7 @@ def _thread_states(pid: int) -> list[bytes]:
 
 
 def _excess(printed: int, threads: int, scratch: str) -> str:
-    """The limits that the kernel cannot set for one process."""
+    """Check the limits that the kernel cannot set for one process. Return the one that is passed, or ""."""
     if printed > OUTPUT_BYTES:
         return "printed too much"
     if threads > MAX_THREADS:

@@ -29,7 +29,7 @@ _RECORDS: dict[str, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
 
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
-    """`refer` numbers an object that is not plain data and so stays where it is."""
+    """Describe a value as JSON. An object that is not plain data stays here, and `refer` gives a number for it."""
     if value is None or isinstance(value, int | float | str):
         return value
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
@@ -74,6 +74,6 @@ def lineage(kind: type) -> list[str]:
 
 @cache
 def exception_class(name: str, *ancestors: str) -> type[Exception]:
-    """For a class of the solution's, an empty one that stands in the same line."""
+    """Make an empty stand-in for one of the solution's exception classes, with ancestors of the same names."""
     kind = type(name, (exception_class(*ancestors),), {}) if ancestors else getattr(builtins, name)
     return kind if issubclass(kind, Exception) else RuntimeError

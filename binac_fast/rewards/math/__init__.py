@@ -7,13 +7,13 @@ from typing import Any
 
 from binac_fast.rewards.columns import Texts, question_of, rows
 from binac_fast.rewards.cues import in_digits
-from binac_fast.rewards.math_answers import BOUND, POWER_OF_TEN, find_answers
-from binac_fast.rewards.math_colons import same_terms
-from binac_fast.rewards.math_units import labels_agree, split_label
+from binac_fast.rewards.math.answers import BOUND, POWER_OF_TEN, find_answers
+from binac_fast.rewards.math.colons import same_terms
+from binac_fast.rewards.math.units import labels_agree, split_label
 from binac_fast.rewards.score import Failure, Results, Score
 from binac_fast.rewards.workers import Pool, in_parallel
 
-_pool = Pool("binac_fast.rewards.math_check")
+_pool = Pool("binac_fast.rewards.math.check")
 _DECIMAL = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,4})?", re.A)
 _DECIMAL_COMMA = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d)(?!\d{3}(?!\d))(?!.*\.\d)")
 _FRACTION = re.compile(r"-?(?:\\[dt]?frac\{?\d+\}?\{?\d+\}?|\d+/\d+)")
@@ -52,7 +52,7 @@ def math_reward(completions: Texts, answer: Sequence[Any], prompts: Texts | None
 
 
 def why_no_gold(text: str) -> str:
-    """Why a gold answer cannot be compared with a reply's, if it cannot."""
+    """Say why a gold answer cannot be graded against, or return "" if it can."""
     if _PROGRAM.search(text):
         return "is a program or its tests, which the math grader cannot run; give a test_list, or your own --reward"
     return ("is a placeholder" if text else "has no value") if _PLACEHOLDER.fullmatch(text.strip("$ ")) else ""
@@ -95,7 +95,7 @@ def _grade(reply: str, answer: Any, prompt: Any) -> Score | Failure | None:
 
 
 def _bare(text: str) -> str:
-    """In digits, without math delimiters and currency signs."""
+    """Write number words as digits, and remove math delimiters and currency signs."""
     text = re.sub(r"\\?\$|[€£]|(?<!\\)\\[()\[\]]", "", text).replace("–", "-")
     return _UPRIGHT.sub(r" \1", re.sub(r"\\text\{ *\}|\\mathrm\{([ei])\}", r" \1", in_digits(text))).strip("* \n\t\r")
 
@@ -106,7 +106,10 @@ def _is_unfinished(text: str) -> bool:
 
 
 def _is_unsolved(text: str, question: str) -> bool:
-    """An equation such as 2x = 7, unless the question names 2x. math-verify would read its right side alone."""
+    """Whether the answer is an unsolved equation such as 2x = 7, which math-verify would read as 7.
+
+    It counts as solved if the question itself names the left side.
+    """
     left, *others = text.split("=")
     if len(others) != 1 or len(left) > 100 or _plain(left) in _plain(question):
         return False
@@ -114,7 +117,7 @@ def _is_unsolved(text: str, question: str) -> bool:
 
 
 def _repeats(text: str, question: str, gold: str) -> bool:
-    """Whether the answer is a whole formula of the question. To "Simplify $...$" that equals the gold answer."""
+    """Whether the answer only copies a formula from the question, which for "Simplify ..." equals the gold answer."""
     formula = _plain(text)
     if len(formula) < 6 or formula in _plain(gold) or _FRACTION.fullmatch(text):  # it may be there by chance
         return False
@@ -126,13 +129,13 @@ def _plain(latex: str) -> str:
 
 
 def _quantity(text: str) -> Decimal | None:
-    """The number in "x = 7 dollars"."""
+    """Read the number in an answer such as "x = 7 dollars"."""
     value, label = split_label(_ASSIGNMENT.sub("", text).strip())
     return _number(value) if labels_agree("", label) else None
 
 
 def _spelling(text: str) -> str:
-    """A word's case does not matter; a variable's does."""
+    """Normalise a text for literal comparison. Words are put in lower case, while variables keep their case."""
     words = _TEXT.sub(r"\1", text)
     return " ".join((words.lower() if re.fullmatch(r"(?i)[a-z ]{3,}|no", words) else text).split())
 

@@ -7,7 +7,7 @@ from sympy import And, Eq, Expr, FiniteSet, Interval, Rel, Set, Union, nsimplify
 
 
 def as_region(parts: list[Any], either: bool) -> Any:
-    """None unless each part is solved. `either` says that an "or" joins them."""
+    """Return the set that the parts describe, or None if one is not solved. `either` says that "or" joins them."""
     sets = [_points(part) for part in parts]
     if not sets or None in sets:
         return None

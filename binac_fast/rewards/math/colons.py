@@ -11,7 +11,10 @@ _CHAIN = re.compile(r"\d+(?:-\d+)+|\d+(?:/\d+){2,}")  # a date, a range or a gam
 
 
 def same_terms(gold: str, answer: str) -> bool | None:
-    """None if neither is such an answer, or if one is a ratio of two numbers, which may equal a fraction."""
+    """Compare two times, ratios or dates term by term.
+
+    None leaves the decision to math-verify: neither is such an answer, or one is a ratio that may equal a fraction.
+    """
     gold, answer = (re.sub(r"\\(?:text[a-z]*|mathrm|mbox)|\\[,;! ]|[{}~\s]", "", t.lower()) for t in (gold, answer))
     if _CHAIN.fullmatch(gold):
         return re.split("[-/]0*", f"-{gold}") == re.split("[-/]0*", f"-{answer}")

@@ -11,8 +11,8 @@ from latex2sympy2_extended.math_normalization import NormalizationConfig, normal
 from math_verify.grader import should_treat_as_complex, verify
 from sympy import Eq, Expr, FiniteSet, Interval, Symbol, Tuple
 
-from binac_fast.rewards.math_regions import as_region
-from binac_fast.rewards.math_units import labels_agree, split_label
+from binac_fast.rewards.math.regions import as_region
+from binac_fast.rewards.math.units import labels_agree, split_label
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
 
@@ -54,7 +54,7 @@ def _latex(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _parse(latex: str) -> Any:
-    """The expression, or the normalised text where there is none."""
+    """Parse LaTeX into a SymPy expression. If that fails, return the normalised text."""
     latex = normalize_latex(latex, _NORMALIZATION).removeprefix(r"\approx").rstrip(".")
     real = not should_treat_as_complex(re.sub(r"\bi\b", "", latex))  # else the i of "2 i" and "2i" would differ
     for part in (latex, latex.rpartition("=")[2]):  # a left side may be words
@@ -64,7 +64,7 @@ def _parse(latex: str) -> Any:
 
 
 def _listed(latex: str) -> list[str]:
-    """What commas, "or" and "and" separate outside brackets."""
+    """Split a list at each comma, "or" and "and" outside brackets."""
     parts: list[str] = []
     start = depth = 0
     for token in _TOKEN.finditer(latex):
@@ -75,7 +75,7 @@ def _listed(latex: str) -> list[str]:
 
 
 def _members(value: Any) -> list[Any]:
-    """Of a set, or of a value with a plus-minus sign."""
+    """List the members of a set, or the two values of a plus-minus sign. Any other value is its only member."""
     if isinstance(value, Eq) and isinstance(value.rhs, FiniteSet):
         return [Eq(value.lhs, member, evaluate=False) for member in _members(value.rhs)]
     return list(getattr(value, "_unsorted_args", value.args)) if isinstance(value, FiniteSet) else [value]
@@ -95,7 +95,7 @@ def _same(gold: tuple[Any, str], answer: tuple[Any, str]) -> bool:
 
 
 def _pair_off(wanted: list[tuple[Any, str]], given: list[tuple[Any, str]]) -> bool:
-    """Each gold value needs its own match, in any order. A single one may be given more than once."""
+    """Whether each gold value has its own match, in any order. If there is only one, the reply may repeat it."""
     if len(wanted) == 1 and given and all(_same(wanted[0], value) for value in given):
         return True
     if len(wanted) != len(given):  # a point's coordinates may lack their brackets
@@ -125,7 +125,7 @@ def _equal(gold: str, answer: str) -> bool:
 
 
 def _differ_in_scale(gold: Any, answer: Any) -> bool:
-    """math-verify's tolerance is absolute, so it takes all tiny numbers for equal."""
+    """Whether two tiny numbers differ. math-verify's tolerance is absolute, so it finds them all equal."""
     if not all(isinstance(value, Expr) and value.is_number and value.is_finite for value in (gold, answer)):
         return False
     size, gap = abs(gold.doit()).evalf(), abs((gold - answer).doit()).evalf()
@@ -133,7 +133,10 @@ def _differ_in_scale(gold: Any, answer: Any) -> bool:
 
 
 def check(gold: str, answers: list[str], whole: str) -> bool:
-    """Whether every answer is the gold one, or together they are its several values. `whole` has them unsplit."""
+    """Whether every answer equals the gold one, or the answers together are its several values.
+
+    `whole` is the answers as the reply wrote them, before they were split at "or" and "and".
+    """
     if re.search(r"[<>]|\\[lgn]e(?!ft)", _latex(f"{gold} {whole}")):
         parts = [[_parse(part) for part in _listed(_BUILDER.sub(r"\1", _latex(text)))] for text in (gold, whole)]
         wanted, given = map(as_region, parts, [bool(re.search(_OR, text)) for text in (gold, whole)])

@@ -31,13 +31,16 @@ _SPELLINGS = {r"\\[a-z]+|\.(?!\d)": "", "²| squared": "^2", "³| cubed": "^3", 
 
 
 def split_label(latex: str) -> tuple[str, str]:
-    """The value, and the words that follow it."""
+    """Split an answer into its value and its label, which is the unit or other words after the value."""
     match = _LABELLED.fullmatch(latex) if len(latex) < 500 else None
     return (match[1], match[2]) if match else (latex, "")
 
 
 def labels_agree(gold: str, answer: str) -> bool:
-    """One may be left out, unless it holds a number, or is the gold answer's and may be variables, as in 2m."""
+    """Whether two labels mean the same.
+
+    Either side may lack its label, unless the other's holds a number, or the gold one may be a variable, as in 2m.
+    """
     wanted, given = _meaning(gold), _meaning(answer)
     if wanted and given:
         fewer, more = sorted((set(wanted.items()), set(given.items())), key=len)  # "5 cm long" only adds a word
@@ -46,7 +49,7 @@ def labels_agree(gold: str, answer: str) -> bool:
 
 
 def _meaning(label: str) -> Counter[str]:
-    """The power of each unit or word."""
+    """Map each unit or word of a label to its power, so that "m/s" has 1 for metres and -1 for seconds."""
     for pattern, replacement in _SPELLINGS.items():
         label = re.sub(pattern, replacement, label)
     powers: Counter[str] = Counter()
