@@ -70,7 +70,7 @@ def examples_ignore_imports():
 @pytest.fixture(scope="session", autouse=True)
 def forks_skip_the_imports():
     """A process has one fork server, and the last list set before it starts counts: this one, after collection."""
-    modules = ["binac_fast.cli.doctor", "study.workers", "tests.runs.test_resume", "tests.tiny", "torch._dynamo"]
+    modules = ["binac_fast.cli.doctor", "binac_fast.api", "tests.runs.test_resume", "tests.tiny", "torch._dynamo"]
     multiprocessing.set_forkserver_preload(modules)
 
 

@@ -19,7 +19,7 @@ from binac_fast.trainer.dry_run import memory
 from tests.commands import as_flags, small
 
 OWN_METHOD = """
-from binac_fast.methods import Method
+from binac_fast.methods.base import Method
 from binac_fast.types import Tree
 
 class Mine(Method):

@@ -26,9 +26,9 @@ def two_steps(monkeypatch, delay):
     with paced_binac(TREES, 2, ProcessorClock(), reward=reward) as (ours, _), monkeypatch.context() as patch:
         advance = Scheduler.advance
 
-        def noting(scheduler):
+        def noting(scheduler, *rest):
             overlaps.extend(calling)
-            result = advance(scheduler)
+            result = advance(scheduler, *rest)
             rounds.append([request.seed for request in result.finished])
             return result
 

@@ -91,10 +91,10 @@ def hang_while_rows_decode(numbers):
     """The signals come once a second thread has decoded beside the reward."""
     advance, decoded = Scheduler.advance, threading.Event()
 
-    def noting(self):
+    def noting(self, *rest):
         if threading.current_thread() is not threading.main_thread():
             decoded.set()
-        return advance(self)
+        return advance(self, *rest)
 
     hang(sleep, numbers)
     signalled = HOOKS.pop()
