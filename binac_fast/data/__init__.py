@@ -1,7 +1,8 @@
-"""Rows from the files, Hub data sets and objects that --data names, as they were typed."""
+"""Reading the rows of the files, Hub data sets and Python objects that --data names."""
 
 from pathlib import Path
 
+from binac_fast.config import NO_OBJECTS, Objects
 from binac_fast.config.code import find_code, is_object, short_name
 from binac_fast.data.hub import HUB_ID, hub_rows
 from binac_fast.data.local_rows import SUFFIXES, kind_of, path_rows
@@ -12,10 +13,11 @@ from binac_fast.errors import UserError
 __all__ = ["RowError", "Table", "read_table"]
 
 
-def read_table(source: str, default_split: str = "train") -> Table:
+def read_table(source: str, default_split: str = "train", objects: Objects = NO_OBJECTS) -> Table:
     """Read a file, a folder, a Hub id or an object. `default_split` applies to a Hub set that has several."""
     if is_object(source):
-        return object_table(find_code(source, short_name(source)), short_name(source), default_split)
+        setting = short_name(source)
+        return object_table(find_code(source, setting, objects), setting, default_split)
     path = Path(source).expanduser()
     try:
         if source and path.exists():

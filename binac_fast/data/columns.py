@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from binac_fast.config import Config
 from binac_fast.data.table import Row, RowError, Table
 from binac_fast.data.values import as_written, is_empty, structured
 from binac_fast.errors import UserError
@@ -16,6 +17,11 @@ class Role:
     fallbacks: tuple[str, ...] = ()  # looked for only when none of `names` is there
     required: bool = True
     nested: str | None = None  # a key inside a column's objects, as a last resort
+
+
+def chosen_columns(config: Config) -> dict[str, str]:
+    """Return the column that --column names for each role."""
+    return dict(pair.split("=", 1) for pair in config.column)
 
 
 def find_column(table: Table, role: str, usual: Role, chosen: str | None) -> str | None:

@@ -26,6 +26,10 @@ class RowError(Exception):
     """What is wrong with one row. Whoever catches it knows the row's origin."""
 
 
+class Unusable(RowError):
+    """A flaw that published sets have too. Such a row is dropped and counted, even in a user's own file."""
+
+
 class TypedFloat(float):
     """A float that prints as it was typed: 1.10, not 1.1."""
 

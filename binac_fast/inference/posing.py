@@ -1,4 +1,4 @@
-"""A caller's prompt, in the form of a run's training prompts."""
+"""Putting a caller's prompt into the form that the run's training prompts had."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,18 +12,20 @@ from binac_fast.errors import UserError
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.form import PromptForm
 from binac_fast.runs.start import Start
-from binac_fast.tasks import pose
+from binac_fast.tasks import TaskDefinition, task_class
 from binac_fast.tasks.interactive import in_environment
 
 Prompt = str | Messages
-_SLOT = "\0"  # stands for the question, to find the task's words around it
+_SLOT = "\0"  # a stand-in question, posed to find the text that the task puts before and after a question
 
 
 class _Parts(NamedTuple):
+    """A conversation, cut into the parts that a caller or the training prompts may each supply."""
+
     system: Messages
-    history: Messages  # or worked examples
+    history: Messages  # earlier turns, or worked examples
     question: dict[str, Any]
-    start: Messages  # of the reply
+    start: Messages  # a final assistant turn, which the reply continues
 
     @classmethod
     def of(cls, turns: Messages) -> "_Parts":
@@ -34,13 +36,20 @@ class _Parts(NamedTuple):
 
 
 class Poser:
+    """Adds the task's wording to a prompt, and the turns and tools that all training prompts shared."""
+
     def __init__(self, start: Start) -> None:
+        self.config = start.config
         self.env, self.raw = start.config.env, start.config.raw_prompts
         self._form = start.origin.form or PromptForm()
         self.task = "mbpp" if start.config.task == "custom" and self._form.code else start.config.task
 
+    @cached_property
+    def definition(self) -> TaskDefinition:
+        return task_class(self.task, self.config.objects)(self.config)
+
     def pose(self, prompt: Prompt, columns: Mapping[str, Any] | None = None) -> Problem:
-        """The last user turn is the question. `columns` are for an environment."""
+        """Make a problem whose question is the prompt's last user turn. Only an environment gets `columns`."""
         own = _Parts.of(_turns(prompt))
         text = own.question["content"]
         problem = self._worded(text) if own.question["role"] == "user" else Problem(text)
@@ -63,7 +72,7 @@ class Poser:
         return self._played(replace(trained, prompt=turns, examples=()))
 
     def surround(self, problem: Problem) -> Problem:
-        """For a problem that is in its task's wording already."""
+        """Add the shared turns and the environment to a problem that already has its task's wording."""
         return self._played(self._form.around(replace(problem, raw=self.raw)))
 
     def _worded(self, question: str) -> Problem:
@@ -71,19 +80,21 @@ class Poser:
         before, after = self._wording
         if question.startswith(before) and question.endswith(after):
             question = question.removeprefix(before).removesuffix(after)
-        return pose(self.task, question)
+        if not isinstance(problem := self.definition.pose(question), Problem):
+            raise UserError(f"{type(self.definition).__name__}.pose gave {problem!r:.60}, which is no Problem")
+        return problem
 
     @cached_property
     def _wording(self) -> tuple[str, str]:
         with suppress(Exception):  # a task may take only questions of its own kind
-            before, after = pose(self.task, _SLOT).messages[-1]["content"].split(_SLOT)
+            before, after = self.definition.pose(_SLOT).messages[-1]["content"].split(_SLOT)
             return before, after
         return "", ""
 
     def _played(self, problem: Problem) -> Problem:
         if not self.env:
             return problem
-        played = in_environment(problem, self.env)
+        played = in_environment(problem, self.config)
         instructed = problem.prompt[:1] == self._form.before[:1]  # the trained system turn holds the instructions
         return replace(played, prompt=problem.prompt) if instructed else played
 

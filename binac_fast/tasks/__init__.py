@@ -1,108 +1,115 @@
-"""Problems and graders.
+"""The built-in tasks by name, and the loading of any task's problems."""
 
-A task is one file here with `load(options) -> Task`, or `generate() -> Task` if it reads no data. It may also have
-`defaults(device)`, and for free questions `pose(question)` or worked `EXAMPLES`, and `check(question, reply)` or
-`diagnose_posed(unsafe_code, problems, replies)`.
-"""
-
-import importlib
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from binac_fast.config.code import is_own
+from binac_fast.config import NO_OBJECTS, Config, Objects, Size
+from binac_fast.config.code import find_class, is_own, short_name
 from binac_fast.data.order import draw, fingerprint
+from binac_fast.data.split import set_aside, unseen, wording, wordings
+from binac_fast.data.table import MAX_ROWS
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
-from binac_fast.tasks.base import TaskDefinition, own_task, with_own_task
-from binac_fast.tasks.split import fingerprint as wording
-from binac_fast.tasks.split import set_aside, unseen, wordings
-from binac_fast.tasks.task import Diagnose, Task, TaskOptions
+from binac_fast.tasks.base import DataTask, Task, TaskDefinition
 
 __all__ = [
     "TASKS",
     "Task",
     "TaskDefinition",
     "TaskOptions",
-    "diagnoser",
     "draw",
     "fingerprint",
     "is_multi_turn",
     "load_task",
-    "own_task",
     "pose",
     "set_aside",
-    "task_defaults",
+    "task_class",
     "unseen",
-    "with_own_task",
     "wording",
     "wordings",
 ]
 
-TASKS = {name: name for name in ("choice", "custom", "gpqa", "gsm8k", "ifeval", "interactive", "math", "mbpp")} | {
-    name: f"toy.{name}"
-    for name in (
-        "commands",
-        "files",
-        "guess",
-        "largest",
-        "numbers",
-        "picnic",
-        "reverse",
-        "reverse_shown",
-        "secret",
-        "twenty_questions",
-    )
+# The classes are named as --task names a user's, and imported on first use, so that --help loads no grader.
+TASKS = {
+    "choice": "binac_fast.tasks.choice:Choice",
+    "custom": "binac_fast.tasks.custom:Custom",
+    "gpqa": "binac_fast.tasks.gpqa:Gpqa",
+    "gsm8k": "binac_fast.tasks.math:Gsm8k",
+    "ifeval": "binac_fast.tasks.ifeval:IfEval",
+    "interactive": "binac_fast.tasks.interactive:Interactive",
+    "math": "binac_fast.tasks.math:Math",
+    "mbpp": "binac_fast.tasks.mbpp:Mbpp",
+    "commands": "binac_fast.tasks.toy.commands:Commands",
+    "files": "binac_fast.tasks.toy.file_names:FileNames",
+    "guess": "binac_fast.tasks.toy.guess:GuessTask",
+    "largest": "binac_fast.tasks.toy.largest:Largest",
+    "numbers": "binac_fast.tasks.toy.numbers:Numbers",
+    "picnic": "binac_fast.tasks.toy.picnic:PicnicTask",
+    "reverse": "binac_fast.tasks.toy.reverse:Reverse",
+    "reverse_shown": "binac_fast.tasks.toy.reverse:ReverseShown",
+    "secret": "binac_fast.tasks.toy.secret:Secret",
+    "twenty_questions": "binac_fast.tasks.toy.twenty_questions:TwentyQuestionsTask",
 }
 
 
-def load_task(name: str, options: TaskOptions) -> Task:
-    if not hasattr(module := _module(name), "generate"):
-        return module.load(options)
-    options.refuse_data(name)
-    task = module.generate()
-    task = replace(task, train=task.train if options.training else [], test=task.test[: options.eval_size])
-    return replace(task, diagnose=task.diagnose or diagnoser(name, options.unsafe_code))
+class TaskOptions(Config):
+    """The settings with which to load a task outside a run. By default, the whole evaluation set is kept."""
+
+    eval_size: Size = MAX_ROWS
+
+    def __init__(self, data: str | None = None, eval_data: str | None = None, **settings: Any) -> None:
+        if "own_reward" in settings:  # BRIDGE
+            settings["column"] = [f"{k}={v}" for k, v in settings.pop("columns").items()]  # BRIDGE
+            settings["reward"] = ["judge"] * settings.pop("own_reward")  # BRIDGE
+            settings["resume"] = not settings.pop("training")  # BRIDGE
+            super().__init__(data=data, eval_data=eval_data, **settings)  # BRIDGE
+            object.__setattr__(self, "_bridge", True)  # BRIDGE
+            return  # BRIDGE
+        super().__init__(data=data, eval_data=eval_data, **settings)
+
+
+def task_class(name: str, objects: Objects = NO_OBJECTS) -> type[TaskDefinition]:
+    """Find the class that a value of --task names."""
+    if name not in TASKS and not is_own(name):
+        raise UserError(f"unknown task {name!r}; choose from {', '.join(TASKS)}, or give FILE.py:CLASS")
+    kind = find_class(TASKS.get(name, name), "task", TaskDefinition, objects)  # type: ignore[type-abstract]
+    if kind.multi_turn and name not in TASKS:
+        raise UserError(f"{kind.__name__} takes several turns; name its environment with --env instead")
+    for setting, field in Config.model_fields.items():
+        if kind.Config.model_fields[setting].default != field.default:
+            raise UserError(f"{kind.__name__}.Config redefines {setting}; give its value in {kind.__name__}.defaults")
+    return kind
+
+
+def load_task(name: str, config: Config, *, training: bool = True) -> Task:
+    """Read or generate a task's problems. Without `training`, only those of the evaluation are returned."""
+    training = training and not (vars(config).get("_bridge") and config.resume)  # BRIDGE
+    kind = task_class(name, config.objects)
+    if (config.data or config.eval_data) and not issubclass(kind, DataTask):
+        raise UserError(f"the task {short_name(name)} is generated and reads no --data or --eval-data")
+    validating = config.eval_split == "validation"
+    task = kind(config).build_task(training or validating)
+    if config.raw_prompts:
+        train, test = ([replace(problem, raw=True) for problem in side] for side in (task.train, task.test))
+        task = replace(task, train=train, test=test)
+    if not validating:
+        return task
+    train, aside = set_aside(task.train, config.eval_size)
+    return replace(task, train=train if training else [], test=aside, held_out=task.held_out | wordings(aside))
 
 
 def pose(name: str, question: str) -> Problem:
-    """A free question, worded as the task words its own problems."""
-    module = _module(name)
-    if hasattr(module, "pose"):
-        return module.pose(question)
-    return Problem(question, examples=getattr(module, "EXAMPLES", ()))
-
-
-def diagnoser(name: str, unsafe_code: bool) -> Diagnose | None:
-    """The task's diagnostics for a free question, if it can have any."""
-    module = _module(name)
-    if hasattr(module, "check"):
-        return partial(_checked, module.check)
-    return partial(module.diagnose_posed, unsafe_code) if hasattr(module, "diagnose_posed") else None
-
-
-def task_defaults(name: str, device: str, method: str) -> dict[str, Any]:
-    """Settings that suit the task better than the general defaults. A method's name holds those for it alone."""
-    module = _module(name)
-    defaults = module.defaults(device) if hasattr(module, "defaults") else {}
-    return defaults | defaults.get(method, {})
+    """Word a question as a built-in task does under the default settings."""
+    kind = task_class(name)
+    return kind(kind.Config()).pose(question)
 
 
 def is_multi_turn(name: str) -> bool:
-    """Whether the task's file sets `MULTI_TURN`: its problems are played in an environment."""
-    return getattr(_module(name), "MULTI_TURN", False)
+    """Whether the task's problems are played in an environment. A user's game is the task `interactive`."""
+    return not is_own(name) and task_class(name).multi_turn
 
 
-def _checked(check: Callable[[str, str], str], problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    from binac_fast.rewards.columns import final_text, question_of  # not above: --help reads the tasks' defaults
-
-    return [check(question_of(p.prompt), final_text(reply)) for p, reply in zip(problems, replies, strict=True)]
-
-
-def _module(name: str) -> Any:
-    if is_own(name):
-        return own_task(name)
-    if name not in TASKS:
-        raise UserError(f"unknown task {name!r}; choose from {', '.join(TASKS)}, or give FILE.py:CLASS")
-    return importlib.import_module(f"{__name__}.{TASKS[name]}")
+with_own_task = lambda config: config  # noqa  # BRIDGE
+own_task = lambda name: type("Own", (), {"kind": task_class(name)})  # noqa  # BRIDGE
+task_defaults = lambda name, device, method, objects=NO_OBJECTS: task_class(name, objects).defaults_for(device, method)  # noqa  # BRIDGE
+diagnoser = lambda name, unsafe: task_class(name)(Config(unsafe_code=unsafe)).diagnoser(free_questions=True)  # noqa  # BRIDGE

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from string import ascii_uppercase as LETTERS
-from typing import Any
+from typing import Any, ClassVar
 
 from binac_fast.data import RowError
 from binac_fast.data.columns import Role
 from binac_fast.data.fields import PROMPT, Fields
+from binac_fast.data.split import Entry, wording
 from binac_fast.data.values import as_list, as_text, is_empty, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards import choice_reward
-from binac_fast.tasks.layout import Layout, Parser, load_layout
-from binac_fast.tasks.split import Entry, fingerprint
+from binac_fast.tasks.tables import Parser, TableTask
 
 LETTER, FROM_0, FROM_1, TEXT = "a letter or label", "an index from 0", "a position from 1", "a choice's text"
 _OPTION_ROLES = {
@@ -21,31 +21,41 @@ _OPTION_ROLES = {
 }
 
 
-def pose(question: str) -> Problem:
-    return Problem(f'{question}\n\nThink it through, then end with "Answer: " and the letter of your choice.')
+class Choice(TableTask):
+    roles: ClassVar = {
+        "prompt": PROMPT,
+        "choices": Role(("choices", "options"), required=False),
+        "answer": Role(("answer", "answerkey", "answer_key", "correct_answer", "correct"), ("answer_index", "label")),
+        **_OPTION_ROLES,
+    }
+    train_source = "allenai/ai2_arc:ARC-Challenge:train"
+    eval_source = "allenai/ai2_arc:ARC-Challenge:test"
+    reward = staticmethod(choice_reward)
 
+    def pose(self, question: str) -> Problem:
+        return Problem(f'{question}\n\nThink it through, then end with "Answer: " and the letter of your choice.')
 
-def lettered(question: str, choices: Sequence[str], correct: int | None) -> Problem:
-    lines = "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
-    return Problem(pose(f"{question}\n\n{lines}").prompt, {} if correct is None else {"answer": LETTERS[correct]})
+    def lettered(self, question: str, choices: Sequence[str], correct: int | None) -> Problem:
+        """Pose a question with its choices as A, B and so on. `correct` is the index of the right one, if known."""
+        lines = "\n".join(f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False))
+        columns = {} if correct is None else {"answer": LETTERS[correct]}
+        return Problem(self.pose(f"{question}\n\n{lines}").prompt, columns)
 
+    def parser(self, records: Sequence[Fields]) -> Parser:
+        return partial(self._entry, reading=_reading(records) if "answer" in records[0] else None)
 
-def _parser(records: Sequence[Fields]) -> Parser:
-    return partial(_entry, reading=_reading(records) if "answer" in records[0] else None)
-
-
-def _entry(fields: Fields, reading: str | None) -> Entry:
-    question = as_text(fields["prompt"], "question")
-    choices, _ = _choices(fields)
-    correct = None
-    if reading and (correct := _readings(fields).get(reading)) is None:
-        raise RowError(f"the answer {fields['answer']!r:.40} picks none of the {len(choices)} choices as {reading}")
-    # The choices count too, since "Which statement is true?" heads many different problems.
-    return Entry(lettered(question, choices, correct), fingerprint(question, *sorted(choices, key=str.casefold)))
+    def _entry(self, fields: Fields, reading: str | None) -> Entry:
+        question = as_text(fields["prompt"], "question")
+        choices, _ = _choices(fields)
+        correct = None
+        if reading and (correct := _readings(fields).get(reading)) is None:
+            raise RowError(f"the answer {fields['answer']!r:.40} picks none of the {len(choices)} choices as {reading}")
+        # The choices are part of the key, since "Which statement is true?" heads many different problems.
+        return Entry(self.lettered(question, choices, correct), wording(question, *sorted(choices, key=str.casefold)))
 
 
 def _reading(records: Sequence[Fields]) -> str:
-    """How the table writes its answers. One row cannot tell: 2 may be the second choice, the third, or a text."""
+    """Find how the table writes its answers. In one row, 2 may be the second choice, the third, or a choice's text."""
     picks: dict[str, dict[int, int]] = {LETTER: {}, FROM_0: {}, FROM_1: {}, TEXT: {}}  # reading -> row -> choice
     for number, fields in enumerate(records):
         with suppress(RowError):  # the row is named when it is parsed
@@ -62,7 +72,7 @@ def _reading(records: Sequence[Fields]) -> str:
 
 
 def _readings(fields: Fields) -> dict[str, int]:
-    """The choice that the row's answer picks, under each reading that fits."""
+    """For each way to read the row's answer that fits, return the index of the choice that it picks."""
     choices, labels = _choices(fields)
     answer = as_text(fields["answer"], "answer")
     number = answer.removesuffix(".0")
@@ -76,7 +86,7 @@ def _readings(fields: Fields) -> dict[str, int]:
 
 
 def _choices(fields: Fields) -> tuple[list[str], list[str]]:
-    """The choices and the labels by which the answer may name them."""
+    """Return the choices, and the labels by which the answer may name them."""
     found: Any = structured(fields["choices"]) if "choices" in fields else _option_columns(fields)
     labels: Any = None
     if isinstance(found, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
@@ -102,15 +112,4 @@ def _option_columns(fields: Fields) -> list[Any]:
     return cells
 
 
-LAYOUT = Layout(
-    {
-        "prompt": PROMPT,
-        "choices": Role(("choices", "options"), required=False),
-        "answer": Role(("answer", "answerkey", "answer_key", "correct_answer", "correct"), ("answer_index", "label")),
-        **_OPTION_ROLES,
-    },
-    _parser,
-    train="allenai/ai2_arc:ARC-Challenge:train",
-    test="allenai/ai2_arc:ARC-Challenge:test",
-)
-load = partial(load_layout, LAYOUT, reward=choice_reward)
+LAYOUT = Choice(None)  # BRIDGE

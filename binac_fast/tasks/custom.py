@@ -1,32 +1,42 @@
-"""The user's own problems, posed exactly as they are written. Those that come with tests are code problems."""
+"""The user's own problems, posed exactly as they are written."""
 
-from functools import cache
+from collections.abc import Sequence
+from typing import ClassVar
 
-from binac_fast.data import read_table
+from binac_fast.data.columns import chosen_columns
 from binac_fast.data.fields import PROMPT, TOOLS, Fields
 from binac_fast.data.prompts import as_prompt
+from binac_fast.data.split import Entry, wording
 from binac_fast.problem import Problem
 from binac_fast.rewards import math_reward
-from binac_fast.tasks import mbpp
+from binac_fast.tasks.base import Task
 from binac_fast.tasks.gold import ANSWER, gold_answer
-from binac_fast.tasks.layout import Layout, load_layout
-from binac_fast.tasks.split import Entry, fingerprint
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.mbpp import Mbpp
+from binac_fast.tasks.tables import Parser, TableTask
 
 
-def load(options: TaskOptions) -> Task:
-    def entry(fields: Fields) -> Entry:
-        prompt = as_prompt(fields["prompt"], options.raw_prompts)
+class Custom(TableTask):
+    roles: ClassVar = {"prompt": PROMPT, "answer": ANSWER, "tools": TOOLS}
+    reward = staticmethod(math_reward)
+
+    def build_task(self, training: bool) -> Task:
+        """Data that comes with tests is loaded as the task `mbpp`."""
+        return Mbpp(self.config).build_task(training) if self._has_tests() else super().build_task(training)
+
+    def parser(self, records: Sequence[Fields]) -> Parser:
+        return self._entry
+
+    def _entry(self, fields: Fields) -> Entry:
+        prompt = as_prompt(fields["prompt"], self.config.raw_prompts)
         columns = {}
-        if "answer" in fields:  # an own reward gets it untouched: it may be a list, a number or a whole text
-            columns["answer"] = fields["answer"] if options.own_reward else gold_answer(fields["answer"])
-        return Entry(Problem(prompt, columns), fingerprint(prompt))
+        if "answer" in fields:  # a user's reward gets it untouched: it may be a list, a number or a whole text
+            columns["answer"] = fields["answer"] if self.config.reward else gold_answer(fields["answer"])
+        return Entry(Problem(prompt, columns), wording(prompt))
 
-    reader = cache(read_table)
-    source, split = (options.eval_data, "test") if options.eval_data else (options.data, "train")
-    if source and not options.own_reward and "answer" not in options.columns:
-        columns = set(reader(source, split).columns)
-        if "test_list" in columns or {"test", "entry_point"} <= columns:
-            return mbpp.load(options)
-    layout = Layout({"prompt": PROMPT, "answer": ANSWER, "tools": TOOLS}, lambda _: entry)
-    return load_layout(layout, options, math_reward, reader)
+    def _has_tests(self) -> bool:
+        config = self.config
+        source, split = (config.eval_data, "test") if config.eval_data else (config.data, "train")
+        if not source or config.reward or "answer" in chosen_columns(config):
+            return False
+        columns = set(self.read_table(source, split).columns)
+        return "test_list" in columns or {"test", "entry_point"} <= columns

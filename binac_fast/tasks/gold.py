@@ -4,12 +4,11 @@ import math
 import re
 from typing import Any
 
-from binac_fast.data import RowError
 from binac_fast.data.columns import Role
+from binac_fast.data.table import RowError, Unusable
 from binac_fast.data.values import as_written, structured
 from binac_fast.rewards.math import why_no_gold
-from binac_fast.rewards.math_answers import find_boxes
-from binac_fast.tasks.layout import Unusable
+from binac_fast.rewards.math.answers import find_boxes
 
 ANSWER = Role(
     ("answer", "final_answer", "ground_truth", "gold", "gold_answer", "expected_answer", "correct_answer"),

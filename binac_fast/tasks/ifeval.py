@@ -2,30 +2,42 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from binac_fast.data import RowError
 from binac_fast.data.columns import Role
 from binac_fast.data.fields import PROMPT, Fields
 from binac_fast.data.prompts import as_prompt
+from binac_fast.data.split import Entry, wording
 from binac_fast.data.values import as_list, as_text, structured
 from binac_fast.problem import Problem
 from binac_fast.rewards.ifeval import ifeval_diagnostics, ifeval_reward, require_checker
-from binac_fast.tasks.layout import Layout, load_layout
-from binac_fast.tasks.split import Entry, fingerprint
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.base import Task
+from binac_fast.tasks.tables import Parser, TableTask
 
 _COUNT_NAME = re.compile("^num_|^nth_|frequency$")
 _WHOLE = re.compile(r"(\d{1,9})(?:\.0+)?")
 
 
-def load(options: TaskOptions) -> Task:
-    require_checker()
-    return replace(load_layout(LAYOUT, options, ifeval_reward), diagnose=diagnose)
+class IfEval(TableTask):
+    roles: ClassVar = {"prompt": PROMPT, "instructions": Role(("instruction_id_list",)), "kwargs": Role(("kwargs",))}
+    train_source = "google/IFEval:train"  # the only split, so a share of it is held out
+    reward = staticmethod(ifeval_reward)
+    diagnoses_free_questions = False
+
+    def build_task(self, training: bool) -> Task:
+        require_checker()
+        return super().build_task(training)
+
+    def diagnose_batch(self, problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
+        return diagnose(problems, replies)
+
+    def parser(self, records: Sequence[Fields]) -> Parser:
+        return _entry
 
 
 def diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
+    """Name the constraints that each reply breaks. This also serves other tasks under `--reward ifeval_reward`."""
     return ifeval_diagnostics(
         completions=list(replies),
         instruction_id_list=[problem.columns.get("instruction_id_list") for problem in problems],
@@ -41,7 +53,7 @@ def _entry(fields: Fields) -> Entry:
     arguments = [_arguments(item) for item in as_list(fields["kwargs"], "kwargs")]
     if not names or len(names) != len(arguments):
         raise RowError(f"{len(names)} instruction ids and {len(arguments)} kwargs; give one or more of each, in pairs")
-    return Entry(Problem(prompt, {"instruction_id_list": names, "kwargs": arguments}), fingerprint(prompt))
+    return Entry(Problem(prompt, {"instruction_id_list": names, "kwargs": arguments}), wording(prompt))
 
 
 def _arguments(item: Any) -> dict[str, Any]:
@@ -56,10 +68,3 @@ def _count(value: Any, name: str) -> int:
     if not (whole := _WHOLE.fullmatch(str(value))):
         raise RowError(f"{name} must be a whole number, not {value!r:.60}")
     return int(whole[1])
-
-
-LAYOUT = Layout(
-    {"prompt": PROMPT, "instructions": Role(("instruction_id_list",)), "kwargs": Role(("kwargs",))},
-    lambda _: _entry,
-    train="google/IFEval:train",  # the only split, so a share of it is held out
-)

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from binac_fast.data.split import wording
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts
-from binac_fast.tasks.split import fingerprint
-from binac_fast.tasks.task import Task
-from binac_fast.tasks.toy.generated import exact_scores, split_by, turns
+from binac_fast.rewards.columns import Texts, final_text, question_of
+from binac_fast.tasks.toy.generated import KeyedTask, exact_scores, turns
 
 # Each device's commands, and two ways to ask for each. No request holds its command, so an echo is never right.
 REQUESTS = {
@@ -95,38 +94,12 @@ DEVICE = re.compile(rf"\b({'|'.join(COMMANDS)}) \d", re.IGNORECASE)
 FORM = re.compile(r"[a-z]+ [0-9]+")
 
 
-def defaults(device: str) -> dict[str, Any]:
-    return {
-        "temperature": 0.8,
-        "critic_temperature": 0.8,
-        "critique_template": "{problem}\n{diagnostics}",  # both as in the worked turns
-        "revision_template": "{problem}\n{feedback}",
-        "max_new_tokens": 8,
-        "max_feedback_tokens": 16,  # room for the checker's longest message
-        "max_prompt_tokens": 2048,  # above a prompt's bytes, so that start-up need not tokenise them all
-        "lr": 3e-4,
-    }
-
-
-def generate() -> Task:
-    """A problem's side is set by its answer, so no held-out one is trained on reworded."""
-    problems = [
-        Problem(wording.format(f"{device} {number}") + ".", {"answer": f"{command} {number}"}, examples=EXAMPLES)
-        for device, requests in REQUESTS.items()
-        for command, ways in requests.items()
-        for wording in ways
-        for number in range(10, 100)
-    ]
-    problems.sort(key=lambda problem: fingerprint(problem.prompt))
-    return split_by(((problem.columns["answer"], problem) for problem in problems), command_reward)
-
-
 def command_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
     return exact_scores(completions, answer, FORM)
 
 
 def check(request: str, reply: str) -> str:
-    """What the request's device says to a reply. It knows its commands, and not which one was wanted."""
+    """Return the device's message about a reply. The device knows its commands, but not which one was wanted."""
     if not (device := DEVICE.search(request)):
         return "Error: no such device."
     *others, last = commands = COMMANDS[device[1].lower()]
@@ -142,4 +115,31 @@ def _worked(request: str, *replies: str) -> Iterator[str]:
         asked = f"{request}\n{check(request, reply)}"
 
 
-EXAMPLES = turns(*(text for worked in WORKED for text in _worked(*worked)))
+class Commands(KeyedTask):
+    defaults: ClassVar = {
+        "temperature": 0.8,
+        "critic_temperature": 0.8,
+        "critique_template": "{problem}\n{diagnostics}",  # both templates match the worked turns
+        "revision_template": "{problem}\n{feedback}",
+        "max_new_tokens": 8,
+        "max_feedback_tokens": 16,  # room for the checker's longest message
+        "max_prompt_tokens": 2048,  # above a prompt's bytes, so that start-up need not tokenise them all
+        "lr": 3e-4,
+    }
+    examples = turns(*(text for worked in WORKED for text in _worked(*worked)))
+    reward = staticmethod(command_reward)
+
+    def keyed_problems(self) -> list[tuple[str, Problem]]:
+        """The key is the answer, so no held-out problem is trained on in other words."""
+        problems = [
+            self.problem(way.format(f"{device} {number}") + ".", f"{command} {number}")
+            for device, requests in REQUESTS.items()
+            for command, ways in requests.items()
+            for way in ways
+            for number in range(10, 100)
+        ]
+        problems.sort(key=lambda problem: wording(problem.prompt))
+        return [(problem.columns["answer"], problem) for problem in problems]
+
+    def diagnose(self, problem: Problem, reply: str) -> str:
+        return check(question_of(problem.prompt), final_text(reply))

@@ -1,17 +1,15 @@
-"""A game by rules: find a digit in a range in three guesses, told higher or lower. Perfect play always wins."""
+"""A game: find a digit in a range in three guesses, with the hints higher and lower. Perfect play always wins."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from typing import ClassVar
 
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.task import Task
-from binac_fast.tasks.toy.generated import turns
+from binac_fast.tasks.base import ungraded
+from binac_fast.tasks.toy.generated import GeneratedTask, turns
 
-MULTI_TURN = True
 GUESSES = 3
 RANGES = [range(low, low + size) for size in (7, 6, 5) for low in range(11 - size)]
 HELD_OUT = RANGES[1::4]
@@ -32,26 +30,26 @@ class GuessTheNumber(Environment):
         return Outcome(f"{'Higher' if guess < self.number else 'Lower'} than {guess}.", done=not self.left)
 
 
-def defaults(device: str) -> dict[str, Any]:
-    return {"max_new_tokens": 4, "max_feedback_tokens": 6, "problems": 24} if device == "cpu" else {}
+class GuessTask(GeneratedTask):
+    defaults: ClassVar = {"cpu": {"max_new_tokens": 4, "max_feedback_tokens": 6, "problems": 24}}
+    multi_turn = True
+    reward = staticmethod(ungraded)
 
+    def problems(self) -> list[Problem]:
+        return [_game(allowed, number) for allowed in RANGES if allowed not in HELD_OUT for number in allowed]
 
-def generate() -> Task:
-    def games(ranges: Iterable[range]) -> list[Problem]:
-        return [_game(allowed, number) for allowed in ranges for number in allowed]
+    def eval_problems(self) -> list[Problem]:
+        return [_game(allowed, number) for allowed in HELD_OUT for number in allowed]
 
-    return Task(games(allowed for allowed in RANGES if allowed not in HELD_OUT), games(HELD_OUT))
-
-
-def pose(question: str) -> Problem:
-    """The question is the digit to find, which the actor is not shown."""
-    if not re.fullmatch("[0-9]", question.strip()):
-        raise UserError(f"for the task guess, give the digit to find, not {question!r:.40}")
-    return _game(next(allowed for allowed in RANGES if int(question) in allowed), int(question))
+    def pose(self, question: str) -> Problem:
+        """The question is the digit to find, which the actor is not shown."""
+        if not re.fullmatch("[0-9]", question.strip()):
+            raise UserError(f"for the task guess, give the digit to find, not {question!r:.40}")
+        return _game(next(allowed for allowed in RANGES if int(question) in allowed), int(question))
 
 
 def _game(allowed: range, number: int) -> Problem:
-    """A round that is already over shows the form of a reply."""
+    """The prompt starts with a finished round, which shows the model what a reply looks like."""
     prompt = turns(_request(range(1, 4)), "2", f"Correct. {_request(allowed)}")
     return Problem(prompt, {"allowed": allowed, "number": number}, GuessTheNumber)
 

@@ -2,14 +2,13 @@
 
 import random
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.columns import Texts, rows
-from binac_fast.tasks.task import Task
-from binac_fast.tasks.toy.generated import split_by, turns
+from binac_fast.tasks.toy.generated import KeyedTask, turns
 
 DRAWS = 20_000
 Drawn = tuple[str, int, Sequence[int]]  # question, answer, operands
@@ -21,37 +20,41 @@ NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?"
 MARKED = re.compile(rf"(?:\bis\b|\bequals\b|=|\banswer\b|\\boxed)[\s:*$\{{(]*({NUMBER})", re.IGNORECASE)
 
 
-def defaults(device: str) -> dict[str, Any]:
-    shared = {
-        "temperature": 0.8,
-        "critic_temperature": 0.8,
-        "critique_template": "{diagnostics}\nCheck that. {problem}",
-        "revision_template": "Hint: {feedback}\n{problem}",
-    }
-    if device == "cuda":
-        return shared | {"max_new_tokens": 128, "max_feedback_tokens": 64}
-    sizes = {"steps": 45, "problems": 8, "max_new_tokens": 20, "max_feedback_tokens": 8, "eval_size": 200}
-    return shared | sizes | {"lr": 3e-4}
-
-
-def generate() -> Task:
-    """A problem's side is set by its kind and operands in any order, so no held-out one is trained on reworded."""
-    rng, keyed = random.Random(0), []
-    for index in range(DRAWS):
-        kind = KINDS[index % len(KINDS)]
-        question, answer, operands = kind(rng)
-        problem = Problem(question, {"answer": str(answer)}, examples=EXAMPLES)
-        keyed.append((f"{kind.__name__}{sorted(operands)}", problem))
-    return split_by(keyed, number_reward)
-
-
 def number_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
     pairs = [(marked_number(reply), gold) for reply, gold in rows(completions, answer=answer)]
     return [Score(number == float(gold), parsed=number is not None) for number, gold in pairs]
 
 
+class Numbers(KeyedTask):
+    defaults: ClassVar = {
+        "temperature": 0.8,
+        "critic_temperature": 0.8,
+        "critique_template": "{diagnostics}\nCheck that. {problem}",
+        "revision_template": "Hint: {feedback}\n{problem}",
+        "cuda": {"max_new_tokens": 128, "max_feedback_tokens": 64},
+        "cpu": {
+            "steps": 45,
+            "problems": 8,
+            "max_new_tokens": 20,
+            "max_feedback_tokens": 8,
+            "eval_size": 200,
+            "lr": 3e-4,
+        },
+    }
+    examples = EXAMPLES
+    reward = staticmethod(number_reward)
+
+    def keyed_problems(self) -> Iterator[tuple[str, Problem]]:
+        """The key is the kind and the sorted operands, so no held-out problem is trained on in another order."""
+        rng = random.Random(0)
+        for index in range(DRAWS):
+            kind = KINDS[index % len(KINDS)]
+            question, answer, operands = kind(rng)
+            yield f"{kind.__name__}{sorted(operands)}", self.problem(question, str(answer))
+
+
 def marked_number(reply: str) -> float | None:
-    """A reply's only number, or its last if marked as a result. An echo of the question or a hedge gives none."""
+    """Return a reply's only number, or its last if marked as the result. An echoed question or a hedge gives None."""
     numbers = list(re.finditer(NUMBER, reply))
     if re.search(r"\d\W+or\b", reply):
         return None

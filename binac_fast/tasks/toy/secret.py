@@ -7,20 +7,26 @@ import random
 import re
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.task import Task
+from binac_fast.tasks.toy.generated import GeneratedTask
 
 THINGS = ("lock", "safe", "door", "box", "gate", "chest", "drawer", "locker", "cabinet", "vault", "case", "shed")
 COLOURS = ("red", "blue", "green", "black", "white", "grey", "yellow", "brown")
-HELD_OUT = 2  # things
+HELD_OUT = 2  # the first of THINGS
 
 
-def defaults(device: str) -> dict[str, Any]:
-    return {
+def secret_reward(completions: Sequence[str], answer: Sequence[str], **_: Any) -> list[Score]:
+    """The reply must name the digit and no other number."""
+    named = [set(re.findall(r"\d+", final_text(completion))) for completion in completions]
+    return [Score(numbers == {gold}, parsed=len(numbers) == 1) for numbers, gold in zip(named, answer, strict=True)]
+
+
+class Secret(GeneratedTask):
+    defaults: ClassVar = {
         "steps": 40,
         "problems": 4,
         "eval_size": 100,
@@ -30,27 +36,21 @@ def defaults(device: str) -> dict[str, Any]:
         "revision_template": "{feedback}\nWhich digit?",
         "binac": {"group_size": 1, "feedbacks": 4},
     }
+    reward = staticmethod(secret_reward)
+    diagnoses_free_questions = False
 
+    def problems(self) -> list[Problem]:
+        return self._questions(THINGS[HELD_OUT:])
 
-def generate() -> Task:
-    def problems(things: Sequence[str]) -> list[Problem]:
-        prompts = [f"One digit opens the {colour} {thing}. Which digit?" for colour in COLOURS for thing in things]
-        return [Problem(prompt, {"answer": str(digit)}) for prompt in prompts for digit in range(10)]
+    def eval_problems(self) -> list[Problem]:
+        return self._questions(THINGS[:HELD_OUT])
 
-    return Task(problems(THINGS[HELD_OUT:]), problems(THINGS[:HELD_OUT]), secret_reward, _diagnose)
-
-
-def secret_reward(completions: Sequence[str], answer: Sequence[str], **_: Any) -> list[Score]:
-    """The reply must name the digit and no other number."""
-    named = [set(re.findall(r"\d+", final_text(completion))) for completion in completions]
-    return [Score(numbers == {gold}, parsed=len(numbers) == 1) for numbers, gold in zip(named, answer, strict=True)]
-
-
-def _diagnose(problems: Sequence[Problem], replies: Sequence[str]) -> list[str]:
-    """The digit stands between two that mean nothing, so a critic that only echoes its notes is of little use."""
-    notes = []
-    for problem in problems:
+    def diagnose(self, problem: Problem, reply: str) -> str:
+        """The digit stands between two that mean nothing, so a critic that only echoes its notes is of little use."""
         key = problem.columns["answer"]
         shelf, row = random.Random(f"{problem.prompt}{key}").sample(sorted(set(string.digits) - {key}), 2)
-        notes.append(f"Notes: shelf {shelf}, key {key}, row {row}.")
-    return notes
+        return f"Notes: shelf {shelf}, key {key}, row {row}."
+
+    def _questions(self, things: Sequence[str]) -> list[Problem]:
+        prompts = [f"One digit opens the {colour} {thing}. Which digit?" for colour in COLOURS for thing in things]
+        return [self.problem(prompt, str(digit)) for prompt in prompts for digit in range(10)]

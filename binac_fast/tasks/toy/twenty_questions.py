@@ -1,20 +1,19 @@
-"""Find an object by asking questions, which the judge's model answers. A rule, not the model, tells a right guess."""
+"""Find an object by asking questions, which the judge's model answers. A fixed rule recognises a right guess."""
 
 import json
 import re
 from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from binac_fast.data.local_rows import read_text
+from binac_fast.data.split import Entry, Split, disjoint_split, hold_out, wording
 from binac_fast.environments import Environment, Outcome
 from binac_fast.errors import UserError, first_line
 from binac_fast.problem import Messages, Problem
 from binac_fast.rewards.columns import final_text
-from binac_fast.tasks.split import Entry, disjoint_task, fingerprint, hold_out
-from binac_fast.tasks.task import Task, TaskOptions
+from binac_fast.tasks.base import DataTask, ungraded
 
-MULTI_TURN = True
 QUESTIONS = 20
 PROMPT = (
     f"I am thinking of an object. Find it in {QUESTIONS} questions that I can answer with yes or no. "
@@ -39,7 +38,7 @@ class TwentyQuestions(Environment):
         self.names, self.left = problem.columns["names"], QUESTIONS
 
     def step(self, action: str) -> Generator[Messages, str, Outcome]:
-        """Only the first question counts. The model's words never pass through, as they may name the object."""
+        """Only the first question counts. The actor hears only yes or no, since the judge may name the object."""
         question, self.left = "".join(final_text(action).partition("?")[:2]).strip(), self.left - 1
         sentence = _words(re.split(r"[.!:)]\**\s|\n|,\s(?=[Ii]s )", question)[-1])
         if any(re.fullmatch(f"{LEAD_IN}{re.escape(_words(name))}s?", sentence) for name in self.names):
@@ -52,31 +51,35 @@ class TwentyQuestions(Environment):
         return Outcome(f"{answer[1].capitalize()}." if answer else "I cannot answer that with yes or no.")
 
 
-def defaults(device: str) -> dict[str, Any]:
-    return {"max_new_tokens": 16 if device == "cpu" else 48, "judge_max_tokens": 8}
+class TwentyQuestionsTask(DataTask):
+    defaults: ClassVar = {"judge_max_tokens": 8, "cpu": {"max_new_tokens": 16}, "cuda": {"max_new_tokens": 48}}
+    multi_turn = True
+    reward = staticmethod(ungraded)
+
+    def split_problems(self, training: bool) -> Split:
+        data, eval_data = self.config.data, self.config.eval_data
+        train = self._entries(_read(data) if data else OBJECTS.split(","))
+        train, test = (train, self._entries(_read(eval_data))) if eval_data else hold_out(train)
+        return disjoint_split(train, test, training, self.config.eval_size, keys=_synonyms)
+
+    def pose(self, question: str) -> Problem:
+        """The question is the object, with any synonyms after semicolons. The actor is not shown it."""
+        names = [name.strip() for name in question.split(";") if _words(name)]
+        if not names:
+            raise UserError(f"{question!r:.40} names no object")
+        return Problem(PROMPT, {"names": names}, TwentyQuestions)
+
+    def _entries(self, objects: Iterable[str]) -> list[Entry]:
+        problems = {wording(problem.columns["names"][0]): problem for problem in map(self.pose, objects)}
+        return [Entry(problem, key) for key, problem in problems.items()]
 
 
-def load(options: TaskOptions) -> Task:
-    train = _entries(_read(options.data) if options.data else OBJECTS.split(","))
-    train, test = (train, _entries(_read(options.eval_data))) if options.eval_data else hold_out(train)
-    return disjoint_task(train, test, options, lambda entry: map(_words, entry.problem.columns["names"]))
-
-
-def pose(question: str) -> Problem:
-    """The question is the object, with any synonyms after semicolons. The actor is not shown it."""
-    names = [name.strip() for name in question.split(";") if _words(name)]
-    if not names:
-        raise UserError(f"{question!r:.40} names no object")
-    return Problem(PROMPT, {"names": names}, TwentyQuestions)
-
-
-def _entries(objects: Iterable[str]) -> list[Entry]:
-    problems = {fingerprint(problem.columns["names"][0]): problem for problem in map(pose, objects)}
-    return [Entry(problem, key) for key, problem in problems.items()]
+def _synonyms(entry: Entry) -> list[str]:
+    return [_words(name) for name in entry.problem.columns["names"]]
 
 
 def _read(source: str) -> list[str]:
-    """A text file with an object a line, or JSON: a list of objects, or such lists by category."""
+    """Read a text file with one object on each line, or JSON with a list of objects or such lists by category."""
     path = Path(source).expanduser()
     if path.suffix.lower() not in (".txt", ".json"):
         raise UserError(f"{source}: the objects of twenty_questions come in a .txt or a .json file")

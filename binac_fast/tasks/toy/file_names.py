@@ -6,14 +6,13 @@ The critic reads that message and the actor does not, so whatever the revision g
 import random
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from binac_fast.data.split import wording
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
-from binac_fast.rewards.columns import Texts
-from binac_fast.tasks.split import fingerprint, wordings
-from binac_fast.tasks.task import Task
-from binac_fast.tasks.toy.generated import exact_scores, turns
+from binac_fast.rewards.columns import Texts, final_text, question_of
+from binac_fast.tasks.toy.generated import GeneratedTask, exact_scores, turns
 
 OWNERS = "Ali Anna Ben Chen Dan Eva Ida Jo Kim Lea Max Mia Noah Omar Pia Raj Sam Uma Yara Zoe".split()  # noqa: SIM905
 NAMES = (  # noqa: SIM905
@@ -36,8 +35,12 @@ EXAMPLES = turns(
 )
 
 
-def defaults(device: str) -> dict[str, Any]:
-    return {
+def file_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
+    return exact_scores(completions, answer, FORM)
+
+
+class FileNames(GeneratedTask):
+    defaults: ClassVar = {
         "steps": 60,
         "problems": 4,
         "eval_size": 100,
@@ -49,23 +52,25 @@ def defaults(device: str) -> dict[str, Any]:
         "lr": 3e-4,
         "critic_lr": 6e-4,
     }
+    examples = EXAMPLES
+    reward = staticmethod(file_reward)
 
+    def problems(self) -> list[Problem]:
+        return self._requests(NAMES)
 
-def generate() -> Task:
-    def problems(names: Sequence[str]) -> list[Problem]:
-        requests = sorted((f"Open {owner}'s {name}." for owner in OWNERS for name in names), key=fingerprint)
-        return [Problem(request, {"answer": _meant(request)}, examples=EXAMPLES) for request in requests]
+    def eval_problems(self) -> list[Problem]:
+        return self._requests(HELD_OUT)
 
-    held = problems(HELD_OUT)
-    return Task(problems(NAMES), held, file_reward, held_out=wordings(held))
+    def diagnose(self, problem: Problem, reply: str) -> str:
+        return check(question_of(problem.prompt), final_text(reply))
 
-
-def file_reward(completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
-    return exact_scores(completions, answer, FORM)
+    def _requests(self, names: Sequence[str]) -> list[Problem]:
+        requests = sorted((f"Open {owner}'s {name}." for owner in OWNERS for name in names), key=wording)
+        return [self.problem(request, _meant(request)) for request in requests]
 
 
 def folder(request: str) -> list[str]:
-    """The request's last word names one of the files. Each has another extension, and their order tells nothing."""
+    """List the request's folder in random order. Its last word names one of the files, and no two share an extension."""
     rng, name = random.Random(request), _name(request)
     names = [name, *rng.sample([other for other in NAMES if other != name], LISTED - 1)]
     rng.shuffle(names)
@@ -73,7 +78,7 @@ def folder(request: str) -> list[str]:
 
 
 def check(request: str, reply: str) -> str:
-    """What opening the reply prints. It knows the folder, and not which file was wanted."""
+    """Return the message from opening the file that the reply names. It lists the folder, and marks no file."""
     *others, last = files = folder(request)
     return f"{'Opened' if reply.strip() in files else 'No such file'}. The folder has {', '.join(others)} and {last}."
 
