@@ -14,7 +14,7 @@ from binac_fast.errors import UserError
 from binac_fast.inference.opening import no_verdicts, require_graders, restore_method, saved_step, trained
 from binac_fast.inference.posing import Poser
 from binac_fast.inference.solver import Solver
-from binac_fast.runs.files import write_json, writing
+from binac_fast.runs.disk import write_json, writing
 from binac_fast.runs.folder import TIMINGS, RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
@@ -38,7 +38,7 @@ class Run:
 
     path: Path
     metrics: list[Line] = field(repr=False)  # the lines of metrics.jsonl
-    evaluations: list[Line] = field(repr=False)  # and of eval.jsonl
+    evaluations: list[Line] = field(repr=False)  # the lines of eval.jsonl
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -145,7 +145,7 @@ def evaluate(
         raise UserError("there are no problems to evaluate: give --eval-size above 0")
     task = without_seen(task, start)
     assembly = assemble(start.config, task, world, start.adapters, trains=False)
-    assembly.grading.rewards.no_verdicts = no_verdicts(start)
+    assembly.grading.rewards.note_no_verdicts(no_verdicts(start))
     display = Display(quiet or not world.leads)
     display.setup(assembly)
     display.source(start)
@@ -162,14 +162,14 @@ def evaluate(
 
 
 def load(run: Location | None = None, config: Location | None = None, **settings: Any) -> Solver:
-    """A run, a checkpoint or an export, ready to `solve` batches of prompts. Without one, as in `evaluate`."""
+    """Load a run, a checkpoint or an export, to `solve` batches of prompts. The default is that of `evaluate`."""
     return Solver(opened(run, config, settings))
 
 
 def solve(
     question: str, run: Location | None = None, config: Location | None = None, *, quiet: bool = False, **settings: Any
 ) -> list[Line]:
-    """The turns in which a run answers a question: for Bi-NAC the attempt, the feedback and the revision."""
+    """Answer a question and return the turns, which for Bi-NAC are the attempt, the feedback and the revision."""
     start = opened(run, config, settings)
     Poser(start).pose(question)  # a bad question is refused before the weights are loaded
     with Solver(start) as solver:
@@ -182,14 +182,17 @@ def solve(
 
 
 def opened(run: Location | None, config: Location | None, settings: Mapping[str, Any]) -> Start:
-    """What a command that uses a run starts from. It trains nothing, so a temperature is meant for its replies."""
+    """Open a run to answer questions. Nothing trains here, so `temperature` is taken to mean `eval_temperature`."""
     if "temperature" in (settings := dict(settings)):
         settings.setdefault("eval_temperature", settings.pop("temperature"))
     return _opened(run, _given_for_use(config, settings), reads_data=False)
 
 
 def _on_all_ranks(world: World, opening: Callable[[Mapping[str, Any]], Start], given: Mapping[str, Any]) -> Start:
-    """Rank 0 goes first, and decides on trust. It cannot send the result, which may hold the user's objects."""
+    """Open a run on every rank. Rank 0 goes first and checks whether the run is trusted.
+
+    The other ranks then open it themselves, since the user's Python objects cannot be sent to them.
+    """
     own: list[Start] = []
     world.by_leader(lambda: own.append(opening(given)))
     return own[0] if own else opening({**given, "trust_run": True})

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def exit_status(command: Callable[[], None]) -> int:
-    """Runs it. A user's error or a stop is shown in one line."""
+    """Run the command and return its exit status. A user's error or a stop is shown in one line."""
     threads = set(threading.enumerate())
     try:
         command()

@@ -1,4 +1,4 @@
-"""The table of commands, and those that train and measure."""
+"""The table of all commands, and the commands that train and measure."""
 
 import argparse
 import os
@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import binac_fast
-from binac_fast.cli.command import RUN_HELP, Command
-from binac_fast.cli.imports import lasting_imports
+from binac_fast.cli.command import EVERY_USE, RUN_HELP, RUN_NOTE, Command
 from binac_fast.cli.use import COMMANDS as USING
 from binac_fast.errors import UserError, one_line
 
 
 def _train(**options: Any) -> None:
-    with lasting_imports():
-        from binac_fast import api
+    from binac_fast import api
 
     api.train(**options)
 
@@ -35,12 +33,11 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(save: Path | None, **options: Any) -> None:
-    from binac_fast.runs.files import write_json
+    from binac_fast.runs.disk import write_json
 
     if save and (save.exists() or not os.access(save.parent, os.W_OK)):
         raise UserError(f"--save {save} must be a new file in a folder that can be written to")
-    with lasting_imports():
-        from binac_fast import api
+    from binac_fast import api
 
     result = api.evaluate(**options)
     if save and os.environ.get("RANK", "0") == "0":
@@ -62,8 +59,7 @@ def _report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor(**options: Any) -> None:
-    with lasting_imports():
-        from binac_fast.cli.doctor import doctor
+    from binac_fast.cli.doctor import doctor
 
     doctor(**options)
 
@@ -87,7 +83,7 @@ COMMANDS = {
             "binac train --out runs/a --resume --steps 400",
         ),
         _train_arguments,
-        takes_settings=True,
+        uses=EVERY_USE,
     ),
     "eval": Command(
         _evaluate,
@@ -95,7 +91,8 @@ COMMANDS = {
         "[RUN] [flags]",
         ("binac eval runs/a --eval-samples 8 --save scores.json", "binac eval --model qwen2.5-1.5b --task gsm8k"),
         _evaluate_arguments,
-        takes_settings=True,
+        uses=("evaluation", "answering"),
+        note=RUN_NOTE,
     ),
     **USING,
     "report": Command(

@@ -16,7 +16,7 @@ METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 def accept_settings(parser: argparse.ArgumentParser) -> None:
-    """A flag that is not given stays out of the namespace, so a config file or a stored run can supply it."""
+    """Add every built-in setting's flag. One that is not given stays unset, so a file or a stored run can supply it."""
     parser.add_argument("--config")
     fields = {name: field for method in METHODS for name, field in config_class(method).model_fields.items()}
     for name, field in fields.items():
@@ -24,7 +24,7 @@ def accept_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def options_of(field: FieldInfo) -> dict[str, Any]:
-    """For `add_argument`. A value of another type than these is passed on as text, for the config to convert."""
+    """Return the field's options for `add_argument`. An unusual type stays text, which the config converts."""
     kind = next(_alternatives(field.annotation))
     options: dict[str, Any] = {}
     if kind is bool:
@@ -40,7 +40,7 @@ def options_of(field: FieldInfo) -> dict[str, Any]:
 
 
 def other_setting(option: str, words: list[str]) -> tuple[str, Any]:
-    """The keyword for a flag that no built-in method has: one of a user's own method, or a mistake."""
+    """Return the name and value for a flag that no built-in method has. It is a user's own setting, or a mistake."""
     name = option.removeprefix("--").replace("-", "_")
     if not words:
         return name.removeprefix("no_"), not name.startswith("no_")

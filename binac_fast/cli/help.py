@@ -1,58 +1,62 @@
-"""The settings in --help: those that suit the command, with the defaults that its other flags lead to."""
+"""The settings in --help and --help-all, with the defaults that the command's other flags lead to."""
 
 import argparse
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from binac_fast.cli.command import Command
 from binac_fast.cli.flags import options_of
-from binac_fast.cli.groups import LISTED, is_listed, shared_settings
-from binac_fast.config import Config, flag
-from binac_fast.config.code import short_name
-from binac_fast.config.fields import mark
+from binac_fast.config import Config, flag, marks_of, short_name
 from binac_fast.methods import METHODS, config_class
 from binac_fast.runs.settings import default_settings, given_settings, settings_class
 from binac_fast.tasks import TASKS
 
-# The defaults depend on these.
+# The defaults depend on these settings.
 DECIDING = ("model", "method", "task", "data", "eval_data", "reward", "env", "device", "rollout_server")
-CHOICES = {"method": METHODS, "task": TASKS}
+CHOICES: dict[str, Collection[str]] = {"method": METHODS, "task": TASKS}
 METAVARS = {"method": "NAME", "task": "NAME", "model": "NAME", "out": "FOLDER"}
 WIDTH = 76  # of a paragraph, which argparse then indents
 
 
-def list_settings(parser: argparse.ArgumentParser, command: str, arguments: Sequence[str]) -> None:
-    given, patterns = _deciding(arguments), LISTED[command]
+def list_settings(
+    parser: argparse.ArgumentParser, command: Command, arguments: Sequence[str], *, everything: bool
+) -> None:
+    """Add to the parser the settings that suit the command: all of them, or only the common ones."""
+    given = _deciding(arguments)
     method = given.get("method", Config.model_fields["method"].default)
     devices = [given["device"]] if given.get("device") else ["cuda", "cpu"]
     defaults = [default_settings(given, device) for device in devices]
-    task = defaults[0]["task"]
-    fields = settings_class(method, task).model_fields
-    if command == "train":
+    kind = settings_class(method, defaults[0]["task"])
+    if note := command.note:
+        defaults = []
+    else:
         tasks = ", on a CPU ".join(dict.fromkeys(short_name(table["task"]) for table in defaults))
         note = (
-            f"The defaults in brackets are those of --method {short_name(method)} and "
-            f"--task {tasks}; for another's, give its flag beside --help."
+            f"The defaults in brackets are those of --method {short_name(method)} and --task {tasks}. "
+            "To see those of another method or task, give its flag too."
         )
-    else:
-        note, defaults = "A setting that is not given is the run's own, or without a run that of `binac train`.", []
-    parser.description = f"{parser.description}\n\n{textwrap.fill(note, WIDTH + 2)}"
+    if not everything:
+        note = f"These are the common settings; --help-all shows all of them. {note}"
+    parser.description = f"{parser.description}\n\n{textwrap.fill(note, WIDTH + 2, break_on_hyphens=False)}"
     parser.add_argument("--config", metavar="FILE.toml", help="settings under the flags' names; flags outrank them")
 
     groups: dict[str, list[str]] = {}
-    for heading, name in shared_settings():
-        groups.setdefault(heading, []).extend([name] * is_listed(name, patterns))
-    groups[f"--method {short_name(method)}"] = _own(
-        fields, patterns if method in METHODS and task in TASKS else LISTED["train"]
-    )
+    for name, marks in marks_of(kind).items():
+        if marks.use in command.uses and name not in command.unlisted and (everything or marks.common):
+            heading = marks.group if everything or name not in Config.model_fields else "settings"
+            groups.setdefault(heading or f"--method {short_name(method)}", []).append(name)
     for heading, names in groups.items():
         group = parser.add_argument_group(heading)
         for name in names:
-            text = _description(name, fields[name]) + _default(name, fields[name], defaults)
-            group.add_argument(flag(name), help=text.replace("%", "%%"), **_options(name, fields[name]))
-    parser.add_argument_group("other methods (--method NAME --help describes their flags)", _others(method, patterns))
+            field = kind.model_fields[name]
+            text = _description(name, field) + _default(name, field, defaults)
+            group.add_argument(flag(name), help=text.replace("%", "%%"), **_options(name, kind))
+    if everything:
+        heading = "other methods (--method NAME --help-all describes their flags)"
+        parser.add_argument_group(heading, _other_methods(method, command.uses))
 
 
 def _deciding(arguments: Sequence[str]) -> dict[str, Any]:
@@ -63,20 +67,22 @@ def _deciding(arguments: Sequence[str]) -> dict[str, Any]:
     return given_settings(flags.pop("config", None), flags)
 
 
-def _own(fields: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
-    return [name for name in fields if name not in Config.model_fields and is_listed(name, patterns)]
+def _other_methods(chosen: str, uses: Collection[str]) -> str:
+    """Name the flags of each built-in method but the chosen one, without descriptions."""
 
+    def own_settings(method: str) -> list[str]:
+        marks = marks_of(config_class(method))
+        return [name for name in marks if name not in Config.model_fields and marks[name].use in uses]
 
-def _others(chosen: str, patterns: tuple[str, ...]) -> str:
-    names = {method: _own(config_class(method).model_fields, patterns) for method in METHODS if method != chosen}
+    names = {method: own_settings(method) for method in METHODS if method != chosen}
     lines = [f"{method}: {' '.join(map(flag, own))}" for method, own in names.items() if own]
     return "\n".join(textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
 
 
-def _options(name: str, field: FieldInfo) -> dict[str, Any]:
-    options = options_of(field)
+def _options(name: str, kind: type[Config]) -> dict[str, Any]:
+    options, marks = options_of(kind.model_fields[name]), marks_of(kind)[name]
     if options.get("metavar") == "TEXT":
-        options["metavar"] = "PATH" if mark(field, "path") else METAVARS.get(name, "TEXT")
+        options["metavar"] = "PATH" if marks.path else "URL" if marks.url else METAVARS.get(name, "TEXT")
     return options
 
 
@@ -85,7 +91,7 @@ def _description(name: str, field: FieldInfo) -> str:
 
 
 def _default(name: str, field: FieldInfo, defaults: Sequence[Mapping[str, Any]]) -> str:
-    """`defaults` are those on a GPU and on a CPU, or on the one device that was named."""
+    """Show the default in brackets. `defaults` has a table for a GPU and for a CPU, or for the device given."""
     if name == "device" or field.is_required():
         return ""
     usual = field.get_default(call_default_factory=True, validated_data={})
@@ -94,7 +100,7 @@ def _default(name: str, field: FieldInfo, defaults: Sequence[Mapping[str, Any]])
 
 
 def _shown(value: Any) -> str:
-    """Empty for a setting that is off or unset."""
+    """Write a value as the help shows it, which is as nothing if the setting is off or unset."""
     if value is None or value is False or value in ([], {}):
         return ""
     if value is True:

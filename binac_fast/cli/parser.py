@@ -1,8 +1,6 @@
 """From the command line to a command and its keywords. Nothing here loads torch, so that --help is quick."""
 
 import argparse
-import atexit
-import gc
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -41,22 +39,21 @@ class _Version(argparse.Action):
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """The keywords, and under "command" the function that takes them."""
+    """Return the command's keywords, and under "command" the function that takes them."""
     parser, commands = _parsers()
     name = arguments[0] if arguments else ""
-    if name not in COMMANDS or not COMMANDS[name].takes_settings:
+    if name not in COMMANDS or not COMMANDS[name].uses:
         return vars(parser.parse_args(arguments))
-    if {"-h", "--help"} & {*takewhile(lambda word: word != "--", arguments)}:
+    if asked := {"-h", "--help", "--help-all"} & {*takewhile(lambda word: word != "--", arguments)}:
         from binac_fast.cli.help import list_settings
 
-        atexit.register(gc.freeze)  # the last collections would add a fifth to the time
-        list_settings(commands[name], name, arguments)
+        list_settings(commands[name], COMMANDS[name], arguments, everything="--help-all" in asked)
         commands[name].parse_args(["--help"])
     return _with_settings(parser, commands[name], arguments)
 
 
 def _with_settings(parser: _Parser, command: _Parser, arguments: Sequence[str]) -> dict[str, Any]:
-    """A flag that is unknown here goes on to the config, which may be that of a user's own method."""
+    """Parse a command that takes settings. An unknown flag is passed on, since a user's method may define it."""
     from binac_fast.cli.flags import accept_settings, other_setting
 
     accept_settings(command)
@@ -90,6 +87,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             epilog=_examples(command.examples),
         )
         sub.set_defaults(command=command.run)
+        # A command without settings takes the flag too, and has nothing more to show.
+        text = "show every setting, not only the common ones" if command.uses else argparse.SUPPRESS
+        sub.add_argument("--help-all", action="help", help=text)
         command.add_arguments(sub)
     return parser, commands
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from binac_fast.cli.command import RUN_HELP, Command
-from binac_fast.cli.imports import lasting_imports
+from binac_fast.cli.command import RUN_HELP, RUN_NOTE, Command
 from binac_fast.errors import UserError, require_extra
 
 if TYPE_CHECKING:
@@ -24,9 +23,8 @@ def _solve_arguments(parser: ArgumentParser) -> None:
 def _solve(question: str | None, run: str | None, input: str | None, output: str | None, **settings: Any) -> None:
     if (question is None) == (input is None) or (input is None) != (output is None):
         raise UserError("give either a QUESTION, or --input FILE and --output FILE.jsonl; a run is named by --run RUN")
-    with lasting_imports():
-        from binac_fast import api
-        from binac_fast.inference.batch import solve_file
+    from binac_fast import api
+    from binac_fast.inference.batch import solve_file
 
     if question is not None:
         api.solve(question, run, **settings)
@@ -48,8 +46,7 @@ def _serve(run: str | None, host: str, port: int, name: str | None, api_key: str
     key = os.environ.get("BINAC_API_KEY") if api_key is None else api_key
     if key is not None and not key.strip():  # as from a shell variable that was not set
         raise UserError("the API key is empty; give one, or leave out --api-key and unset BINAC_API_KEY")
-    with lasting_imports():
-        from binac_fast.inference.server import serve
+    from binac_fast.inference.server import serve
 
     start, say = _opened(run, settings)
     serve(start, host, port, name, (key or "").strip(), say)
@@ -74,9 +71,8 @@ def _export_arguments(parser: ArgumentParser) -> None:
 def _export(
     run: str | None, output: str, merge: bool | None, dtype: str, base_model: str | None, **settings: Any
 ) -> None:
-    with lasting_imports():
-        from binac_fast.inference.hub import export
-        from binac_fast.runs.folder import latest_run
+    from binac_fast.inference.hub import export
+    from binac_fast.runs.folder import latest_run
 
     given = {name: value for name, value in settings.items() if value}
     start, say = _opened(run or str(latest_run()), given | {"device": "cpu"})
@@ -102,7 +98,8 @@ COMMANDS = {
             "binac solve --run runs/NAME --input questions.csv --output answers.jsonl",
         ),
         _solve_arguments,
-        True,
+        uses=("answering",),
+        note=RUN_NOTE,
     ),
     "serve": Command(
         _serve,
@@ -110,7 +107,8 @@ COMMANDS = {
         "[RUN] [--port N] [flags]",
         ("binac serve runs/NAME --port 8000",),
         _serve_arguments,
-        True,
+        uses=("answering",),
+        note=RUN_NOTE,
     ),
     "export": Command(
         _export,
@@ -118,6 +116,5 @@ COMMANDS = {
         "[RUN] --output FOLDER [flags]",
         ("binac export runs/NAME --output my-model",),
         _export_arguments,
-        False,
     ),
 }

@@ -1,6 +1,7 @@
 """The settings that every method has. Flags, --help, config files and the Python API all derive from these classes."""
 
 import math
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -13,10 +14,22 @@ from pydantic import (
     model_validator,
 )
 
-from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, mark, setting
+from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, setting, starting_adapter
 from binac_fast.config.objects import Objects
 
-MOST_REPLIES = 2**24  # at one time: far more than fit in memory
+MOST_REPLIES = 2**24  # at one time, which is far more than fit in memory
+
+# Each of these declares a setting under one heading of the help.
+_model = partial(setting, group="model and method", use="answering", change="never", common=True)
+_problems = partial(setting, group="problems and rewards", use="evaluation", of_task=True)
+_judge = partial(setting, group="judge and sandbox", use="answering")
+_steps = partial(setting, group="steps and sampling")
+_limit = partial(_steps, use="answering", of_task=True)
+_optimiser = partial(setting, group="optimiser")
+_adapters = partial(setting, group="adapters", change="never")
+_evaluation = partial(setting, group="evaluation", use="evaluation")
+_run = partial(setting, group="the run", change="on resume")
+_hardware = partial(setting, group="hardware and speed", change="on resume")
 
 
 class Config(BaseModel):
@@ -37,111 +50,196 @@ class Config(BaseModel):
         "max_staleness": 0,
     }
 
-    model: str = setting("gemma-2b", "an alias, a Hub id or a folder")
-    method: str = setting("binac", "the training method: a built-in one, or FILE.py:CLASS")
-    task: str = setting("numbers", "the problems and their grader, or FILE.py:CLASS; with --data alone, custom")
-    data: str | None = setting(None, "training problems: a JSONL, JSON, CSV or Parquet file, or a Hub id", path=True)
-    eval_data: str | None = setting(None, "evaluation problems; without it a share of --data is held out", path=True)
-    column: list[str] = setting(
-        [], "ROLE=NAME: the data's column for a role such as prompt; a+b joins two", public=False
-    )
-    raw_prompts: bool = setting(False, "feed string prompts as they are, with no chat template; implies scope all")
-    reward: list[str] = setting(
-        [], "FILE.py:FUNC, package.module:FUNC, a built-in grader or judge; replaces the task's grader"
-    )
-    env: str | None = setting(None, "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive")
-    reward_weights: list[float] | None = setting(None, "one weight for each --reward")
-    accuracy_reward: str | None = setting(None, "of several --reward functions, the one that accuracy follows")
-    accuracy_threshold: float | None = setting(
-        None, "the least value of your reward function that counts as right, if it gives more than 0 and 1"
-    )
-    reward_feedback: Literal["train", "always", "never"] = setting(
-        "train", "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict"
-    )
-    judge_url: str | None = setting(
-        None, "an OpenAI-compatible endpoint for the judge, in place of the base model", public=False
-    )
-    judge_model: str | None = setting(None, "the model's name at --judge-url", public=False)
-    judge_timeout: Positive = setting(120.0, "seconds for one call to --judge-url")
-    judge_retries: Size = setting(3, "further tries after a failed call to --judge-url")
-    judge_concurrency: Count = setting(8, "calls to --judge-url at one time")
-    judge_max_tokens: Count = setting(256, "the judge's longest reply")
-    judge_critiques: bool = setting(False, "add the judge's critique, written without the answer, to the diagnostics")
-    unsafe_code: bool = setting(False, "run generated code outside the sandbox")
+    model: str = _model("gemma-2b", "an alias, a Hub id or a folder")
+    method: str = _model("binac", "the training method, or FILE.py:CLASS for your own", code=True)
 
-    steps: Size = setting(200, "training steps")
-    epochs: Positive | None = setting(None, "passes over the training problems, in place of --steps")
-    token_budget: Count | None = setting(None, "stop before --steps, once training has generated this many tokens")
-    problems: Count = setting(8, "problems a step, over all processes")
-    group_size: Count = setting(8, "attempts a problem")
-    max_new_tokens: Count = setting(512, "the longest attempt or revision")
-    max_feedback_tokens: Count = setting(128, "the longest feedback")
-    max_diagnostic_tokens: Count = setting(256, "longer diagnostics are shortened")
-    max_prompt_tokens: Count = setting(1024, "longer problems are skipped")
-    temperature: Positive = setting(1.0, "the actor's sampling temperature in training")
-    top_p: Annotated[float, Field(gt=0, le=1)] = setting(
-        1.0, "the actor samples from the likeliest tokens that reach this probability; 1 is off"
+    task: str = _problems(
+        "numbers",
+        "the problems and their grader, or FILE.py:CLASS; with --data alone, custom",
+        code=True,
+        use="answering",
+        common=True,
     )
-    top_k: Size = setting(0, "the actor samples from this many of the likeliest tokens; 0 is off")
-    template_arguments: dict[str, Any] = setting({}, "a JSON object of arguments for the chat template")
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(
-        0, "seeds the adapters, the order of problems and the sampling"
+    data: str | None = _problems(
+        None,
+        "training problems: a JSONL, JSON, CSV or Parquet file, or a Hub id",
+        path=True,
+        change="on resume",
+        common=True,
+    )
+    eval_data: str | None = _problems(
+        None,
+        "evaluation problems; without it a share of --data is held out",
+        path=True,
+        change="on resume",
+        common=True,
+    )
+    column: list[str] = _problems(
+        [],
+        "ROLE=NAME: the data's column for a role such as prompt; a+b joins two",
+        change="with changed data",
+        public=False,
+        needed=False,
+        use="answering",
+        common=True,
+    )
+    raw_prompts: bool = _problems(
+        False,
+        "feed string prompts as they are, with no chat template; implies --adapter-scope all",
+        change="with changed data",
+        use="answering",
+    )
+    reward: list[str] = _problems(
+        [],
+        "FILE.py:FUNC, package.module:FUNC, a built-in grader or judge; replaces the task's grader",
+        code=True,
+        common=True,
+    )
+    env: str | None = _problems(
+        None,
+        "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive",
+        code=True,
+        use="answering",
+    )
+    reward_weights: list[float] | None = _problems(None, "one weight for each --reward")
+    accuracy_reward: str | None = _problems(
+        None, "which of several --reward functions decides whether a reply is right", change="on resume"
+    )
+    accuracy_threshold: float | None = _problems(
+        None, "the least reward that counts as right, for a function that gives more than 0 and 1", change="on resume"
+    )
+    reward_feedback: Literal["train", "always", "never"] = _problems(
+        "train",
+        "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict",
+        of_task=False,
     )
 
-    lr: Positive = setting(5e-5, "AdamW's learning rate")
-    lr_schedule: Literal["constant", "linear", "cosine"] = setting("constant", "the decay towards 0 at --steps")
-    warmup_steps: Size = setting(0, "steps over which the learning rate rises")
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = setting(0.0, "the same as a share of all steps")
-    weight_decay: NonNegative = setting(0.0, "AdamW's weight decay")
-    max_grad_norm: Positive = setting(1.0, "an adapter's gradient is clipped to this norm")
-    epsilon: NonNegative = setting(0.2, "the ratio is clipped below at 1 - epsilon")
-    epsilon_high: NonNegative | None = setting(None, "and above at 1 + epsilon_high; epsilon unless given")
-    beta: NonNegative = setting(0.0, "the weight of the k3 KL term to the starting policy")
-    patience: Count = setting(20, "stop after this many steps in a row without any advantage")
+    judge_url: str | None = _judge(
+        None, "an OpenAI-compatible endpoint for the judge, in place of the base model", url=True, change="on resume"
+    )
+    judge_model: str | None = _judge(None, "the model's name at --judge-url", public=False)
+    judge_timeout: Positive = _judge(120.0, "seconds for one call to --judge-url", change="on resume")
+    judge_retries: Size = _judge(3, "further tries after a failed call to --judge-url", change="on resume")
+    judge_concurrency: Count = _judge(8, "calls to --judge-url at one time", change="on resume")
+    judge_max_tokens: Count = _judge(256, "the judge's longest reply", change="on resume")
+    judge_critiques: bool = _judge(False, "add the judge's critique, written without the answer, to the diagnostics")
+    unsafe_code: bool = _judge(False, "run generated code outside the sandbox", stored="never", change="on resume")
 
-    lora_rank: Count = setting(16, "the adapters' rank")
-    lora_alpha: Positive = setting(32.0, "an adapter is scaled by alpha / rank")
-    target_modules: list[str] | None = setting(
+    steps: Size = _steps(200, "training steps", change="on resume", common=True)
+    epochs: Positive | None = _steps(None, "passes over the training problems, in place of --steps", change="on resume")
+    token_budget: Count | None = _steps(
+        None, "stop before --steps, once training has generated this many tokens", change="on resume"
+    )
+    problems: Count = _steps(8, "problems in each step, over all processes", common=True)
+    group_size: Count = _steps(8, "attempts at each problem", common=True)
+    max_new_tokens: Count = _limit(512, "the longest attempt or revision", common=True)
+    max_feedback_tokens: Count = _limit(128, "the longest feedback")
+    max_diagnostic_tokens: Count = _limit(256, "longer diagnostics are shortened")
+    max_prompt_tokens: Count = _limit(1024, "longer problems are skipped")
+    temperature: Positive = _steps(1.0, "the actor's sampling temperature in training", common=True)
+    top_p: Annotated[float, Field(gt=0, le=1)] = _steps(
+        1.0, "the actor samples from the likeliest tokens that reach this probability; 1 is off", use="answering"
+    )
+    top_k: Size = _steps(0, "the actor samples from this many of the likeliest tokens; 0 is off", use="answering")
+    template_arguments: dict[str, Any] = _steps({}, "a JSON object of arguments for the chat template", use="answering")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = _steps(
+        0, "seeds the adapters, the order of problems and the sampling", use="answering", common=True
+    )
+
+    lr: Positive = _optimiser(5e-5, "AdamW's learning rate", common=True)
+    lr_schedule: Literal["constant", "linear", "cosine"] = _optimiser(
+        "constant", "how the learning rate falls towards 0 at --steps"
+    )
+    warmup_steps: Size = _optimiser(0, "steps over which the learning rate rises")
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = _optimiser(0.0, "the warm-up as a share of all steps")
+    weight_decay: NonNegative = _optimiser(0.0, "AdamW's weight decay")
+    max_grad_norm: Positive = _optimiser(1.0, "an adapter's gradient is clipped to this norm")
+    epsilon: NonNegative = _optimiser(0.2, "the importance ratio is clipped below at 1 - epsilon")
+    epsilon_high: NonNegative | None = _optimiser(
+        None, "the ratio is clipped above at 1 + this; --epsilon unless given"
+    )
+    beta: NonNegative = _optimiser(0.0, "the weight of the k3 KL term to the starting policy")
+    patience: Count = _optimiser(20, "stop after this many steps in a row without any advantage", change="on resume")
+
+    lora_rank: Count = _adapters(16, "the adapters' rank", common=True)
+    lora_alpha: Positive = _adapters(32.0, "an adapter is scaled by alpha / rank")
+    target_modules: list[str] | None = _adapters(
         None, "the linear layers to adapt, such as q_proj v_proj; all of them unless given"
     )
-    adapter_scope: Literal["reply", "all"] = setting("all", "an adapter acts on the last reply, or on every token")
-    init_adapter: str | None = setting(None, "a PEFT LoRA folder that the actor starts from", path=True)
+    adapter_scope: Literal["reply", "all"] = _adapters("all", "an adapter acts on the last reply, or on every token")
+    init_adapter: str | None = starting_adapter("a PEFT LoRA folder that the actor starts from", group="adapters")
 
-    eval_size: Size = setting(500, "at most this many held-out problems; 0 turns evaluation off")
-    eval_split: Literal["test", "validation"] = setting(
-        "test", "validation: evaluate on --eval-size training problems that are set aside, to choose settings by"
+    eval_size: Size = _evaluation(500, "at most this many held-out problems; 0 turns evaluation off", common=True)
+    eval_split: Literal["test", "validation"] = _evaluation(
+        "test",
+        "validation: evaluate on --eval-size training problems that are set aside, to choose settings by",
+        of_task=True,
     )
-    eval_every: Size = setting(0, "also evaluate every this many steps, not only before and after")
-    eval_every_tokens: Size = setting(0, "and every this many generated tokens")
-    eval_samples: Count = setting(1, "answers a problem in evaluation, for pass@k")
-    eval_temperature: NonNegative | None = setting(None, "greedy for one sample, else --temperature, unless given")
+    eval_every: Size = _evaluation(
+        0,
+        "also evaluate every this many steps, not only before and after",
+        change="on resume",
+        use="training",
+        common=True,
+    )
+    eval_every_tokens: Size = _evaluation(
+        0, "also evaluate every this many generated tokens", change="on resume", use="training"
+    )
+    eval_samples: Count = _evaluation(1, "answers to each problem in evaluation, for pass@k", common=True)
+    eval_temperature: NonNegative | None = _evaluation(
+        None, "the temperature outside training; unless given, 0 for one sample, else --temperature", use="answering"
+    )
 
-    out: str | None = setting(None, "the run's folder; a new one under runs/ unless given")
-    resume: bool = setting(False, "continue the run in --out, or the latest under runs/")
-    trust_run: bool = setting(False, "let a run from someone else run its code and reach its servers")
-    accept_changed_data: bool = setting(False, "let --resume go on although the problems are not the checkpoint's")
-    save_every: Count = setting(10, "steps between checkpoints")
-    keep_checkpoints: Count = setting(3, "how many of the latest to keep, besides the best on validation")
-    report_to: list[Literal["tensorboard", "wandb"]] = setting([], "also log there", public=False)
+    out: str | None = _run(
+        None, "the run's folder; a new one under runs/ unless given", stored="never", public=False, common=True
+    )
+    resume: bool = _run(False, "continue the run in --out, or the latest under runs/", stored="never", common=True)
+    trust_run: bool = _run(
+        False, "let a run from someone else run its code and reach its servers", stored="never", use="answering"
+    )
+    accept_changed_data: bool = _run(
+        False, "let --resume go on although the problems are not the checkpoint's", stored="never"
+    )
+    save_every: Count = _run(10, "steps between checkpoints")
+    keep_checkpoints: Count = _run(3, "how many of the latest checkpoints to keep, besides the best on validation")
+    report_to: list[Literal["tensorboard", "wandb"]] = _run(
+        [], "trackers that get a copy of the logs", public=False, needed=False
+    )
 
-    device: Literal["cpu", "cuda"] = setting("cuda", "cuda where there is a GPU, unless given")
-    dtype: Literal["float32", "bfloat16"] | None = setting(
-        None, "the activations' precision; unless given, bfloat16 on a GPU and on a CPU with instructions for it"
+    device: Literal["cpu", "cuda"] = _hardware(
+        "cuda", "cuda where there is a GPU, unless given", stored="never", use="answering", common=True
     )
-    kernels: Literal["auto", "torch", "triton"] = setting(
-        "auto", "torch: plain torch ops; otherwise each op takes its fastest variant that passes a check"
+    dtype: Literal["float32", "bfloat16"] | None = _hardware(
+        None,
+        "the activations' precision; unless given, bfloat16 on a GPU and on a CPU with instructions for it",
+        use="answering",
     )
-    cache_tokens: Count | None = setting(None, "the KV cache's size; from the free memory unless given")
-    micro_batch_tokens: Count | None = setting(None, "tokens in one backward pass; from the free memory unless given")
-    decode_rows: Count | None = setting(None, "replies sampled at once, here or on a server; 256 on a GPU, 64 on a CPU")
-    max_staleness: Annotated[int, Field(ge=0, le=8)] = setting(
+    kernels: Literal["auto", "torch", "triton"] = _hardware(
+        "auto",
+        "torch: plain torch ops; otherwise each op takes its fastest variant that passes a check",
+        stored="for resume",
+        use="answering",
+    )
+    cache_tokens: Count | None = _hardware(
+        None, "the KV cache's size; from the free memory unless given", stored="for resume", use="answering"
+    )
+    micro_batch_tokens: Count | None = _hardware(
+        None, "tokens in one backward pass; from the free memory unless given", stored="for resume"
+    )
+    decode_rows: Count | None = _hardware(
+        None,
+        "replies sampled at once, here or on a server; 256 on a GPU, 64 on a CPU",
+        stored="for resume",
+        use="answering",
+    )
+    max_staleness: Annotated[int, Field(ge=0, le=8)] = _hardware(
         1, "by how many steps' updates a reply may lag; above 0, later steps are sampled beside this one"
     )
-    draft_tokens: Annotated[int, Field(ge=0, le=31)] = setting(
-        7, "the longest draft in speculative decoding, which changes no reply; 0 for none"
+    draft_tokens: Annotated[int, Field(ge=0, le=31)] = _hardware(
+        7, "the longest draft in speculative decoding, which changes no reply; 0 for none", use="answering"
     )
-    rollout_server: str | None = setting(
-        None, "the URL of a `vllm serve` to sample from; implies scope all", public=False
+    rollout_server: str | None = _hardware(
+        None, "the URL of a `vllm serve` to sample from; implies --adapter-scope all", url=True, stored="for resume"
     )
 
     _objects: Objects = PrivateAttr(default_factory=Objects)
@@ -177,28 +275,25 @@ class Config(BaseModel):
             raise ValueError(f"--column takes ROLE=NAME, not {bad[0]!r}")
         return self
 
-    @classmethod
-    def paths(cls) -> set[str]:
-        return {name for name, field in cls.model_fields.items() if mark(field, "path")}
-
     @property
     def objects(self) -> Objects:
         """The Python objects that settings such as "<python>:NAME" stand for. `model_copy` keeps them."""
         return self._objects
 
     def with_objects(self, objects: Objects) -> Self:
+        """Return a copy that has these objects."""
         config = self.model_copy()
         config._objects = objects
         return config
 
     @property
     def warmup(self) -> int:
-        """In steps."""
+        """The number of warm-up steps."""
         return self.warmup_steps or math.ceil(round(self.warmup_ratio * self.steps, 6))
 
     @property
     def most_problems(self) -> int:
-        """That one step may draw."""
+        """The most problems that one step may draw."""
         return self.problems
 
     @property
@@ -212,11 +307,11 @@ class Config(BaseModel):
         return self.temperature if self.eval_samples > 1 else 0.0
 
     def learning_rates(self) -> dict[str, float | None]:
-        """The method's adapters. One with None gets no optimiser."""
+        """Return the learning rate of each of the method's adapters. An adapter with None gets no optimiser."""
         return {"actor": self.lr}
 
     def starting_adapters(self) -> dict[str, str | None]:
-        """The folder that an adapter starts from."""
+        """Return the folder that each adapter starts from, or None for a fresh one."""
         return {"actor": self.init_adapter}
 
     def longest(self, prompt_tokens: int, length: Length) -> int:

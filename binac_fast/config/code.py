@@ -1,6 +1,7 @@
 """A user's own code and data in a setting: FILE.py:NAME, package.module:NAME, or the Python object itself.
 
-A setting is always text, so that it can be stored. An object stands in it as "<python>:NAME".
+A setting is always text, so that it can be stored. For an object that text is "<python>:NAME", and the object itself
+is in `config.objects`.
 """
 
 import importlib
@@ -33,7 +34,7 @@ def is_missing(name: Any) -> bool:
 
 
 def is_own(name: Any) -> bool:
-    """Whether it names code from outside the package."""
+    """Whether a setting's value names the user's own code, and not something built in."""
     return isinstance(name, str) and ":" in name
 
 
@@ -51,7 +52,7 @@ def name_of(function: Any) -> str:
 
 
 def missing_objects(names: dict[str, list[str]]) -> UserError:
-    """By setting, the objects that a stored run lacks."""
+    """Make the error for a stored run that was not given its objects again. `names` has their texts, by setting."""
     lacking = " and ".join(
         f"{setting}=" + (", ".join(map(short_name, texts)) if setting not in map(short_name, texts) else "...")
         for setting, texts in names.items()
@@ -63,7 +64,7 @@ def missing_objects(names: dict[str, list[str]]) -> UserError:
 
 
 def find_code(name: str, role: str, objects: Objects = NO_OBJECTS) -> Any:
-    """What the name stands for. None if its file or module has no such attribute."""
+    """Load what `name` stands for in the setting `role`. Return None if its file or module has no such attribute."""
     if (role, name) in objects:
         return objects[role, name]
     if isinstance(name, Named):
@@ -94,13 +95,13 @@ def find_class(name: str, role: str, base: type[T], objects: Objects = NO_OBJECT
 
 
 def is_module(name: str) -> bool:
-    """Whether it has the form package.module:NAME."""
+    """Whether the name has the form package.module:NAME."""
     source = name.rpartition(":")[0]
     return not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
 
 
 def code_file(name: str) -> Path | None:
-    """The file that the name would run, found without running any. None if built in, an object or not found."""
+    """Find the file that the name would run, without running it. None for a built-in, an object or an absent module."""
     if name.isidentifier() or is_object(name):
         return None
     source = name.rpartition(":")[0] or name
@@ -109,7 +110,7 @@ def code_file(name: str) -> Path | None:
 
 
 def import_file(file: str, role: str) -> ModuleType:
-    """Run a user's file once for each content, under a name that hides no real module."""
+    """Import a user's file, under a name that hides no real module. It runs again only if it has been edited."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"{role} file {file} does not exist")
@@ -120,7 +121,7 @@ def import_file(file: str, role: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _search_last(path.parent)  # for the files beside it
+    _search_last(path.parent)  # so that it can import the files beside it
     try:
         # Not the loader: its cached bytecode would miss an edit within the same second.
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
@@ -131,7 +132,7 @@ def import_file(file: str, role: str) -> ModuleType:
 
 
 def _import_module(module: str, role: str) -> ModuleType:
-    """An installed one, or else one under the current directory."""
+    """Import an installed module, or else one under the current directory."""
     importlib.invalidate_caches()
     if module not in sys.modules and not _is_installed(module.partition(".")[0]) and _module_file(module):
         _search_last(Path.cwd())

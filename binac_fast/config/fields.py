@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
-from pydantic.fields import FieldInfo
 
 from binac_fast.problem import Messages
 
@@ -15,6 +14,9 @@ Size = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Length = Callable[[str | Messages], int]
+
+# Not the whole package: runs/ joins the config classes of a user's method and task into a new one.
+_BUILT_IN = ("binac_fast.config.", "binac_fast.methods.")
 
 
 class Named(str):
@@ -62,7 +64,7 @@ def setting(default: Any, description: str, **marks: Any) -> Any:
     """Declare a field of a `Config`, with any of the `Marks`. A field that is declared again keeps its marks."""
     marks = {name: value for name, value in marks.items() if value is not None}
     Marks(**marks)  # refuses a misspelt one
-    return Field(default, description=description, json_schema_extra=marks)
+    return Field(default, description=description, json_schema_extra={"marks": marks})
 
 
 def starting_adapter(description: str, **marks: Any) -> Any:
@@ -77,8 +79,9 @@ def marks_of(kind: type[BaseModel]) -> Mapping[str, Marks]:
     built_in = set()
     for base in reversed(kind.__mro__):
         for name, field in base.model_fields.items() if issubclass(base, BaseModel) else ():
-            declared[name] |= field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
-            if base.__module__.startswith("binac_fast."):
+            extra: Any = field.json_schema_extra
+            declared[name] |= extra.get("marks", {}) if isinstance(extra, dict) else {}
+            if base.__module__.startswith(_BUILT_IN):
                 built_in.add(name)
     for name in built_in:
         private = declared[name].get("path") or declared[name].get("url")
@@ -89,10 +92,6 @@ def marks_of(kind: type[BaseModel]) -> Mapping[str, Marks]:
 def marked(kind: type[BaseModel], **wanted: Any) -> list[str]:
     """Return the names of the settings that have all these marks, as in `marked(Config, code=True)`."""
     return [name for name, marks in marks_of(kind).items() if wanted.items() <= vars(marks).items()]
-
-
-def mark(field: FieldInfo, name: str) -> Any:
-    return field.json_schema_extra.get(name) if isinstance(field.json_schema_extra, dict) else None
 
 
 def listed(value: Any) -> list[Any]:

@@ -1,14 +1,16 @@
-"""Settings in a TOML file."""
+"""Settings in a TOML file, and how one layer of settings outranks another."""
 
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from binac_fast.config.fields import expanded
 from binac_fast.errors import UserError, first_line
+
+ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))  # two ways to say one thing
 
 # In double quotes, "\boxed" is a backspace and "oxed". A tab or a line break is suspect only where LaTeX follows.
 _LOST_BACKSLASH = re.compile(
@@ -19,8 +21,26 @@ _ESCAPES = {"\b": "b", "\f": "f", "\x1b": "e", "\r": "r", "\t": "t", "\n": "n"}
 _QUOTING = "write a backslash twice, or put the text in 'single quotes'"
 
 
-def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A TOML file whose keys are the flags' names."""
+def read_settings(path: str | os.PathLike[str], extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Read a TOML file whose keys are the flags' names. They outrank those of the file that its `extends` names."""
+    file, settings = Path(expanded(path)), _read_file(path)
+    if (base := settings.pop("extends", None)) is None:
+        return settings
+    if not isinstance(base, str):
+        raise UserError(f"the config file {path}: extends takes the name of one file")
+    if file.resolve() in extended_by:
+        raise UserError(f"the config file {path} extends itself")
+    return overlaid(read_settings(file.parent / expanded(base), (*extended_by, file.resolve())), settings)
+
+
+def overlaid(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two layers of settings. If `upper` has one of two `ALTERNATIVES`, both of `lower`'s are dropped."""
+    said = {name for pair in ALTERNATIVES for name in pair if upper.get(name)} | (upper.keys() & {"steps"})
+    replaced = {name for pair in ALTERNATIVES if said.intersection(pair) for name in pair}
+    return {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
+
+
+def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         table = tomllib.loads(Path(expanded(path)).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:

@@ -14,6 +14,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from binac_fast.config import marked
 from binac_fast.data import Table, read_table
 from binac_fast.data.columns import cell
 from binac_fast.data.table import Row
@@ -23,11 +24,9 @@ from binac_fast.inference.posing import Poser
 from binac_fast.inference.rows import naming, pose_rows
 from binac_fast.inference.solver import Solver, Turns, turn_summary
 from binac_fast.problem import Problem
-from binac_fast.runs.adapter_files import WEIGHTS
-from binac_fast.runs.files import write_bytes
-from binac_fast.runs.origin import file_digest
+from binac_fast.runs.disk import write_bytes
+from binac_fast.runs.origin import adapter_digest
 from binac_fast.runs.start import Start
-from binac_fast.runs.stored import FREE_ON_RESUME, read_trained
 
 LOG_SECONDS = 10  # between lines of progress, where there is no terminal for a bar
 
@@ -77,9 +76,9 @@ def _require_new(output: Path) -> None:
 
 
 def _columns(start: Start, table: Table) -> dict[str, str]:
-    """--column may come from the run, and so name a column of its training data that this file lacks."""
+    """Return --column's choices by role. A choice that comes from the run is dropped if this file lacks its column."""
     pairs = dict(pair.split("=", 1) for pair in start.config.column)
-    stored = start.path and read_trained(start.path)[0].get("column") == start.config.column
+    stored = start.stored.get("column") == start.config.column
 
     def present(names: str) -> bool:
         choices = [name.split("+") for name in names.split(",")]
@@ -90,14 +89,14 @@ def _columns(start: Start, table: Table) -> dict[str, str]:
 
 
 def _identity(start: Start) -> str:
-    """Of all that the answers depend on, but for the rows."""
-    free = (FREE_ON_RESUME - {"judge_max_tokens"}) | {"max_prompt_tokens", "column"}
-    adapters = [folder and file_digest(Path(folder, WEIGHTS)) for folder in start.adapters.values()]
+    """Hash everything that the answers depend on, except the rows."""
+    free = {*marked(type(start.config), change="on resume"), "max_prompt_tokens", "column"} - {"judge_max_tokens"}
+    adapters = [folder and adapter_digest(folder) for folder in start.adapters.values()]
     return _digest([start.config.model_dump(mode="json", exclude=free), adapters])
 
 
 def _keys(problems: Sequence[Problem]) -> Iterator[str]:
-    """By content, so that a row's answer still counts after other rows were mended or removed."""
+    """Key the rows by content, so that a row's answer still counts after other rows were mended or removed."""
     seen: Counter[str] = Counter()
     for problem in problems:
         seen[digest := _digest([problem.messages, dict(problem.columns)])] += 1

@@ -44,7 +44,7 @@ class Batcher:
         return question.future
 
     def run(self, going: Callable[[], bool]) -> None:
-        """An error of the engine's own, such as a lack of memory, fails those in flight, and no later ones."""
+        """Answer while `going()`. An engine error, such as a lack of memory, fails only the questions in flight."""
         while going():
             if self._arrived.wait(IDLE_SECONDS) or self._waiting:
                 self._arrived.clear()

@@ -6,9 +6,9 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from binac_fast.config import short_name
+from binac_fast.config import marked, short_name
 from binac_fast.config.code import is_own
-from binac_fast.inference.opening import GRADERS, needed_graders, no_verdicts, saved_state, saved_step
+from binac_fast.inference.opening import GRADERS, needed_graders, no_verdicts, saved_step
 from binac_fast.inference.posing import Poser
 from binac_fast.methods.fcp.config import FcpConfig
 from binac_fast.methods.fcp.method import Fcp, conditioned
@@ -71,7 +71,7 @@ FORMS = {
 
 
 def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, base: str, merged: bool) -> str:
-    """`start` withholds what the export does, so that a task's wording cannot bring a private setting here."""
+    """Write the card. `start` must withhold the private settings, or a task's wording could put one in the text."""
     config, on_hub = start.config, "/" in base
     method, task, form = (
         short_name(config.method),
@@ -107,8 +107,8 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
 
 
 def _scores(start: Start) -> str:
-    """The first evaluation, and the last one up to the step that is exported."""
-    state, step = saved_state(start), saved_step(start)
+    """Tabulate the first evaluation, and the last one up to the step that is exported."""
+    state, step = start.state, saved_step(start)
     if start.path is None or state is None or step is None:
         return ""
     lines = comparable(read_log(run_of(start.path), "eval"))
@@ -128,7 +128,10 @@ def _scores(start: Start) -> str:
 
 
 def _accuracy_is_void(start: Start, lines: list[Line]) -> bool:
-    """Whether the user's reward has turned out to give no verdicts. Earlier versions took any 1 or more for right."""
+    """Whether the logged accuracy means nothing, because the user's reward gave other numbers than 0 and 1.
+
+    Earlier versions logged an accuracy even then, counting any reward of 1 or more as right.
+    """
     config = start.config
     if config.accuracy_threshold is not None or not any(map(is_own, [*config.reward, config.task, config.env])):
         return False
@@ -140,7 +143,7 @@ def _notes(start: Start, base: str) -> list[str]:
     config, withheld, notes = start.config, start.withheld, []
     if "/" not in base:
         notes.append(f"`BASE` is the folder of the base model, `{base}`.")
-    for setting in ("method", "task", "env"):
+    for setting in marked(type(config), code=True, public=True):
         if is_own(value := getattr(config, setting)):
             notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
     answering = config.model_copy(update={"reward": []})
@@ -166,7 +169,7 @@ def _loading(form: str, base: str, model: Pretrained) -> str:
 
 
 def _generation(tokens: int, stops: list[str]) -> str:
-    """transformers leaves a stop string in the reply, with the rest of its last token."""
+    """Write the snippet's call of `generate`. It cuts the reply at a stop string, which transformers leaves in."""
     options = f", stop_strings={stops}, tokenizer=tokenizer" if stops else ""
     cuts = "".join(f".partition({stop!r})[0]" for stop in stops) + (".strip()" if stops else "")
     return (
@@ -186,7 +189,7 @@ def _first_prompt(start: Start, chat: ChatFormat) -> Messages:
 
 
 def _inputs(messages: Messages, chat: ChatFormat) -> str:
-    """As messages, unless the template alone would render them otherwise than training did."""
+    """Write the snippet's input as messages, or as text if the template alone would not give training's tokens."""
     ids = list(chat.encode(messages).ids)
     with suppress(Exception):  # such as a template's refusal of a system turn
         if chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"] == ids:

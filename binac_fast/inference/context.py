@@ -12,21 +12,21 @@ R = TypeVar("R")
 
 
 class SolveContext(RolloutContext):
-    """Callers share the batch, and nothing else: none waits for another's end or gets another's error."""
+    """Callers share only the batch: no caller waits for another to finish, or gets another's error."""
 
     async def call(self, function: Callable[..., R], *arguments: Any, urgent: bool = True) -> R:
-        """A function of its own is merged with no other call."""
+        """Run the function by itself, without batching it with other callers' calls."""
         return (await super()._job(lambda _: [function(*arguments)], [None], True))[0]
 
     async def ask_judge(self, conversations: Sequence[Messages], *, urgent: bool = True) -> list[str | Failure]:
-        self._grading.outage = ""  # it may be back
+        self._grading.retry_judge()  # it may be back
         replies = await super().ask_judge(conversations)
         if self._grading.has_endpoint and (failures := [reply for reply in replies if isinstance(reply, Failure)]):
             raise JudgeError(self._grading.outage or f"the judge failed: {failures[0].reason}")
         return replies
 
     async def _job(self, function: Any, items: Sequence[Any], urgent: bool, kind: Any = None) -> list[Any]:
-        """Always urgent, as a server has no end of a step to wait for."""
+        """Run the job at once, since a server has no end of a step to wait for. If it fails, retry it alone."""
         try:
             return await super()._job(function, items, True, kind)
         except Exception:  # another caller's item may be the cause
@@ -34,4 +34,4 @@ class SolveContext(RolloutContext):
 
 
 class JudgeError(UserError):
-    """No fault of the prompt's."""
+    """The judge failed. The endpoint reports this as its own error, and not as a bad request."""

@@ -84,7 +84,7 @@ async def _body(request: Request) -> bytes:
 
 
 async def _answers(batcher: Batcher, question: Question, request: Request) -> Sequence[Turns]:
-    """A caller who hangs up gets no further turn."""
+    """Wait for the answers. If the caller hangs up, its rollouts are cancelled."""
     answered, gone = asyncio.wrap_future(batcher.submit(question)), asyncio.ensure_future(request.receive())
     both: list[asyncio.Future[Any]] = [answered, gone]
     try:
@@ -113,7 +113,7 @@ def _result(answered: "asyncio.Future[Sequence[Turns]]") -> Sequence[Turns]:
 
 
 def _json(value: Json, status: int = 200) -> Response:
-    """In ASCII, as an error may quote half of a surrogate pair."""
+    """Respond in ASCII, since an error may quote half of a surrogate pair, which UTF-8 cannot encode."""
     return Response(json.dumps(value), status, media_type="application/json")
 
 

@@ -1,4 +1,4 @@
-"""`binac export`: the actor in the most standard form that its scope allows, and under run/ what `load` needs."""
+"""`binac export`: the actor in the most standard form that its scope allows, and a run/ folder for `load`."""
 
 import os
 import re
@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from binac_fast.config.public import WITHHELD, built_in_fields, public_names, shown_settings
+from binac_fast.config import marked, marks_of
+from binac_fast.config.public import WITHHELD, public_names, shown_settings
 from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
@@ -24,11 +25,10 @@ from binac_fast.model.chat import ChatFormat
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.runtime import Runtime
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
+from binac_fast.runs.disk import read_json, write_json
 from binac_fast.runs.export import StoredAdapter, load_peft
-from binac_fast.runs.files import read_json, write_json
 from binac_fast.runs.origin import Origin, identify
 from binac_fast.runs.start import Start
-from binac_fast.runs.stored import read_trained
 
 HUB_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+")  # in the Hub's cache
@@ -83,7 +83,7 @@ def _public_name(model: str) -> str:
 
 @contextmanager
 def _new_folder(output: Path) -> Iterator[Path]:
-    """It appears whole, or not at all."""
+    """Yield a scratch folder that becomes `output` at the end, so that the export appears whole or not at all."""
     try:
         if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
             raise UserError(f"--output {output} exists already; name a new or an empty folder")
@@ -108,27 +108,28 @@ def _copy_adapter(adapter: StoredAdapter, folder: Path, base: str) -> None:
 
 
 def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list[str]:
-    """Returns the private settings that the export names as left out."""
-    assert start.path is not None
-    stored, kind = read_trained(start.path)[0], type(start.config)
+    """Write the public settings and the origin. Return the private settings that the export will ask for."""
+    kind = type(start.config)
 
     def is_needed(name: str) -> bool:
         """Whether a private setting's default would give other answers or scores."""
-        if name in built_in_fields(kind):
-            return name in GRADERS
+        if name not in kind.model_fields or not marks_of(kind)[name].needed:
+            return False
         default = kind.model_fields[name].get_default(call_default_factory=True, validated_data={})
-        return name in start.withheld or getattr(start.config, name) != default
+        return name in (*GRADERS, *start.withheld) or getattr(start.config, name) != default
 
-    shown = shown_settings(stored, public_names(kind))
+    code = marked(kind, code=True)
+    shown = shown_settings(start.stored, public_names(kind), code)
     settings = {name: value for name, value in shown.items() if value != WITHHELD or is_needed(name)} | {"model": base}
-    contents = {name: digests for name, digests in start.origin.contents.items() if name in ("method", "task", "env")}
+    shown_code = [name for name in code if isinstance(shown.get(name), str) and shown[name] != WITHHELD]
+    contents = {name: digests for name, digests in start.origin.contents.items() if name in shown_code}
     write_json(folder / "config.json", settings)
     write_json(folder / "origin.json", asdict(Origin(identify(model), contents, start.origin.form)))
     return [name for name, value in settings.items() if value == WITHHELD]
 
 
 def _write_state(start: Start, folder: Path) -> None:
-    kind = method_class(start.config.method)
+    kind = method_class(start.config.method, start.config.objects)
     if kind.public_state is False or not (stored := method_state(start, kind)):
         return
     if not kind.public_state and stored["state"] is not None:
@@ -158,13 +159,13 @@ def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: 
 
 
 def _copy_config(model: Pretrained, dtype: str, folder: Path) -> None:
-    """transformers would write it in its own version's keys, which others read wrongly and without a word."""
+    """Copy the base model's config.json. transformers would write new keys that its older versions silently misread."""
     source = model.weight_files()[0].with_name("config.json")
     _copy_settings(source, folder, {"dtype": dtype, "torch_dtype": dtype} | activation(model))
 
 
 def _copy_settings(source: Path, folder: Path, changes: dict[str, Any]) -> None:
-    """`changes` replace the keys that are there, also in a part such as `text_config`."""
+    """Copy a JSON file without `LOCAL_KEYS`. `changes` replace existing keys at any depth, as in `text_config`."""
 
     def changed(part: Any) -> Any:
         if not isinstance(part, dict):
@@ -179,13 +180,13 @@ def _copy_settings(source: Path, folder: Path, changes: dict[str, Any]) -> None:
 
 
 def _write_generation_config(chat: ChatFormat, folder: Path) -> None:
-    """Greedy and without penalties, as evaluation is. With stop strings here, transformers' pipelines would raise."""
+    """Write greedy decoding without penalties, as in evaluation. Stop strings would make pipelines raise an error."""
     ids: dict[str, Any] = {name: getattr(chat.tokenizer, name) for name in ("bos_token_id", "pad_token_id")}
     GenerationConfig(eos_token_id=list(chat.stop_ids), **ids).save_pretrained(folder)
 
 
 def _copy_tokenizer(model: Pretrained, chat: ChatFormat, folder: Path) -> None:
-    """The arguments that the template had in training become its defaults, for callers who give none."""
+    """Copy the tokenizer. The arguments that the chat template had in training become its defaults."""
     for source in filter(Path.is_file, map(model.weight_files()[0].with_name, TOKENIZER_FILES)):
         if source.name == "tokenizer_config.json":
             _copy_settings(source, folder, {})

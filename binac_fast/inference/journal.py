@@ -11,7 +11,7 @@ from binac_fast.errors import UserError
 
 
 class Journal:
-    """A first line that says whose answers they are, and then a line for each."""
+    """A file whose first line identifies the run and its settings. Each further line holds one answer."""
 
     def __init__(self, path: Path, identity: str) -> None:
         self.path, self.answers = path, dict[str, Any]()

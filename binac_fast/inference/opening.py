@@ -1,4 +1,4 @@
-"""Opening a run, a checkpoint or an export for use: all of it that an answer or a score depends on."""
+"""Opening a run, a checkpoint or an export for use, with everything that an answer or a score depends on."""
 
 import filecmp
 from collections.abc import Collection, Mapping
@@ -13,34 +13,34 @@ from pydantic import create_model
 from binac_fast.config import Config, flag
 from binac_fast.config.public import WITHHELD
 from binac_fast.errors import UserError
-from binac_fast.methods import Method
+from binac_fast.methods.base import Method
 from binac_fast.problem import Messages
 from binac_fast.runs.adapter_files import WEIGHTS
-from binac_fast.runs.checkpoint import Checkpoint, State
-from binac_fast.runs.files import read_json
+from binac_fast.runs.disk import read_json
 from binac_fast.runs.folder import logged_samples
 from binac_fast.runs.form import PromptForm, asks_for_code
 from binac_fast.runs.origin import edited, same_model
 from binac_fast.runs.start import Start
 from binac_fast.runs.state import checkpoints
-from binac_fast.runs.stored import open_trained, read_trained, run_of, same_task
-from binac_fast.tasks import is_multi_turn, with_own_task
+from binac_fast.runs.stored import adapter_folders, last_state, open_trained, run_of, same_task
+from binac_fast.tasks import is_multi_turn
 
 METHOD_FILE = "method.json"  # an export's copy of the method's state
-GRADERS = ("reward", "judge_url", "judge_model")  # an export says that it lacks these, so that nothing replaces them
+# Whether a command needs these is known beforehand, so an export that lacks them asks before any weights are loaded.
+GRADERS = ("reward", "judge_url", "judge_model")
 HINTS = {"reward": "`--reward task` is the task's own grader", "judge_url": "`--judge-url none` is the base model"}
 
 
 def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
+    """Open what is stored at `path`. `reads_data` is set for an evaluation, and not for answering questions."""
     if (path / "run/origin.json").is_file():  # an export
         path /= "run"
     elif _copy_is_behind(path):
         path = _checkpoints(path)[-1]
-    config, adapters = open_trained(path, given, reads_data=reads_data)
-    stored, origin = read_trained(path)
+    config, (stored, origin, state) = open_trained(path, given, reads_data=reads_data)
     changes = edited(origin, stored, config, same_model(origin, config, "use"))
     withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD}
-    if reads_data:  # for a score. An earlier version's export does not say whether the run had graders of its own
+    if reads_data:  # an earlier version's export does not say whether the run had graders of its own
         withheld |= set(GRADERS) - stored.keys()
     withheld -= {*given, "judge_model"} if "judge_url" in given else set(given)
     form, lost = origin.form, False
@@ -49,23 +49,24 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
         form = _borne_out(form, run_of(path))
         lost = not reads_data and origin.form not in (None, replace(form, unanimous=False))
-    start = Start(config, replace(origin, form=form), adapters, path=path, edited=changes, lost_turns=lost)
+    origin, adapters = replace(origin, form=form), adapter_folders(path, config)
+    start = Start(config, origin, adapters, path=path, edited=changes, stored=stored, state=state, lost_turns=lost)
     return withholding(start, withheld)
 
 
 def withholding(start: Start, names: Collection[str]) -> Start:
-    """Without these settings. Reading one of the user's own is an error, as only that code knows which it needs."""
+    """Mark these settings as left out. Except for the `GRADERS`, reading one from the config then raises an error."""
     own = set(names) - set(GRADERS)
     return replace(start, config=_refusing(start.config, own) if own else start.config, withheld=sorted(names))
 
 
 def asks_judge(config: Config) -> bool:
-    """An environment may put questions to it."""
+    """Whether the run may call the judge, as any environment may."""
     return "judge" in config.reward or config.judge_critiques or is_multi_turn(config.task)
 
 
 def needed_graders(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
-    """Those that the export leaves out and this use would call on."""
+    """Return the `GRADERS` that the export leaves out and that this use would call on."""
     used = ["reward"] * (grades and not is_multi_turn(config.task)) + ["judge_url", "judge_model"] * asks_judge(config)
     return [name for name in used if name in withheld]
 
@@ -75,36 +76,31 @@ def require_graders(start: Start, config: Config, *, grades: bool) -> None:
         raise _left_out(lacking)
 
 
-def saved_state(start: Start) -> State | None:
-    """The state of the checkpoint, or of the run's last one. An export has none."""
-    with suppress(UserError):  # a run's adapters still open if its checkpoint is damaged
-        for checkpoint in _checkpoints(start.path)[-1:] if start.path else ():
-            return Checkpoint(checkpoint).state
-    return None
-
-
 def no_verdicts(start: Start) -> list[str]:
-    """The functions of this task that have given other numbers than 0 and 1, by the end of the whole run."""
-    state = start.path and saved_state(replace(start, path=run_of(start.path)))
+    """Return the reward functions that gave other numbers than 0 and 1 at any time in the run, on this task."""
+    state = start.state
+    if start.path and (run := run_of(start.path)) != start.path:
+        state = last_state(run)
     if not state or not same_task(start.config.task, state.config, state.origin):
         return []
     return list(state.progress.no_verdicts)
 
 
 def saved_step(start: Start) -> int | None:
-    """The step whose weights the adapters are. None if they are no checkpoint's."""
-    if (state := saved_state(start)) is None or start.path is None:
+    """Return the step at which the adapters were saved, or None if they are not those of a checkpoint."""
+    if start.state is None or start.path is None:
         return None
     last = _checkpoints(start.path)[-1]
-    return state.progress.step if all(_same_adapter(start.path, last, name) for name in start.adapters) else None
+    same = all(_same_adapter(start.path, last, name) for name in start.adapters)
+    return start.state.progress.step if same else None
 
 
 def method_state(start: Start, kind: type[Method[Any]]) -> dict[str, Any]:
-    """What an own method's `restore` takes, under the key "state". The built-in ones need theirs only to train."""
+    """Return {"state": ...} for the `restore` of a user's method, or {}. Built-in methods need state only to train."""
     if start.path is None or kind.restore.__module__.startswith("binac_fast."):
         return {}
-    if state := saved_state(start):
-        return {"state": state.method}
+    if start.state:
+        return {"state": start.state.method}
     if (start.path / "metrics.jsonl").exists():
         raise UserError(f"{start.path} has no readable checkpoint with the state of {kind.__name__}")
     if (start.path / METHOD_FILE).exists():
@@ -128,13 +124,15 @@ def _left_out(names: list[str]) -> UserError:
 
 
 def _refusing(config: Config, names: set[str]) -> Config:
+    """Return a copy of the config that raises an error when one of these settings is read."""
+
     def refuse(name: str, _: Config) -> None:
         raise _left_out([name])
 
     kind = create_model(type(config).__name__, __base__=type(config))
     for name in names:
         setattr(kind, name, property(partial(refuse, name)))
-    return with_own_task(kind.model_construct(**dict(config)))
+    return kind.model_construct(**dict(config)).with_objects(config.objects)
 
 
 def _checkpoints(path: Path) -> list[Path]:
@@ -158,7 +156,11 @@ def _same_adapter(first: Path, second: Path, name: str) -> bool:
 
 
 def _borne_out(form: PromptForm | None, run: Path) -> PromptForm:
-    """Of the form that an earlier version stored, the parts that every logged problem has. The first stored none."""
+    """Keep those parts of a stored prompt form that every logged problem has.
+
+    An earlier version took the form from one problem, whose system turn may be private. If no form is stored, the
+    first logged system turn is the candidate.
+    """
     role, several, first = None, False, None
     for sample in logged_samples(run):
         role, messages = role or sample["role"], sample["messages"]

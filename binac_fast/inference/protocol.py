@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 Stop = Annotated[str, Field(min_length=1)]
 
 MOST_CHOICES = 16
-# These say nothing of the reply.
+# These parameters have no effect on the reply.
 IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 # These are taken only with a value that asks for nothing. Many clients always send them.
 NEUTRAL: dict[str, list[Any]] = {
@@ -88,7 +88,7 @@ def read_request(body: bytes) -> ChatRequest:
 
 
 def completion(request: ChatRequest, model: str, answers: Sequence[Turns]) -> Json:
-    """The turns before the last are counted as reasoning."""
+    """Build the response. Its usage counts the turns before the last as reasoning tokens."""
     prompt = len(answers[0][0].context.ids)
     generated = sum(len(turn.ids) for turns in answers for turn in turns)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop

@@ -12,14 +12,16 @@ from binac_fast.data.table import Row
 from binac_fast.errors import UserError
 from binac_fast.inference.posing import Poser
 from binac_fast.problem import Problem
-from binac_fast.tasks import choice, gpqa, mbpp
-from binac_fast.tasks.layout import Layout, require_unanswered
+from binac_fast.tasks.choice import Choice
+from binac_fast.tasks.gpqa import Gpqa
+from binac_fast.tasks.mbpp import Mbpp
+from binac_fast.tasks.tables import TableTask, require_unanswered
 
 # These tasks make a prompt of several columns. A file that has one of the roles is read as their data is.
-LAYOUTS: dict[str, list[tuple[Layout, tuple[str, ...]]]] = {
-    "choice": [(choice.LAYOUT, ("choices", "a"))],
-    "gpqa": [(gpqa.LAYOUT, ("incorrect1",)), (choice.LAYOUT, ("choices", "a"))],
-    "mbpp": [(mbpp.LAYOUT, ("tests", "entry_point"))],
+LAYOUTS: dict[str, list[tuple[type[TableTask], tuple[str, ...]]]] = {
+    "choice": [(Choice, ("choices", "a"))],
+    "gpqa": [(Gpqa, ("incorrect1",)), (Choice, ("choices", "a"))],
+    "mbpp": [(Mbpp, ("tests", "entry_point"))],
 }
 
 
@@ -32,7 +34,7 @@ def pose_rows(table: Table, poser: Poser, chosen: Mapping[str, str]) -> list[Pro
     columns = find_columns(table, roles | {"tools": TOOLS}, chosen)
     records = read_fields(table, columns)
     with naming(table.name):
-        parse = layout.parser(records) if layout else None
+        parse = layout(poser.config).parser(records) if layout else None
 
     def pose(row: Row, fields: Fields) -> Problem:
         if parse:
@@ -58,7 +60,7 @@ def naming(origin: str) -> Iterator[None]:
         raise UserError(f"{origin}: {error}") from None
 
 
-def _layout(table: Table, task: str, chosen: Mapping[str, str]) -> Layout | None:
+def _layout(table: Table, task: str, chosen: Mapping[str, str]) -> type[TableTask] | None:
     for layout, marks in LAYOUTS.get(task, ()):
         if any(role in chosen or candidates(table, layout.roles[role]) for role in marks):
             return layout

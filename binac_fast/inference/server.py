@@ -27,7 +27,7 @@ class Server:
         self._http = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", server_header=False))
 
     def run(self) -> None:
-        """Until `stop` was called, and the requests in flight are answered."""
+        """Serve until `stop` has been called and the requests in flight are answered."""
         thread = threading.Thread(target=self._http.run, args=([self._listener],), daemon=True)
         thread.start()
         self._batcher.run(thread.is_alive)
@@ -75,7 +75,7 @@ def listen(host: str, port: int, key: str) -> socket.socket:
 
 
 def _name(start: Start) -> str:
-    """The folder's that the user named."""
+    """Name the served model after the folder that the user gave."""
     if start.path is None:
         return start.config.model.rstrip("/").rpartition("/")[2]
     run = run_of(start.path).resolve()

@@ -21,7 +21,7 @@ from binac_fast.rollout.jobs import Lane
 from binac_fast.rollout.loop import Loop, Place
 from binac_fast.runs.records import Line, sample_lines
 from binac_fast.runs.start import Start
-from binac_fast.tasks import Task, diagnoser
+from binac_fast.tasks import Task
 from binac_fast.trainer.assembly import assemble
 from binac_fast.types import Completion, Tree
 
@@ -49,7 +49,7 @@ class Solver:
         ungraded = config.model_copy(update=UNGRADED)
         require_graders(start, ungraded, grades=False)
         self.config = ungraded if asks_judge(ungraded) else ungraded.model_copy(update={"judge_url": None})
-        task = Task([], [], diagnose=diagnoser(self.poser.task, config.unsafe_code))
+        task = Task([], [], diagnose=self.poser.definition.diagnoser(free_questions=True))
         self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)
         self._close = weakref.finalize(self, self._assembly.stream.close)
         restore_method(start, self._assembly.method)
@@ -60,7 +60,7 @@ class Solver:
         self._most_flying = 2 * self._assembly.budgets.decode_rows
 
     def solve(self, prompts: Iterable[Prompt]) -> list[list[Line]]:
-        """For each string or list of messages, its turns: for Bi-NAC the attempt, the feedback and the revision."""
+        """Answer each string or list of messages. Its turns are, for Bi-NAC, the attempt, feedback and revision."""
         if isinstance(prompts, str | Mapping):
             raise UserError("solve takes a list of prompts; for one, write solve([prompt])")
         prompts, problems, solved = list(prompts), [], {}
@@ -115,7 +115,7 @@ class Solver:
         return problem
 
     def solve_each(self, problems: Mapping[int, Problem], done: Callable[[int, Turns | UserError], None]) -> None:
-        """A problem's key seeds its samples. `done` gets its index and its result as soon as there is one."""
+        """Solve the problems, each seeded by its key. `done` gets a problem's position and result as it finishes."""
         pending = enumerate(problems.items())
 
         async def work() -> None:
@@ -151,7 +151,7 @@ class Solver:
             return result
 
     def has_room(self, flying: int) -> bool:
-        """Not while a rollout waits for log-probs, which are computed only when no other samples."""
+        """Whether another rollout may start. None may while one waits for log-probs, which need the sampler idle."""
         return not flying or (flying < self._most_flying and not self._lane.scoring)
 
     async def _rollout(self, problem: Problem, sampling: Sampling) -> Turns:
@@ -167,7 +167,7 @@ class Solver:
         return self.config.model_copy(update={name: v for name, v in vars(sampling).items() if v is not None})
 
     def _template_length(self, text: str | Messages) -> int:
-        """`Config.longest` measures the same few texts for every prompt."""
+        """Count a text's tokens, with a cache, since `Config.longest` measures the same few texts for every prompt."""
         if (key := repr(text)) not in self._lengths:
             self._lengths[key] = self._assembly.engine.chat.length(text)
         return self._lengths[key]
@@ -182,6 +182,6 @@ class TooLong(UserError):
 
 
 def turn_summary(turn: Completion) -> Line:
-    """As files and the endpoint show it. The content has the start that the prompt wrote, as graders read it."""
+    """Describe a turn for an output file or the endpoint. Its content includes the prompt's prefill."""
     line = {"role": turn.role, "content": turn.full_text, "tokens": len(turn.ids), "cut_off": turn.cut_off}
     return line | ({"observation": turn.observation} if turn.observation else {})

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from binac_fast.errors import UserError
 from binac_fast.runs.adapter_files import WEIGHTS
-from binac_fast.runs.export import StoredAdapter
-from binac_fast.runs.files import (
+from binac_fast.runs.disk import (
     copy_folder,
     sync_folder,
     tensor_names,
     write_json,
     writing,
 )
+from binac_fast.runs.export import StoredAdapter
 from binac_fast.runs.origin import Origin
 from binac_fast.runs.state import FORMAT, Progress, as_damage, checkpoints, read_as, read_state
 from binac_fast.runs.tensor_files import read_tensors, write_tensors
@@ -29,8 +29,8 @@ class State:
     config: dict[str, Any]
     data: str  # a hash of the training and evaluation problems
     progress: Progress
-    logs: dict[str, int]  # their sizes in bytes
-    method: Any  # its own state
+    logs: dict[str, int]  # the logs' sizes in bytes
+    method: Any  # what the method's `state()` returned
     origin: Origin = field(default_factory=Origin)
 
 
@@ -60,7 +60,7 @@ class Checkpoint:
         return self
 
     def load_optimizer(self, state: Mapping[str, Tensor], optional: Mapping[str, Tensor]) -> None:
-        """An `optional` tensor that is not stored stays as it is."""
+        """Fill the tensors in place. An `optional` tensor that is not stored stays as it is."""
         stored = read_tensors(self.path / "optimizer.safetensors")
         for name, tensor in {**state, **{name: optional[name] for name in optional.keys() & stored.keys()}}.items():
             if name not in stored or stored[name].shape != tensor.shape:
@@ -84,7 +84,7 @@ def last_whole(run: Path) -> Path | None:
 def save_checkpoint(
     run: Path, state: State, optimizer: dict[str, Tensor], write_adapters: Callable[[Path], None]
 ) -> None:
-    """The run's own adapters/, config.json and origin.json become copies of the checkpoint's."""
+    """Write a checkpoint, copy its adapters, settings and origin to the run's folder, and remove old checkpoints."""
     root = run / "checkpoints"
     path, scratch = root / f"step-{state.progress.step:06d}", root / ".partial"
     described = {"format": FORMAT, **asdict(state)}

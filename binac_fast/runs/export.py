@@ -15,7 +15,7 @@ from binac_fast.model.families import ModelSpec, drops_softcap, match_activation
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
-from binac_fast.runs.files import read_json, write_bytes, write_json
+from binac_fast.runs.disk import read_json, write_bytes, write_json
 from binac_fast.runs.tensor_files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def export_adapter(
     base_model: str,
     weights: Tensor | None = None,
 ) -> None:
-    """`weights` is a copy of `adapter.weights`, to be written in their place."""
+    """Write the adapter as a PEFT folder. If given, `weights` are written in place of `adapter.weights`."""
     tensors = adapter.tensors(weights=weights)
     adapted = {_module(name) for name, tensor in tensors.items() if tensor.any()}
     tensors = {name: tensor for name, tensor in tensors.items() if _module(name) in adapted or not adapted}
@@ -78,7 +78,7 @@ def _targets(tensors: dict[str, Tensor], spec: ModelSpec) -> list[str]:
 
 
 def _is_idle(name: str, tensors: dict[str, Tensor]) -> bool:
-    """Whether it is a factor of a LoRA whose B is zero."""
+    """Whether the tensor belongs to a LoRA whose B is zero, and which therefore has no effect."""
     return ".lora_" in name and not tensors[name.replace("lora_A", "lora_B")].any()
 
 

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from binac_fast.config import Config, short_name
 from binac_fast.errors import UserError
-from binac_fast.runs.files import reading, writing
+from binac_fast.runs.disk import reading, writing
 from binac_fast.runs.state import read_progress
 
 RUNS = Path("runs")
@@ -43,13 +43,13 @@ def require_unused(path: Path) -> None:
 
 
 def never_saved(run: Path) -> bool:
-    """Whether it is empty, or a run that ended before its first checkpoint, which comes before any log line."""
+    """Whether the folder is empty, or holds a run that ended before its first checkpoint and so logged nothing."""
     allowed = {LOCK, TIMINGS, "checkpoints", *(f"{log}.jsonl" for log in LOGS if not _size(run / f"{log}.jsonl"))}
     return _holds_only(run, allowed) and _holds_only(run / "checkpoints", {".partial"})
 
 
 def _holds_no_result(run: Path) -> bool:
-    """Nor is anything lost with a run that failed before it finished a step."""
+    """Whether the folder can be reused without loss, because its run failed before it finished a step."""
     if never_saved(run):
         return True
     if not (_holds_only(run, ENTRIES) and _holds_only(run / "checkpoints", {".partial", "step-000000"})):
@@ -72,7 +72,7 @@ def _size(path: Path) -> int:
 
 
 class RunFolder:
-    """Held by one process at a time. The lock goes with the process, however that ends."""
+    """A run's folder, locked for one process. The lock is released however that process ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -135,7 +135,7 @@ class RunFolder:
 
 
 def _end_of_lines(path: Path, end: int, step: int) -> int:
-    """Where the last whole line before `end` ends, of those that are not about a later step."""
+    """Return the offset just after the last whole line before `end` whose step is at most `step`."""
     if not end:
         return 0
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:

@@ -1,4 +1,4 @@
-"""What stood round the question in a run's prompts, so that `binac solve` can ask in the same form."""
+"""The turns around the question in a run's prompts, so that `binac solve` can ask in the same form."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,12 @@ class PromptForm:
     before: Messages = field(default_factory=list)  # a system turn, and any worked examples
     after: Messages = field(default_factory=list)  # the start of the reply
     tools: list[dict[str, Any]] = field(default_factory=list)
-    code: bool = False  # whether they were posed as the code task's, as a custom file's are if it has tests
-    unanimous: bool = False  # earlier versions stored parts that only some problems had
+    code: bool = False  # whether the prompts have the code task's wording, as those of a file with tests do
+    unanimous: bool = False  # whether all problems have these parts; earlier versions did not check
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> "PromptForm":
-        """The parts that all the problems share. What only some of them have may be private to those."""
+        """Find the parts that all the problems share. A part that only some of them have may be private."""
         form = None
         for problem in problems:
             turns = [] if isinstance(problem.prompt, str) else problem.prompt
@@ -37,7 +37,7 @@ class PromptForm:
         return PromptForm(before, after, tools, self.code)
 
     def around(self, problem: Problem) -> Problem:
-        """A problem that has turns of its own is in its task's form already."""
+        """Put these turns around a bare question. A problem that has turns of its own is returned as it is."""
         if not (self.before or self.after or self.tools) or problem.examples or not isinstance(problem.prompt, str):
             return problem
         return replace(problem, prompt=[*self.before, *problem.messages, *self.after], tools=self.tools)

@@ -1,49 +1,60 @@
-"""Python objects in the settings: how they are named, and which a stored run must be given again."""
+"""Python objects given as settings: how they are named, and which of them a stored run must be given again."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from binac_fast.config import Config
-from binac_fast.config.code import OBJECT, is_missing, missing_objects, name_of
+from binac_fast.config import Config, Objects, marked
+from binac_fast.config.code import OBJECT, is_object, missing_objects, name_of
 from binac_fast.config.fields import Named, listed
 from binac_fast.errors import UserError
 
+TABLES = ("data", "eval_data")  # a data set has no name of its own, so it is named after its setting
 
-def with_named_objects(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each object becomes a text that carries it. `reward` is a list already."""
-    named = dict(given)
-    for setting in ("data", "eval_data", "method", "task", "env"):
-        if not isinstance(value := given.get(setting), str | None):
-            named[setting] = Named(OBJECT + (setting if "data" in setting else name_of(value)), value)
-    if rewards := given.get("reward"):
-        named["reward"] = _named_rewards(rewards)
+
+def split_objects(given: Mapping[str, Any], kind: type[Config]) -> tuple[dict[str, Any], Objects]:
+    """Return the settings with a text in place of each Python object, and the objects that those texts stand for."""
+    settings, objects = dict(given), Objects()
+
+    def text_for(setting: str, value: Any, name: str) -> str | None:
+        if isinstance(value, str | None):
+            return value
+        objects[setting, OBJECT + name] = value
+        return Named(OBJECT + name, value)
+
+    for setting in given.keys() & {*TABLES, *marked(kind, code=True)} - {"reward"}:
+        value = given[setting]
+        settings[setting] = text_for(setting, value, setting if setting in TABLES else name_of(value))
+    rewards = given.get("reward") or []
+    if not all(isinstance(reward, str) for reward in rewards):
+        settings["reward"] = [text_for("reward", reward, name) for reward, name in _named_rewards(rewards)]
     if callable(chosen := given.get("accuracy_reward")):
-        if chosen not in (rewards or ()):
+        if chosen not in rewards:
             raise UserError(f"accuracy_reward {name_of(chosen)} is not among the functions given as reward")
-        named["accuracy_reward"] = named["reward"][given["reward"].index(chosen)].removeprefix(OBJECT)
+        settings["accuracy_reward"] = settings["reward"][rewards.index(chosen)].removeprefix(OBJECT)
     if not isinstance(model := given.get("model", ""), str | None):
         raise UserError(f"model takes an alias, a Hub id or a folder, not an object of type {type(model).__name__}")
-    return named
+    return settings, objects
 
 
 def require_objects(config: Config, settings: Iterable[str]) -> None:
-    names = {setting: listed(getattr(config, setting)) for setting in settings}
-    if lacking := {setting: texts for setting, texts in names.items() if any(map(is_missing, texts))}:
+    """Raise one error that names all of these settings whose objects the config lacks."""
+    lacking = {}
+    for setting in settings:
+        texts = listed(getattr(config, setting))
+        if any(is_object(text) and (setting, text) not in config.objects for text in texts):
+            lacking[setting] = texts
+    if lacking:
         raise missing_objects(lacking)
 
 
-def _named_rewards(rewards: list[Any]) -> list[str]:
-    """A built-in grader goes by its name, and so need not be given again. Two lambdas are told apart by a number."""
-    if all(isinstance(reward, str) for reward in rewards):
-        return rewards
+def _named_rewards(rewards: list[Any]) -> list[tuple[Any, str]]:
+    """Pair each reward with a name of its own; two lambdas are told apart by a number.
+
+    A built-in grader is replaced by its name, so that a stored run need not be given it again.
+    """
     from binac_fast.rewards.loading import BUILT_IN
     from binac_fast.rewards.weighted import distinct
 
-    def named(reward: Any, name: str) -> str:
-        if isinstance(reward, str):
-            return reward
-        return (
-            name_of(reward) if any(reward is grader for grader in BUILT_IN.values()) else Named(OBJECT + name, reward)
-        )
-
-    return list(map(named, rewards, distinct([r if isinstance(r, str) else name_of(r) for r in rewards])))
+    names = distinct([reward if isinstance(reward, str) else name_of(reward) for reward in rewards])
+    rewards = [name_of(r) if any(r is grader for grader in BUILT_IN.values()) else r for r in rewards]
+    return list(zip(rewards, names, strict=True))

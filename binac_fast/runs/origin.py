@@ -1,4 +1,4 @@
-"""What a run was made from, known by content: so a moved file is the same file, and an edited one is not."""
+"""What a run was made from. Files are recognised by their content, so a move is allowed and an edit is noticed."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,17 +10,15 @@ import torch
 import xxhash
 from safetensors import safe_open
 
-from binac_fast.config import Config
+from binac_fast.config import Config, marked
 from binac_fast.config.code import code_file, is_object, is_own, short_name
 from binac_fast.config.fields import listed
 from binac_fast.errors import UserError
 from binac_fast.model.loading import Pretrained
 from binac_fast.runs.adapter_files import WEIGHTS
-from binac_fast.runs.files import tensor_names
+from binac_fast.runs.disk import tensor_names
 from binac_fast.runs.form import PromptForm
 
-CODE = ("reward", "env", "method", "task")
-STARTS = ("init_adapter", "init_critic")
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -39,10 +37,10 @@ class ModelIdentity:
 
 @dataclass(frozen=True)
 class Origin:
-    """A run from before these were stored has the defaults."""
+    """The content of origin.json. A run that an earlier version stored may have only the defaults."""
 
     model: ModelIdentity | None = None
-    contents: dict[str, list[str | None]] = field(default_factory=dict)  # by setting: see `content`
+    contents: dict[str, list[str | None]] = field(default_factory=dict)  # by setting, the hashes of its files
     form: PromptForm | None = None
     signatures: list[str] = field(default_factory=list)  # see trust.py
     sizes: dict[str, int] = field(default_factory=dict)  # the numbers of training and evaluation problems
@@ -57,7 +55,7 @@ def identify(model: Pretrained) -> ModelIdentity:
 
 
 def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
-    """The model as it is now, which must have the weights that the run was trained on."""
+    """Identify the model as it is now, and raise unless it has the weights that the run was trained on."""
     model = Pretrained(config.model)
     now, then = identify(model), origin.model
     if then and now.weights != then.weights:
@@ -69,20 +67,24 @@ def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
     return now
 
 
-def content(setting: str, value: Any) -> list[str | None]:
-    """A setting's value with a hash in the place of each path. None stands for a file that cannot be read."""
-    names = [str(name) for name in listed(value) if name]
-    if setting in STARTS:
-        return [file_digest(Path(folder, WEIGHTS)) for folder in names]
-    return [_code_content(name) for name in names]
+def code_contents(config: Config) -> dict[str, list[str | None]]:
+    """Return the settings that name code, with a hash in place of each file. None is a file that cannot be read."""
+    values = {name: getattr(config, name) for name in marked(type(config), code=True)}
+    return {name: list(map(_code_content, listed(value))) for name, value in values.items() if value}
 
 
-def contents(config: Config, settings: tuple[str, ...]) -> dict[str, list[str | None]]:
-    return {name: content(name, value) for name in settings if (value := getattr(config, name, None))}
+def adapter_contents(config: Config) -> dict[str, list[str | None]]:
+    """Return the hashes of the adapters that training starts from, by setting."""
+    folders = {name: getattr(config, name) for name in marked(type(config), adapter=True)}
+    return {name: [adapter_digest(folder)] for name, folder in folders.items() if folder}
+
+
+def adapter_digest(folder: str | Path) -> str | None:
+    return file_digest(Path(folder, WEIGHTS))
 
 
 def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
-    """Whether it is the run's code, given another way: a moved file, or an object of the same name as a file's."""
+    """Whether `value` names the stored code: the same file, a moved copy, or an object that has the same name."""
     now, then = listed(value), listed(stored)
     if len(now) != len(then) or not all(isinstance(name, str) for name in now + then):
         return False
@@ -99,9 +101,9 @@ def same_code(setting: str, value: Any, stored: Any, origin: Origin) -> bool:
 
 
 def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: ModelIdentity) -> list[str]:
-    """The files that the settings name and whose content has changed. Files that these import are not known."""
+    """List the files of code and of the model that have changed. Files that the code imports are not watched."""
     files = []
-    for setting in CODE:
+    for setting in marked(type(config), code=True):
         now, then = listed(getattr(config, setting) or []), listed(stored.get(setting) or [])
         for name, before, old in zip(now, then, origin.contents.get(setting, []), strict=False):
             if Path(name).name == Path(str(before)).name and (file := code_file(name)) and _code_content(name) != old:
@@ -125,7 +127,7 @@ def _code_content(name: str) -> str | None:
 
 
 def _weights_digest(paths: list[Path]) -> str:
-    """Of every byte of every tensor, however they are divided among files. XXH3 runs at the speed of memory."""
+    """Hash every byte of every tensor. How the tensors are divided among files makes no difference."""
     tensors = []
     for path in paths:
         for name in tensor_names(path):

@@ -4,25 +4,32 @@ import difflib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
-from binac_fast.config import Config, Objects, expanded, flag, read_settings, short_name
-from binac_fast.config.code import is_own
-from binac_fast.config.fields import Named, listed
-from binac_fast.config.trl import trl_advice
+from binac_fast.config import NO_OBJECTS, Config, Objects, expanded, flag, marked, read_settings, short_name
+from binac_fast.config.file import ALTERNATIVES, overlaid
+from binac_fast.config.trl import RENAMED
 from binac_fast.errors import UserError
 from binac_fast.methods import METHODS, config_class, method_class
-from binac_fast.runs.objects import with_named_objects
-from binac_fast.tasks import is_multi_turn, own_task, task_defaults, with_own_task
+from binac_fast.runs.objects import split_objects
+from binac_fast.tasks import is_multi_turn, task_class
 
-ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))  # two ways to say one thing
+# By setting, the word that stands for no value, since a flag cannot be given an empty one.
 EMPTY: dict[str, Any] = {"report_to": (["none"], []), "reward": (["task"], []), "judge_url": ("none", None)}
 
 
+class Given(NamedTuple):
+    """What the user gave, as text, with the config class that it is meant for."""
+
+    kind: type[Config]
+    settings: dict[str, Any]
+    objects: Objects
+
+
 def given_settings(file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user asks for. The keywords outrank the file."""
+    """Merge a TOML file's settings with the keywords, which outrank them. Python objects stay as they are."""
     layers = read_settings(file) if file else {}, keywords
     for layer in layers:
         for first, second in ALTERNATIVES:
@@ -31,18 +38,11 @@ def given_settings(file: str | os.PathLike[str] | None, keywords: Mapping[str, A
     return normalised(overlaid(*layers))
 
 
-def overlaid(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` outranks `lower`, also where it says the same thing the other way."""
-    said = {name for name, value in upper.items() if value or name == "steps"}
-    replaced = {name for pair in ALTERNATIVES if said.intersection(pair) for name in pair}
-    return {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
-
-
 def normalised(given: Mapping[str, Any], *own: type[Config]) -> dict[str, Any]:
-    """As flags would give them through a shell: ~ is the home folder, and one value is a list of one."""
+    """Bring values into the form that flags give: ~ becomes the home folder, and a lone value a list of one."""
     kinds = [*map(config_class, METHODS), *own]
     annotations = {name: field.annotation for kind in kinds for name, field in kind.model_fields.items()}
-    paths = {"model", "out", "reward", "env", *(name for kind in kinds for name in kind.paths())}
+    paths = {"model", "out", *(name for kind in kinds for name in marked(kind, path=True) + marked(kind, code=True))}
 
     def single(name: str, value: Any) -> Any:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -61,26 +61,41 @@ def normalised(given: Mapping[str, Any], *own: type[Config]) -> dict[str, Any]:
         return values
 
     unset = [name for name in ("method", "task") if given.get(name) is None]
-    settings = with_named_objects({name: whole(name, value) for name, value in given.items() if name not in unset})
+    settings = {name: whole(name, value) for name, value in given.items() if name not in unset}
     return settings | {name: empty for name, (word, empty) in EMPTY.items() if settings.get(name) == word}
 
 
-def settings_class(method: str, task: str | None = None) -> type[Config]:
-    """The method's settings, with those of a task from outside the package."""
-    kind = config_class(method)
-    if task is None or not is_own(task) or (extra := own_task(task).kind.Config) is Config:
+def read_given(given: Mapping[str, Any], stored: Mapping[str, Any] = {}, objects: Objects = NO_OBJECTS) -> Given:
+    """Find the config class of the method and the task that are given, or else stored, and set the objects apart.
+
+    `objects` are those that were set apart earlier.
+    """
+    settings, classes = split_objects(normalised(given), Config)
+    chosen = {**stored, **settings}
+    kind = settings_class(_method(chosen), chosen.get("task"), Objects(objects | classes))
+    settings, found = split_objects(normalised(given, kind), kind)
+    return Given(kind, settings, Objects(objects | found))
+
+
+def settings_class(method: str, task: str | None = None, objects: Objects = NO_OBJECTS) -> type[Config]:
+    """Return the method's config class, extended by the task's own settings."""
+    kind = config_class(method, objects)
+    if task is None or (extra := task_class(task, objects).Config) is Config:
         return kind
     if shared := (kind.model_fields.keys() & extra.model_fields.keys()) - Config.model_fields.keys():
         raise UserError(f"the task {short_name(task)} and the method {short_name(method)} both define {min(shared)}")
     return extra if kind is Config else create_model(kind.__name__, __base__=(kind, extra))
 
 
-def default_settings(given: Mapping[str, Any], device: str) -> dict[str, Any]:
-    """The task that `given` implies, and the task's defaults over the device's. The method's own come last."""
+def default_settings(given: Mapping[str, Any], device: str, objects: Objects = NO_OBJECTS) -> dict[str, Any]:
+    """Return the defaults that replace the config class's: the task's, and under them the device's.
+
+    The result also names the task, which `given` may only imply.
+    """
     method = _method(given)
-    task = given.get("task") or _implied_task(given, device)
-    kind = settings_class(method, task)
-    defaults = (kind.CPU if device == "cpu" else {}) | task_defaults(task, device, method)
+    task = given.get("task") or _implied_task(given, device, objects)
+    kind = settings_class(method, task, objects)
+    defaults = (kind.CPU if device == "cpu" else {}) | task_class(task, objects).defaults_for(device, method)
     defaults = {name: value for name, value in defaults.items() if name in kind.model_fields}
     if given.get("rollout_server"):
         # A server's default log-probs are right at temperature 1 only, which is every method's general default.
@@ -89,23 +104,22 @@ def default_settings(given: Mapping[str, Any], device: str) -> dict[str, Any]:
     return defaults | {"task": task} | ({"adapter_scope": "all"} if given.get("raw_prompts") else {})
 
 
-def make_config(given: Mapping[str, Any]) -> Config:
-    """What is not given comes from the task's defaults, then the device's, then the method's."""
+def make_config(given: Mapping[str, Any], objects: Objects = NO_OBJECTS) -> Config:
+    """Check the settings. What is not given comes from the task's defaults, then the device's, then the method's."""
     from binac_fast.model.runtime import choose_device, default_dtype
 
-    given = normalised(given)
-    kind = settings_class(_method(given), given.get("task"))
-    given = normalised(given, kind)
+    kind, given, objects = read_given(given, objects=objects)
     if unknown := [name for name in given if name not in kind.model_fields]:
         raise UserError(". ".join(_unknown(name, kind) for name in unknown))
+    if "objects" in kind.model_fields:
+        raise UserError("a setting may not be named `objects`, since every config has an attribute of that name")
     device = given.get("device") or choose_device(None)
-    defaults = default_settings(given, device)
-    _require_playable(defaults["task"], given)
+    defaults = default_settings(given, device, objects)
+    _require_playable(defaults["task"], given, objects)
     dtype = given.get("dtype") or default_dtype(device, given.get("kernels", "auto"))
     resolved = {"device": device, "dtype": dtype, "task": defaults["task"]}
     try:
-        objects = Objects({(k, str(v)): v.value for k in given for v in listed(given[k]) if isinstance(v, Named)})
-        return with_own_task(kind.model_validate(overlaid(defaults, given) | resolved).with_objects(objects))
+        return kind.model_validate(overlaid(defaults, given) | resolved).with_objects(objects)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
@@ -119,22 +133,22 @@ def _method(given: Mapping[str, Any]) -> str:
     return given.get("method", "binac")
 
 
-def _implied_task(given: Mapping[str, Any], device: str) -> str:
+def _implied_task(given: Mapping[str, Any], device: str, objects: Objects) -> str:
     if given.get("env"):
         return "interactive"
     if given.get("data") or given.get("eval_data"):
         return "custom"
     if device == "cpu" and _method(given) == "binac" and not (given.get("model") or given.get("reward")):
         return "files"  # the demonstration, which is made for the CPU's default model
-    return config_class(_method(given)).model_fields["task"].default
+    return config_class(_method(given), objects).model_fields["task"].default
 
 
-def _require_playable(task: str, given: Mapping[str, Any]) -> None:
+def _require_playable(task: str, given: Mapping[str, Any], objects: Objects) -> None:
     if given.get("env") and task != "interactive":
         raise UserError(f"--env goes with --task interactive, not {task}; give its problems with --data")
     if not is_multi_turn(task):
         return
-    if not method_class(method := _method(given)).multi_turn:
+    if not method_class(method := _method(given), objects).multi_turn:
         able = " or ".join(name for name in METHODS if method_class(name).multi_turn)
         raise UserError(f"the task {task} takes several turns, and --method {method} plays one; use --method {able}")
     if given.get("reward"):
@@ -146,7 +160,7 @@ def _unknown(name: str, kind: type[Config]) -> str:
         return f"{flag(name)} is a setting of --method {' or '.join(owners)} only"
     if name == "callbacks":
         return "callbacks are for training, and are given in Python"
-    if advice := trl_advice(name):
-        return f"unknown setting {name!r}, which is TRL's or PEFT's: {advice}"
+    if name in RENAMED:
+        return f"unknown setting {name!r}, which is TRL's or PEFT's: use {RENAMED[name]!r}"
     close = difflib.get_close_matches(name, kind.model_fields, n=1)
     return f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from binac_fast.config import Config
 from binac_fast.errors import UserError
-from binac_fast.runs.files import read_json
+from binac_fast.runs.disk import read_json
 
 FORMAT = 1  # every later version must open it
 
@@ -24,25 +24,28 @@ class Progress:
     step: int = 0
     drawn: int = 0  # training problems so far
     reserved: list[int] = field(default_factory=list)  # where the next steps' first problems lie in the data's order
-    oldest_weights: int = 0  # no reply is sampled by those of an earlier step: a checkpoint did not hold them
+    oldest_weights: int = 0  # the earliest step whose weights may still sample; older ones were not checkpointed
     generated_tokens: int = 0
-    seconds: float = 0.0  # in steps
-    processor_seconds: float = 0.0  # of all ranks' threads, in steps
+    seconds: float = 0.0  # spent in training steps
+    processor_seconds: float = 0.0  # spent in training steps, by all threads of all ranks
     evaluated: int | None = None  # the step of the last evaluation
-    evaluated_tokens: int = 0  # generated until then
+    evaluated_tokens: int = 0  # the tokens generated up to that evaluation
     best_step: int | None = None  # on the validation split
     best_accuracy: float = -1.0  # or the mean reward, in a run without an accuracy
     kept_step: int | None = None  # a checkpoint that was the best on other problems, and is kept
     edited: list[str] = field(default_factory=list)  # files that changed before a resume, for the next step's line
     data_changed_at: int = -1  # evaluations up to this step were on other problems
     updates: dict[str, int] = field(default_factory=dict)  # optimiser steps with an advantage, by adapter
-    idle_steps: int = 0  # in a row, without any advantage
-    idle_counts: dict[str, int] = field(default_factory=dict)  # of their graded replies
-    bad_updates: int = 0  # in a row, with a gradient that was not finite
+    idle_steps: int = 0  # the latest steps in a row that had no advantage
+    idle_counts: dict[str, int] = field(default_factory=dict)  # how the replies of those steps were graded
+    bad_updates: int = 0  # the latest updates in a row whose gradient was not finite
     no_verdicts: list[str] = field(default_factory=list)  # reward functions that gave more than 0 and 1, so no accuracy
 
     def planned_steps_done(self, config: Config) -> int:
-        """Of `config.steps`. Under --epochs each stands for --problems problems, of which a step may draw more."""
+        """Return how many of `config.steps` are done.
+
+        Under --epochs this counts the problems drawn, in units of --problems, since one step may draw more than that.
+        """
         return min([self.drawn, *self.reserved]) // config.problems if config.epochs else self.step
 
     def spent(self) -> dict[str, float]:
@@ -80,12 +83,12 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def read_progress(checkpoint: Path) -> tuple[Progress, dict[str, Any]]:
-    """With the run's settings."""
+    """Return a checkpoint's progress and its settings."""
     state, path = read_state(checkpoint), checkpoint / "state.json"
     return read_as(Progress, state.get("progress"), path), read_as(dict, state.get("config"), path)
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Return a run's checkpoint folders by step, oldest first."""
     paths = (run / "checkpoints").glob("step-*")
     return dict(sorted((int(path.name[5:]), path) for path in paths if path.name[5:].isdecimal()))

@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from binac_fast.runs.files import reading, write_bytes
+from binac_fast.runs.disk import reading, write_bytes
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
-from binac_fast.config import Config
+from binac_fast.config import Config, marked
 from binac_fast.config.public import public_names, shown_settings
 from binac_fast.errors import first_line, require_extra
-from binac_fast.runs.files import read_json, write_json
+from binac_fast.runs.disk import read_json, write_json
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line
 
@@ -28,7 +28,7 @@ def require_trackers(names: Iterable[str]) -> None:
 
 
 class Trackers:
-    """Opened on rank 0 alone. One that fails is dropped, and the run goes on: a later --resume catches it up."""
+    """The run's trackers, on rank 0. One that fails is dropped and the run goes on; --resume sends what it missed."""
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         self._config, self._warn = config, warn
@@ -67,7 +67,7 @@ class Trackers:
 
 
 class TensorBoard:
-    """Each start replaces the earlier event file, which may hold steps that are about to run again."""
+    """Writes event files. Each start replaces the earlier one, which may hold steps that are about to run again."""
 
     SUFFIX = ".binac"
 
@@ -136,7 +136,7 @@ class Wandb:
 
 
 def _position(entry: Entry) -> int:
-    """Rises with each line of a run, and is the same each time that the line is made."""
+    """Number a run's log lines in rising order. A step that runs again after a resume gets the same numbers."""
     log, line = entry
     return 2 * line["step"] + (log == "eval")
 
@@ -150,10 +150,11 @@ def _scalars(log: str, line: Line) -> dict[str, float]:
 
 
 def _public_settings(config: Config) -> dict[str, Any]:
-    """Numbers, switches and choices from a list. Free text may hold a path, an address or a prompt."""
+    """Return the public numbers, switches and choices. Free text could hold a path, an address or a prompt."""
     fields, public = type(config).model_fields, public_names(type(config))
+    shown = shown_settings(config.model_dump(mode="json", include=public), public, marked(type(config), code=True))
     return {
         name: value
-        for name, value in shown_settings(config.model_dump(mode="json", include=public), public).items()
+        for name, value in shown.items()
         if name in NAMES or isinstance(value, int | float) or value in get_args(fields[name].annotation)
     }

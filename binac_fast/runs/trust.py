@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from binac_fast.config import Config, expanded
+from binac_fast.config import Config, expanded, marked
 from binac_fast.config.code import code_file, is_module, is_object
 from binac_fast.config.fields import listed
 from binac_fast.data.hub import HUB_ID
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import ENTRIES
-from binac_fast.runs.origin import CODE, STARTS, file_digest
+from binac_fast.runs.origin import file_digest
 
 KEY_BYTES = 32
 
@@ -30,21 +30,21 @@ class Action:
     setting: str
     target: str
     words: str  # what the run would do, with {} for the target
-    content: str | None = None  # of code inside the run's folder, which whoever wrote the folder chose
+    content: str | None = None  # a hash, for code inside the run's folder: whoever sent the folder could replace it
 
     def signature(self, key: bytes) -> str:
         return hmac.new(key, json.dumps([self.setting, self.target, self.content]).encode(), "sha256").hexdigest()
 
 
 def signatures(config: Config, run: Path) -> list[str]:
-    """Of what the user has started or allowed this run to do. None can be made where the home is read-only."""
+    """Sign what the user has set this run up to do. The list is empty if the key cannot be made or read."""
     actions = list(_actions(config, run, writing=True))
     key = _key(create=True) if actions else None
     return [action.signature(key) for action in actions] if key else []
 
 
 def require_trust(config: Config, given: Collection[str], signed: Collection[str], run: Path, *, writing: bool) -> None:
-    """`given` names the settings that come from the user, and `signed` holds the signatures that the run has."""
+    """Raise unless each of the run's actions comes from a setting that the user has `given`, or is `signed`."""
     if not config.trust_run:
         _require_signed(_actions(config, run, writing), given, signed, run)
 
@@ -52,7 +52,7 @@ def require_trust(config: Config, given: Collection[str], signed: Collection[str
 def require_trusted_classes(
     stored: Mapping[str, Any], given: Mapping[str, Any], signed: Collection[str], run: Path
 ) -> None:
-    """A stored method or task is imported to make the config, so it is checked before there is one."""
+    """Check a stored method and task ahead of the rest, because making the config imports them."""
     if given.get("trust_run") is not True:
         _require_signed(_code_actions(stored, ("method", "task"), run.resolve()), given, signed, run)
 
@@ -72,13 +72,13 @@ def _require_signed(actions: Iterable[Action], given: Collection[str], signed: C
 
 
 def _actions(config: Config, run: Path, writing: bool) -> Iterator[Action]:
-    """The model is left out: it must have the weights that the run was trained on."""
-    home = run.resolve()
-    yield from _code_actions(dict(config), CODE, home)
-    for setting in ("judge_url", "rollout_server"):
-        if url := getattr(config, setting):
+    """List what the run would do that needs trust. The model needs none, since its weights are checked by hash."""
+    kind, home = type(config), run.resolve()
+    yield from _code_actions(dict(config), marked(kind, code=True), home)
+    for setting in marked(kind, url=True):
+        for url in map(str, filter(None, listed(getattr(config, setting)))):
             yield Action(setting, url, "send your prompts and your key to {}")
-    for setting in sorted(config.paths().difference(STARTS)):
+    for setting in marked(kind, path=True, adapter=False):
         for source in map(str, filter(None, listed(getattr(config, setting)))):
             if os.access(source, os.F_OK):
                 yield Action(setting, os.path.realpath(source), "read the data in {}")

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from binac_fast.runs.records import total
 from binac_fast.runs.state import Progress
 
-SHORTEST_REAL_RUN = 5  # a shorter one is a smoke test: it may learn nothing, and only says so
+SHORTEST_REAL_RUN = 5  # in steps; a shorter run that learns nothing gets a note, and does not fail
 
 
 class Verdict(NamedTuple):
     notes: list[str]
-    failure: str = ""  # why it must not pass for a success
+    failure: str = ""  # if not empty, why the run counts as failed
 
 
 def verdict(progress: Progress, patience: int, trained: Iterable[str], has_accuracy: bool) -> Verdict:

@@ -38,7 +38,7 @@ def script(tiny_model, tmp_path, monkeypatch):
 def test_the_script_is_ported_switched_to_binac_and_served(script, monkeypatch):
     _, theirs, port, switch, ask = python_blocks(PAGE)
     assert len(port.splitlines()) <= len(theirs.splitlines())
-    for method, code in ("grpo", swapped(port, "steps=10", "steps=2")), ("binac", switch):
+    for method, code in ("grpo", swapped(port, "steps=10", 'steps=2, dtype="float32"')), ("binac", switch):
         exec(code, script)
         run = script["run"]
         config = json.loads((run.path / "config.json").read_text())

@@ -1,17 +1,16 @@
 """The settings that a user of TRL looks for, against TRL, transformers and PEFT."""
 
 import json
-from dataclasses import fields
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, TrainingArguments, get_scheduler
+from transformers import AutoModelForCausalLM, get_scheduler
 
 import binac_fast
 from binac_fast import UserError
-from binac_fast.config.trl import RENAMED, trl_advice
+from binac_fast.config.trl import RENAMED
 from binac_fast.methods import config_class
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import given_settings, make_config
@@ -85,15 +84,13 @@ def test_the_warmup_ratio_is_a_share_of_the_steps(ratio, steps, warmup):
     assert [schedule(config, step) for step in range(1, steps + 1)] == pytest.approx(expected)
 
 
-def test_every_name_of_trl_and_peft_is_ours_or_has_advice():
-    trl = pytest.importorskip("trl")
-    theirs = {f.name for kind in (trl.GRPOConfig, LoraConfig) for f in fields(kind)}
-    theirs -= {f.name for f in fields(TrainingArguments)} | {"peft_type", "peft_version", "auto_mapping", "revision"}
+def test_each_of_trls_names_leads_to_one_of_ours():
     ours = config_class("grpo").model_fields.keys()
-    assert [name for name in sorted(theirs - ours - {"base_model_name_or_path"}) if not trl_advice(name)] == []
     assert set(RENAMED.values()) - ours == {"quiet"} and not RENAMED.keys() & ours
 
 
 def test_all_of_a_scripts_trl_names_are_answered_at_once():
-    with pytest.raises(UserError, match=r"'num_generations'.*use 'group_size'.*'r'.*'lora_rank'.*'bf16'.*use dtype"):
+    with pytest.raises(
+        UserError, match=r"'num_generations'.*use 'group_size'.*'r'.*'lora_rank'.*unknown setting 'bf16'"
+    ):
         make_config({"num_generations": 4, "r": 8, "bf16": True, "report_to": "none"})

@@ -11,9 +11,8 @@ import pytest
 
 from binac_fast.cli import main
 from binac_fast.cli.commands import COMMANDS
-from binac_fast.cli.groups import HEADINGS, LISTED, is_listed
 from binac_fast.cli.parser import parse
-from binac_fast.config import Config, flag
+from binac_fast.config import Config, flag, marked
 from binac_fast.methods import METHODS, method_class
 from binac_fast.runs.settings import make_config
 from tests.commands import ROOT, as_flags
@@ -79,7 +78,7 @@ def test_the_version(shown):
 )
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_each_default_is_the_one_that_training_takes(shown, given, device):
-    config, found = make_config(given | {"device": device}), entries(shown("train", *as_flags(given), "--help"))
+    config, found = make_config(given | {"device": device}), entries(shown("train", *as_flags(given), "--help-all"))
     for name in type(config).model_fields.keys() - {"device", "dtype", *given}:
         value, brackets = getattr(config, name), re.search(r" \[(?!.* \.\.\.\])(.*)\]$", found[flag(name)])
         text = brackets[1].split("; on a CPU ")[-(device == "cpu")] if brackets else "none"
@@ -91,24 +90,33 @@ def test_each_default_is_the_one_that_training_takes(shown, given, device):
 
 def test_a_config_file_and_a_device_decide_the_defaults_too(shown, tmp_path):
     (tmp_path / "a.toml").write_text("method = 'grpo'\ntask = 'reverse'")
-    found = entries(shown("train", "--help", "--config", tmp_path / "a.toml", "--device", "cpu"))
+    found = entries(shown("train", "--help-all", "--config", tmp_path / "a.toml", "--device", "cpu"))
     assert found["--max-new-tokens"].endswith("[12]") and found["--steps"].endswith("[40]")
     assert "--loss-type" in found and "--feedbacks" not in found
 
 
 def test_training_names_every_setting_in_short_groups(shown):
-    text = shown("train", "--help")
+    text = shown("train", "--help-all")
     assert set(map(flag, SETTINGS)) <= set(re.findall(r"--[\w-]+", text))
-    assert HEADINGS.keys() <= Config.model_fields.keys()
+    assert marked(Config, group=None) == []
     assert max(len(entries(group)) for group in text.split("\n\n")) <= 24
 
 
-@pytest.mark.parametrize("command", sorted(LISTED.keys() - {"train"} & COMMANDS.keys()))
+@pytest.mark.parametrize("method", METHODS)
+def test_the_short_help_has_the_common_settings_and_points_to_the_rest(shown, method):
+    text = shown("train", "--method", method, "--help")
+    short, full = entries(text), entries(shown("train", "--method", method, "--help-all"))
+    assert {"--model", "--data", "--reward", "--steps", "--lr", "--out", "--resume", "--dry-run"} <= short.keys()
+    assert len(short.keys() & set(map(flag, SETTINGS))) <= 25 and "--help-all" in short
+    assert all(text.split() == full[name].split() for name, text in short.items())
+
+
+@pytest.mark.parametrize("command", ["eval", "solve", "serve"])
 def test_other_commands_list_no_training_flag_and_still_take_one(shown, command):
-    words = set(re.findall(r"--[\w-]+", shown(command, "--help")))
+    words = set(re.findall(r"--[\w-]+", shown(command, "--help-all")))
+    assert {"--model", "--help-all"} <= entries(shown(command, "--help")).keys() < words
     training = {"--lr", "--steps", "--beta", "--resume", "--out", "--feedbacks", "--loss-type", "--dry-run"}
     assert not words & training and {"--max-new-tokens", "--device", "--eval-rounds", "--max-turns"} <= words
-    assert all(any(is_listed(name, (pattern,)) for name in SETTINGS) for pattern in LISTED[command])
     options = parse([command, "--lr", "0.1", "--no-length-filter", "a"])
     assert (options["lr"], options["length_filter"]) == (0.1, False)
 

@@ -40,7 +40,11 @@ def export(run, folder, *flags):
 def test_an_export_gives_the_runs_logits_and_replies_and_names_no_path(
     trained, tiny_model, tmp_path, tmp_path_factory, capsys, method, scope, family, flags
 ):
-    run = trained(method, scope) if family == "llama" else trained(method, scope, family)
+    run = (
+        trained(method, scope, dtype="float32")
+        if family == "llama"
+        else trained(method, scope, family, dtype="float32")
+    )
     base, folder = tiny_model(family), tmp_path / "mine"
     assert export(run, folder, *flags) == 0
     for file in filter(lambda path: path.is_file(), folder.rglob("*")):

@@ -11,7 +11,7 @@ from binac_fast.engine.decode import DecodeBatch
 from binac_fast.rollout.loop import Loop
 from tests.commands import small
 
-WATCHED = ("binac_fast.engine", "binac_fast.rollout", "binac_fast.model.slots")
+WATCHED = ("binac_fast.engine", "binac_fast.rollout", "binac_fast.model.bank")
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ def solver(trained):
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
 def test_a_batch_gives_what_peft_does_for_each_prompt_in_order(trained, scope):
-    run, questions = trained(scope=scope), [f"What is {n}{'!' * (n % 4)}?" for n in range(7)]
+    run, questions = trained(scope=scope, dtype="float32"), [f"What is {n}{'!' * (n % 4)}?" for n in range(7)]
     prompts = [user(question) if n % 2 else question for n, question in enumerate(questions)]
     solved = binac_fast.load(run, decode_rows=2).solve(prompts)  # more prompts than are in flight
     assert [turns[0]["messages"] for turns in solved] == [[SYSTEM, *user(question)] for question in questions]
@@ -42,7 +42,7 @@ def test_a_batch_gives_what_peft_does_for_each_prompt_in_order(trained, scope):
     ("method", "scope"), [("grpo", "reply"), ("sdpo", "all"), ("golf", "all"), ("fcp", "reply"), ("nlac", "all")]
 )
 def test_every_other_method_answers_with_its_actor(trained, method, scope):
-    run = trained(method, scope)
+    run = trained(method, scope, dtype="float32")
     for (turn,) in binac_fast.load(run).solve(["Why?", user("How?")]):
         assert turn["messages"][0] == SYSTEM and ("<EF>" in turn["messages"][1]["content"]) == (method == "fcp")
         assert turn["reply"] == greedy(*peft_model(run), turn["messages"], 5)

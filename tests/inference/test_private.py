@@ -14,7 +14,6 @@ from binac_fast.rewards.endpoint import Endpoint
 from binac_fast.rewards.score import Results
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.form import PromptForm
-from binac_fast.runs.stored import OF_ONE_START
 from tests.commands import as_flags, small, varied
 from tests.inference.oracle import SYSTEM
 from tests.tiny import user
@@ -148,7 +147,7 @@ def test_every_built_in_text_that_is_public_is_known():
     """A new setting that may hold a path, an address or an account needs public=False."""
     kinds = [Config, *map(config_class, METHODS)]
     texts = {n for kind in kinds for n in public_names(kind) if "str" in str(kind.model_fields[n].annotation)}
-    assert {name for name in texts if not name.endswith("_template")} - OF_ONE_START == {
+    assert {name for name in texts if not name.endswith("_template")} == {
         *("model", "method", "task", "env", "reward", "accuracy_reward", "target_modules", "template_arguments"),
         *("condition", "negative_condition", "condition_pool"),
     }

@@ -54,9 +54,9 @@ def rounds(monkeypatch):
 
     seen, advance = Rounds(), Scheduler.advance
 
-    def watched(self):
+    def watched(self, *rest):
         time.sleep(0.05 * seen.held)
-        result = advance(self)
+        result = advance(self, *rest)
         seen.append([row.request for row in self._running] + result.finished)
         return result
 
@@ -137,8 +137,10 @@ def test_every_other_method_is_served(trained, method):
 
 
 def test_parameters_are_honoured(client, trained):
-    twin, usual = peft_model(trained()), content(client)
-    longer = ask(client, max_completion_tokens=9, frequency_penalty=0, user="me", tools=None)
+    run = trained(dtype="float32")
+    twin, usual = peft_model(run), content(client)
+    with serving(binac_fast.load(run)) as exact:
+        longer = ask(exact, max_completion_tokens=9, frequency_penalty=0, user="me", tools=None)
     assert longer.choices[0].message.attempt == greedy(*twin, [SYSTEM, *user("Why?")], 9)
     prompt = twin[1].apply_chat_template([SYSTEM, *user("Why?")], add_generation_prompt=True)["input_ids"]
     assert longer.usage.prompt_tokens == len(prompt) == longer.usage.total_tokens - longer.usage.completion_tokens
@@ -226,7 +228,7 @@ def test_an_error_in_one_rollout_fails_no_other_and_one_of_the_engine_no_later_o
         calls = [callers.submit(ask, client, text) for text in ["Go.", "bad"] * 3]
         assert [getattr(call.exception(), "status_code", 200) for call in calls] == [200, 400] * 3
         with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-            patch.setattr(Scheduler, "advance", lambda _: 1 / 0)
+            patch.setattr(Scheduler, "advance", lambda *_: 1 / 0)
             ask(client)
         assert content(client, text="Go.") == calls[0].result().choices[0].message.content
         assert status(client, "{}", Host="page.example") == 403  # only the header: the socket is the test's own

@@ -15,7 +15,7 @@ from tests.tiny import CONVERSATIONS, FAMILIES, load_base, make_engine, relative
 
 
 def exported(model, scope, folder):
-    engine = make_engine(model, scope)
+    engine = make_engine(model, scope, dtype="float32")
     export_adapter(folder, engine.adapters["actor"], scope, engine.chat, str(model))
     return engine
 
@@ -80,7 +80,7 @@ def test_an_adapter_that_peft_saved_is_read(tiny_model, tmp_path, rank_stabilise
     config = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False, use_rslora=rank_stabilised)
     twin = get_peft_model(load_base(tiny_model()), config)
     twin.save_pretrained(tmp_path)
-    engine, stored = make_engine(tiny_model(), "all"), StoredAdapter(tmp_path)
+    engine, stored = make_engine(tiny_model(), "all", dtype="float32"), StoredAdapter(tmp_path)
     engine.adapters["actor"] = Adapter(engine.decoder.spec, engine.decoder.runtime, stored.rank, stored.alpha)
     stored.load_into(engine.adapters["actor"])
     (reply,) = sample(engine, CONVERSATIONS[:1], "actor", 6, 1.0)
@@ -115,7 +115,7 @@ def test_the_allowed_starts_leave_the_base_model_alone(tiny_model, tmp_path, sta
     if start not in str(LoraConfig.__annotations__["init_lora_weights"]):
         pytest.skip("this PEFT lacks it")
     config = LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj"], init_lora_weights=start)
-    twin, engine = get_peft_model(load_base(tiny_model()), config), make_engine(tiny_model(), "all")
+    twin, engine = get_peft_model(load_base(tiny_model()), config), make_engine(tiny_model(), "all", dtype="float32")
     for parameter in twin.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
     twin.save_pretrained(tmp_path)
@@ -140,7 +140,7 @@ def test_an_adapter_on_some_projections_trains_and_exports_only_those(tiny_model
     targets = {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": layers}
     twin = get_peft_model(load_base(tiny_model()), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **targets))
     twin.save_pretrained(tmp_path / "start")
-    engine = make_engine(tiny_model(), "all")
+    engine = make_engine(tiny_model(), "all", dtype="float32")
     adapter = engine.adapters["actor"]
     StoredAdapter(tmp_path / "start").load_into(adapter)
     (reply,) = sample(engine, CONVERSATIONS[:1], "actor", 6, 1.0)

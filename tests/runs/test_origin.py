@@ -109,7 +109,7 @@ def test_the_kl_pulls_towards_the_starting_adapter_also_once_that_is_gone(tiny_m
 
 def test_a_run_keeps_its_precision_and_an_older_one_has_its_devices(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("binac_fast.model.runtime.cpu.has_bfloat16", lambda: True, raising=True)
-    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=1, eval_size=1, dtype=None)).path
+    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=1, eval_size=1)).path
     assert "(cpu, bfloat16)" in capsys.readouterr().out
     stored = json.loads((run / "config.json").read_text())
     assert stored.pop("dtype") == "bfloat16"

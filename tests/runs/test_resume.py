@@ -91,10 +91,10 @@ def kill_after(operations):
 def signal_in_the_third_step(number):
     run_step = loop.run_step
 
-    def signalled(assembly, optimizers, ahead, progress):
+    def signalled(assembly, optimizers, ahead, progress, *rest):
         if progress.step == 2:
             os.kill(os.getpid(), number)
-        return run_step(assembly, optimizers, ahead, progress)
+        return run_step(assembly, optimizers, ahead, progress, *rest)
 
     loop.run_step = signalled
 
@@ -169,7 +169,7 @@ def test_writes_that_fail_for_lack_of_space_lose_nothing(long_run, tmp_path):
 @pytest.mark.parametrize("split", ["validation", "test"])
 def test_the_last_checkpoints_are_kept_and_a_best_one_on_validation_only(tiny_model, tmp_path, capsys, split):
     often = {"save_every": 1, "eval_every": 1, "keep_checkpoints": 2}
-    run = binac_fast.train(**small(tiny_model(), tmp_path, steps=6, eval_split=split, **often))
+    run = binac_fast.train(**small(tiny_model(), tmp_path, "right_once_trained", steps=6, eval_split=split, **often))
     best = max(run.evaluations, key=lambda line: line["accuracy"])["step"]
     assert best < 5
     chosen = best if split == "validation" else None

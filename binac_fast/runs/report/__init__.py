@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import Environment
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.runs.files import write_bytes
+from binac_fast.runs.disk import write_bytes
 from binac_fast.runs.folder import latest_run
 from binac_fast.runs.report.figures import Logs, curves, families, totals
 from binac_fast.runs.report.notices import warnings_of
@@ -42,7 +42,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
 
 
 def leave_report(run: Path, say: Callable[[str], None]) -> None:
-    """For the end of training, whose outcome no failure here may replace."""
+    """Write the report at the end of training. A failure is only mentioned, so that it hides no earlier error."""
     try:
         say(f"Curves and transcripts are in {report(run)}")
     except Exception as error:
@@ -78,7 +78,7 @@ def _content(runs: Sequence[Logs]) -> dict[str, Any]:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """As few of the paths' last parts as tell them apart."""
+    """Name the runs by as few of their paths' last parts as tell them apart."""
     paths = [folder.resolve().parts for folder in folders]
     depth = 1
     while len({parts[-depth:] for parts in paths}) < len(paths):

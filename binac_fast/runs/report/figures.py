@@ -7,11 +7,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from binac_fast.config import Config
+from binac_fast.config import Config, marked
 from binac_fast.config.public import public_names, shown_settings
 from binac_fast.errors import UserError
 from binac_fast.methods import METHODS, config_class
-from binac_fast.runs.files import read_json
+from binac_fast.runs.disk import read_json
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import Line, comparable
 
@@ -35,7 +35,12 @@ class Logs:
         config = read_json(folder / "config.json")
         method = config.get("method")
         public = read_json(folder / "origin.json").get("public") if (folder / "origin.json").exists() else None
-        shown = shown_settings(config, public or public_names(config_class(method) if method in METHODS else Config))
+        public = public or public_names(
+            config_class(method) if isinstance(method, str) and method in METHODS else Config
+        )
+        # A report imports no method of the user's own, and such a method may extend any built-in one.
+        code = {name for built_in in METHODS for name in marked(config_class(built_in), code=True)}
+        shown = shown_settings(config, public, code)
         return cls(folder, config, shown, _lines(folder, "metrics"), comparable(_lines(folder, "eval")))
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from binac_fast.errors import UserError
-from binac_fast.runs.files import tensor_names
+from binac_fast.runs.disk import tensor_names
 from binac_fast.runs.records import Line
 from binac_fast.runs.report.figures import Logs, finite
 from binac_fast.runs.state import checkpoints, read_progress
 from binac_fast.runs.verdict import verdict
 
-OFTEN = 0.5  # of the replies
+OFTEN = 0.5  # a share of the replies from which on the report warns
 SHARES = {
     "completions/clipped_ratio": "were cut off by --max-new-tokens",
     "completions/unparsed_ratio": "held no answer that the grader could find",
@@ -23,7 +23,7 @@ def warnings_of(run: Logs) -> list[str]:
 
 
 def _learning(run: Logs) -> list[str]:
-    """What training says as it ends."""
+    """Return the notes on learning that training prints as it ends."""
     if not (paths := list(checkpoints(run.folder).values())):
         return []
     try:

@@ -13,7 +13,7 @@ from binac_fast.errors import UserError, first_line
 from binac_fast.runs.records import Line
 
 HEAD = re.compile(rb'\{"step": (\d+), "split": "(\w+)"')  # how every line starts, which spares parsing it
-BATCH_BYTES = 75_000  # fewer steps are shown, rather than less than about this of each
+BATCH_BYTES = 75_000  # about the least that is shown of a step; a smaller budget shows fewer steps
 MOST_CHARACTERS = 8000  # of a text
 MOST_MESSAGES = 12  # of a conversation
 NOTES = ("role", "adapter", "reward", "correct", "parsed", "cut_off", "tokens", "error")
@@ -88,7 +88,7 @@ def _batches(file: BinaryIO) -> list[Batch]:
 
 
 def _spread(batches: Sequence[Batch], budget: int) -> list[Batch]:
-    """Of each split the first, the last, and evenly spaced ones between them."""
+    """Choose each split's first and last batch, and evenly spaced ones between them."""
     count = max(2, budget // BATCH_BYTES // 2)
     chosen = {}
     for split in {batch.split for batch in batches}:

@@ -49,7 +49,7 @@ def resume(run, steps, **settings):
         adapter.grad.copy_(flat)  # only the adapter can tell which part of a flat tensor is which
         return [tensor.abs().sum().item() for _, tensor in sorted(adapter.tensors(grad=True).items())]
 
-    def noting(assembly, optimizers, ahead, progress):
+    def noting(assembly, optimizers, ahead, progress, *rest):
         if not held:
             held["method"] = json.loads(json.dumps(assembly.method.state()))
             held["progress"] = [progress.step, progress.drawn, progress.generated_tokens, dict(progress.updates)]
@@ -58,7 +58,7 @@ def resume(run, steps, **settings):
                 held["sums"][f"{name}.step"] = [optimizer.state["step"].item()]
                 for key in ("exp_avg", "exp_avg_sq"):
                     held["sums"][f"{name}.{key}"] = sums(optimizer.adapter, optimizer.state[key])
-        return run_step(assembly, optimizers, ahead, progress)
+        return run_step(assembly, optimizers, ahead, progress, *rest)
 
     with patch.object(loop, "run_step", noting):
         given = {"steps": steps, "trust_run": True, "device": "cpu", "quiet": True} | settings
