@@ -18,14 +18,17 @@ install: .venv/installed
 train: install
 	$(BIN)/python train.py $(ARGS)
 
+# GRPO comes first, as each task's baseline. A recipe that is named twice keeps its first place.
+STUDY ?= $(sort $(wildcard recipes/study/*grpo*.toml)) $(sort $(wildcard recipes/study/*.toml))
+
 study: install
-	$(BIN)/python -m study $(ARGS)
+	$(BIN)/binac compare $(STUDY) --out runs/study $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # Without the compilers, the Triton interpreter, the benchmarks and the runs that are killed or span processes.
-QUICK := api data engine environments inference methods model rewards rollout tasks test_docs.py test_layers.py \
+QUICK := api comparison data engine environments inference methods model rewards rollout tasks test_docs.py test_layers.py \
   $(addprefix kernels/test_,cpu.py forest.py head_native.py tree_attention_native.py)
 
 test-quick: install
