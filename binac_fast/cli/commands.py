@@ -8,6 +8,7 @@ from typing import Any
 
 import binac_fast
 from binac_fast.cli.command import EVERY_USE, RUN_HELP, RUN_NOTE, Command
+from binac_fast.cli.compare import COMPARE
 from binac_fast.cli.use import COMMANDS as USING
 from binac_fast.errors import UserError, one_line
 
@@ -94,6 +95,7 @@ COMMANDS = {
         uses=("evaluation", "answering"),
         note=RUN_NOTE,
     ),
+    "compare": COMPARE,
     **USING,
     "report": Command(
         _report,

@@ -4,17 +4,9 @@ import math
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from binac_fast.config.fields import Count, Length, Named, NonNegative, Positive, Size, setting, starting_adapter
+from binac_fast.config.fields import Count, Length, NonNegative, Positive, Size, setting, starting_adapter
 from binac_fast.config.objects import Objects
 
 MOST_REPLIES = 2**24  # at one time, which is far more than fit in memory
@@ -243,15 +235,6 @@ class Config(BaseModel):
     )
 
     _objects: Objects = PrivateAttr(default_factory=Objects)
-
-    @field_validator("method", "task", "data", "eval_data", "reward", "env", mode="wrap")
-    @classmethod
-    def _keep_objects(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """pydantic would make a plain text of a `Named`."""
-        valid = validate(value)
-        return (
-            value if any(isinstance(item, Named) for item in (value if isinstance(value, list) else [value])) else valid
-        )
 
     @model_validator(mode="after")
     def _consistent(self) -> "Config":

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from binac_fast.config.base import Config
-from binac_fast.config.fields import Named, expanded
+from binac_fast.config.fields import expanded
 from binac_fast.config.objects import NO_OBJECTS, Objects
 from binac_fast.errors import UserError, describe
 
@@ -26,11 +26,6 @@ OBJECT = "<python>:"
 
 def is_object(name: Any) -> bool:
     return isinstance(name, str) and name.startswith(OBJECT)
-
-
-def is_missing(name: Any) -> bool:
-    """Whether it stood for an object in an earlier process."""
-    return is_object(name) and not isinstance(name, Named)
 
 
 def is_own(name: Any) -> bool:
@@ -67,9 +62,7 @@ def find_code(name: str, role: str, objects: Objects = NO_OBJECTS) -> Any:
     """Load what `name` stands for in the setting `role`. Return None if its file or module has no such attribute."""
     if (role, name) in objects:
         return objects[role, name]
-    if isinstance(name, Named):
-        return name.value
-    if is_missing(name):
+    if is_object(name):
         raise missing_objects({role: [name]})
     source, _, attribute = name.rpartition(":")
     if source.endswith(".py"):

@@ -19,20 +19,6 @@ Length = Callable[[str | Messages], int]
 _BUILT_IN = ("binac_fast.config.", "binac_fast.methods.")
 
 
-class Named(str):
-    """A setting's text, with the object that it stands for. A copy or a stored run has the text alone."""
-
-    value: Any
-
-    def __new__(cls, text: str, value: Any) -> "Named":
-        named = super().__new__(cls, text)
-        named.value = value
-        return named
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str(self),)
-
-
 class Marks(BaseModel):
     """How binac-fast treats a setting. These are the keywords of `setting`."""
 

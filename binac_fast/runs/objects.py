@@ -5,7 +5,7 @@ from typing import Any
 
 from binac_fast.config import Config, Objects, marked
 from binac_fast.config.code import OBJECT, is_object, missing_objects, name_of
-from binac_fast.config.fields import Named, listed
+from binac_fast.config.fields import listed
 from binac_fast.errors import UserError
 
 TABLES = ("data", "eval_data")  # a data set has no name of its own, so it is named after its setting
@@ -19,7 +19,7 @@ def split_objects(given: Mapping[str, Any], kind: type[Config]) -> tuple[dict[st
         if isinstance(value, str | None):
             return value
         objects[setting, OBJECT + name] = value
-        return Named(OBJECT + name, value)
+        return OBJECT + name
 
     for setting in given.keys() & {*TABLES, *marked(kind, code=True)} - {"reward"}:
         value = given[setting]

@@ -35,9 +35,7 @@ class Logs:
         config = read_json(folder / "config.json")
         method = config.get("method")
         public = read_json(folder / "origin.json").get("public") if (folder / "origin.json").exists() else None
-        public = public or public_names(
-            config_class(method) if isinstance(method, str) and method in METHODS else Config
-        )
+        public = public or public_names(config_class(method) if method in tuple(METHODS) else Config)
         # A report imports no method of the user's own, and such a method may extend any built-in one.
         code = {name for built_in in METHODS for name in marked(config_class(built_in), code=True)}
         shown = shown_settings(config, public, code)

@@ -1,1 +1,0 @@
-from binac_fast.runs.disk import *  # noqa: F403
