@@ -1,14 +1,20 @@
 """What a method gets from the policy, and what it hands back to be trained on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from torch import Tensor
 
 from binac_fast.model.chat import Context
 from binac_fast.model.reply import as_reply
 from binac_fast.problem import Grade, Messages, Problem
 from binac_kernels.head import Objective
 
-Metrics = dict[str, Sequence[float | None]]  # each is logged as its mean over all ranks. None: not known
+Metrics = dict[str, Sequence[float | None]]  # each is logged as the mean, over all ranks, of its values but None
+
+# loss(logp, examples) gets a [tokens] tensor of log-probs for each example of a micro-batch, and returns their summed
+# loss. It may pair that with tensors by name, whose means are logged. docs/extending.md lists its optional parameters.
+Loss = Callable[..., Tensor | tuple[Tensor, Mapping[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class SamplingParams:
 
 @dataclass(eq=False)
 class Completion:
-    """One reply in its context, and a line of samples.jsonl."""
+    """One reply in its context. It becomes a line of samples.jsonl."""
 
     messages: Messages
     context: Context
@@ -33,23 +39,23 @@ class Completion:
     text: str
     adapter: str | None  # None: the base model
     temperature: float = 1.0  # at which its tokens are scored
-    logp: Sequence[float] | None = None  # the ratio's denominator; None makes the ratio 1
+    logp: Sequence[float] | None = None  # the sampler's log-probs; with None, the importance ratio is 1
     cut_off: bool = False
-    version: int | None = None  # the label of the weights that sampled it in this very context
+    version: int | None = None  # the label of the weights that sampled it; None once it has another context
     role: str = "attempt"
     parent: "Completion | None" = None  # the turn that it responds to
     grade: Grade | None = None
     observation: str = ""  # what an environment answered
-    diagnostics: str = ""  # the notes on it that a method was given
+    diagnostics: str = ""  # what `Method.diagnose` found
 
     @property
     def sampled_text(self) -> str:
-        """What reward functions get."""
+        """The sampled text alone, as reward functions get it."""
         return as_reply(self.text, self.full_text, self.context.thought_markers)
 
     @property
     def full_text(self) -> str:
-        """With the start that the context wrote, such as the tag that opens a thought."""
+        """The text with any start that the context gave it, such as the tag that opens a thought."""
         whole = self.context.opening + self.text
         return as_reply(whole, whole, self.context.thought_markers)
 
@@ -59,36 +65,38 @@ class Completion:
 
     @property
     def correct(self) -> bool | None:
-        """None if that is not known: a reply that was not graded is no wrong one."""
+        """Whether the reply is right, or None if it was not graded for that."""
         return None if self.grade is None else self.grade.correct
-
-
-@dataclass(frozen=True)
-class SelfDistillation:
-    """A further loss term on a reply, in which a token's advantage is the teacher's log-prob less the policy's."""
-
-    turn: Completion  # the same tokens, in the teacher's context
-    weight: float
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Every token of the completion is a loss row, with advantage reward + λ·utility − baseline."""
+    """A reply to train on. Each of its tokens has the advantage reward + λ·utility − baseline."""
 
     completion: Completion
     reward: float
     baseline: float = 0.0
     utility: float = 0.0
     weight: float = 1.0
-    shaped: bool = False  # off-policy: the shaped term in place of the clipped ratio
-    self_distillation: SelfDistillation | None = None
+    shaped: bool = False  # the reply is off-policy, and takes `Objective.shaping`'s term in place of the clipped ratio
+    teacher: Completion | None = None  # the same ids in any context, which its `adapter` scores for `teacher_logp`
 
-    def advantage(self, objective: Objective) -> float:
+    def advantage(self, objective: Objective = Objective()) -> float:  # noqa: B008  (frozen)
+        """λ is the objective's `utility_weight`, which is 0 by default."""
         return self.reward + objective.utility_weight * self.utility - self.baseline
 
     def teaches(self, objective: Objective) -> bool:
-        """Whether any of its tokens has an advantage."""
-        return bool(self.advantage(objective) or self.self_distillation)
+        """Whether it has an advantage or a teacher."""
+        return bool(self.advantage(objective) or self.teacher)
+
+
+@dataclass(frozen=True)
+class Term:
+    """More examples for an update, under a loss of their own. Its metrics are logged with `name/` in front."""
+
+    name: str
+    examples: Sequence[Example]
+    loss: Loss
 
 
 @dataclass(frozen=True)
@@ -99,18 +107,18 @@ class Update:
     examples: Sequence[Example]
     normaliser: float
     objective: Objective = field(default_factory=Objective)
-    sequence_ratio: bool = False  # one importance ratio a reply: the geometric mean of its tokens'
+    _: KW_ONLY
+    loss: Loss | None = None  # replaces the fused `policy_loss`
+    # `loss` is like the fused one: an example without an advantage or a teacher has only its KL term, if any.
+    # Examples that teach nothing are then skipped. Otherwise `loss` gets every example.
+    needs_advantage: bool = False
+    terms: Sequence[Term] = ()  # their losses are added to the examples'
     averages: tuple[str, float] | None = None  # an adapter that then moves this share of the way to `adapter`
-    weighted_kl: bool = False  # each token's KL is multiplied by its own ratio, at the cost of a second head pass
-    # Replies from elsewhere, whose loss is −weight·advantage·log-prob: no ratio, no KL, and none for unlikely tokens.
-    distilled: Sequence[Example] = ()
-    teacher: str | None = None  # the adapter of the examples' self-distillation; None: the base model
-    self_distillation_cap: float = 2.0  # on that term's importance ratio
 
 
 @dataclass
 class Tree:
-    """All that one problem's rollout gave."""
+    """The result of one problem's rollout."""
 
     problem: Problem
     turns: list[Completion] = field(default_factory=list)  # in the order in which they are logged

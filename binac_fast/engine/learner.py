@@ -1,38 +1,39 @@
-"""Replies to log-probs and gradients: pack them into forests, run the decoder once over each, apply the fused loss."""
+"""Turns replies into log-probs and gradients. It packs them into forests, and runs the decoder once over each."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from binac_fast.engine.losses import CLIP_RATIO, call_loss, example_signals, inputs_of, joined, k3, per_token
 from binac_fast.engine.memory import TokenBudget
-from binac_fast.engine.path import Path, pack_paths
+from binac_fast.engine.path import TokenPath, pack_paths
 from binac_fast.engine.prefill import Prefill
+from binac_fast.engine.sums import QueuedSums, Sums, read_sums
 from binac_fast.model.lora import BASE, Adapter, Scope
 from binac_fast.model.rows import select_rows
-from binac_fast.types import Completion, Example, Update
+from binac_fast.types import Completion, Example, Loss, Update
 from binac_kernels.head import Objective, policy_loss, token_logprobs
-from binac_kernels.head.layout import MAX_LOG_RATIO
 from binac_kernels.transfer import upload
 
 LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others are read from the KV cache
 HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
-DISTILL_FLOOR = -5.0  # a distilled token with a lower log-prob is masked
 
-Sums = Mapping[str, float | Tensor]  # of a micro-batch. They are read last, so the host prepares the next one meanwhile
+Scores = Mapping[Example, Sequence[float]]  # the log-prob of each token of an example's reply
 
 
 @dataclass(frozen=True, eq=False)
 class _Item:
-    index: int
+    """A reply as the decoder sees it."""
+
+    index: int  # its place among the replies that were given
     reply: Completion
-    path: Path  # context and reply, without the last token, from which nothing is predicted
-    start: int  # of the live tokens
+    path: TokenPath  # context and reply, without the last token, from which nothing is predicted
+    start: int  # the position of its first live token
 
     @property
     def kind(self) -> tuple[float, bool]:
@@ -40,84 +41,164 @@ class _Item:
         return self.reply.temperature, self.reply.logp is not None
 
 
+@dataclass(frozen=True)
+class _Weights:
+    """The adapters of one update. None stands for the base model."""
+
+    trained: Adapter
+    reference: Adapter | None
+    by_name: Mapping[str, Adapter]
+
+
+@dataclass(frozen=True)
+class _Result:
+    """A micro-batch's loss, and the [tokens] tensors that are logged."""
+
+    loss: Tensor
+    logp: Tensor
+    sampled_logp: Tensor | None
+    entropy: Tensor
+    metrics: Mapping[str, Tensor]
+
+
 class Learner:
     def __init__(
         self, prefill: Prefill, scope: Scope, micro_batch_tokens: int, make_room: Callable[[int], None]
     ) -> None:
-        """`make_room` has the sampler leave that many slots of the KV cache."""
+        """`make_room(n)` asks the sampler to leave n slots of the KV cache to the learner."""
         self._make_room = make_room
-        self.prefilled = 0  # tokens of contexts that were not in the KV cache, so far
+        self.prefilled = 0  # the number of context tokens so far that were not found in the KV cache
         self.prefill, self.scope = prefill, scope
         self.micro_batch = TokenBudget(micro_batch_tokens, "a single reply with activation checkpointing")
         self.decoder, self.cache = prefill.decoder, prefill.cache
 
     def score(self, replies: Sequence[Completion], adapter: Adapter | None) -> list[list[float]]:
+        """The log-prob of each token of each reply, under the adapter or the base model."""
         return self.micro_batch.fit(lambda: self._score(replies, adapter))
 
     def backward(
-        self, update: Update, adapter: Adapter, reference: Adapter | None = None, teacher: Adapter | None = None
-    ) -> Counter[str]:
+        self,
+        update: Update,
+        adapter: Adapter,
+        reference: Adapter | None = None,
+        adapters: Mapping[str, Adapter] = MappingProxyType({}),
+    ) -> Sums:
         """Set `adapter.grad` to the gradient of the summed loss, and return the sums that the metrics need.
 
-        The KL term pulls towards `reference`, and self-distillation towards `teacher`: by default the base model.
+        The KL term pulls towards `reference`, by default the base model. `adapters` holds the examples' teachers.
         """
-        return self.micro_batch.fit(lambda: self._backward(update, adapter, reference, teacher))
+        return self.micro_batch.fit(lambda: self._backward(update, _Weights(adapter, reference, adapters)))
 
     @torch.no_grad()
     def _score(self, replies: Sequence[Completion], adapter: Adapter | None) -> list[list[float]]:
         batches = self._micro_batches(replies, adapter)
-        queued = [(items, self._logp(self._hidden(items, adapter), items)) for items, _ in batches]
+        queued = [(items, self._logp(self._hidden(items, adapter), items)[0]) for items, _ in batches]
         scores: list[list[float]] = [[] for _ in replies]
         for items, logp in queued:
             for item, row in zip(items, logp.cpu().split([len(item.reply.ids) for item in items]), strict=True):
                 scores[item.index] = row.tolist()
         return scores
 
-    def _backward(
-        self, update: Update, adapter: Adapter, reference: Adapter | None, teacher: Adapter | None
-    ) -> Counter[str]:
-        objective = update.objective
-        examples = [e for e in update.examples if e.weight and (objective.beta or e.teaches(objective))]
-        replies = [example.completion for example in examples]
-        turns = {example: example.self_distillation.turn for example in examples if example.self_distillation}
-        adapter.grad.zero_()
-        anchor = self._score(replies, reference) if objective.beta else None
-        taught = dict(zip(turns, self._score(list(turns.values()), teacher), strict=True))
-        counts = {"examples": len(examples), "dropped": len(update.examples) - len(examples)}
-        parts: list[Sums] = [counts, {"advantaged": sum(example.teaches(objective) for example in examples)}]
-        for items, live in self._micro_batches(replies, adapter):
-            ref_logp = None if anchor is None else [anchor[item.index] for item in items]
-            chosen = [examples[item.index] for item in items]
-            parts.append(self._accumulate(items, chosen, ref_logp, taught, update, adapter, live))
-        return _add_up(parts + self._distill(update, adapter))
+    def _backward(self, update: Update, weights: _Weights) -> Sums:
+        objective, examples, advantaged = update.objective, update.examples, len(update.examples)
+        if update.loss is None or update.needs_advantage:
+            examples = [e for e in examples if e.weight and (objective.beta or e.teaches(objective))]
+            advantaged = sum(example.teaches(objective) for example in examples)
+        weights.trained.grad.zero_()
+        queued = self._accumulate(examples, update.loss or objective, weights)
+        for term in update.terms:
+            queued += self._accumulate(term.examples, term.loss, weights, term.name)
+        return read_sums(queued) + Sums(
+            normaliser=update.normaliser,
+            examples=len(examples),
+            dropped=len(update.examples) - len(examples),
+            advantaged=advantaged + sum(len(term.examples) for term in update.terms),
+        )
 
-    def _distill(self, update: Update, adapter: Adapter) -> list[Sums]:
-        """Add the gradient of `update.distilled`. Its tokens stay out of the sums over the policy's own."""
-        pairs = [(e.completion, scale) for e in update.distilled if (scale := e.weight * e.advantage(update.objective))]
-        parts: list[Sums] = [{"distilled": len(pairs), "advantaged": len(pairs)}]
-        for items, live in self._micro_batches([reply for reply, _ in pairs], adapter):
-            scales = torch.tensor([pairs[item.index][1] for item in items for _ in item.reply.ids], dtype=torch.float32)
+    def _accumulate(
+        self, examples: Sequence[Example], loss: Loss | Objective, weights: _Weights, term: str | None = None
+    ) -> list[QueuedSums]:
+        """Add the examples' gradient to the adapter's, a micro-batch at a time. An `Objective` means the fused loss."""
+        adapter, queued = weights.trained, []
+        inputs = (["ref_logp"] if loss.beta else []) if isinstance(loss, Objective) else inputs_of(loss)
+        scores = {name: self._input(name, examples, weights) for name in inputs}
+        for items, live in self._micro_batches([example.completion for example in examples], adapter):
+            batch = [examples[item.index] for item in items]
             with torch.enable_grad():
-                logp = self._logp(self._hidden(items, adapter, recompute=live > self.micro_batch.tokens), items)
-                masked = logp.detach() < DISTILL_FLOOR
-                loss = -(upload(scales, logp.device).masked_fill(masked, 0) * logp).sum()
-                loss.backward()
-            value, nll, unpacked = loss.detach(), -logp.detach().sum(), sum(len(item.path) for item in items)
-            parts += [
-                {"loss": value, "distill_loss": value, "distill_nll": nll, "distill_masked": masked.float().sum()},
-                {"live_tokens": live, "distill_tokens": len(scales), "unpacked_tokens": unpacked},
-            ]
-        return parts
+                hidden = self._hidden(items, adapter, recompute=live > self.micro_batch.tokens)
+                if isinstance(loss, Objective):
+                    result = self._fused_loss(hidden, items, batch, loss, scores.get("ref_logp"))
+                else:
+                    result = self._own_loss(hidden, items, batch, loss, scores)
+                if result.loss.requires_grad:
+                    result.loss.backward()
+            sizes = Sums(live_tokens=live, unpacked_tokens=sum(len(item.path) for item in items))
+            queued.append(_queue(result, sizes, batch, adapter, term))
+        return queued
+
+    def _input(self, name: str, examples: Sequence[Example], weights: _Weights) -> Scores:
+        """The log-probs behind one of a loss's optional parameters, for the examples that have any."""
+        if name == "old_logp":
+            return {e: e.completion.logp for e in examples if e.completion.logp is not None}
+        if name == "ref_logp":
+            return dict(zip(examples, self._score([e.completion for e in examples], weights.reference), strict=True))
+        by_teacher: dict[str | None, dict[Example, Completion]] = {}
+        for example in examples:
+            if example.teacher:
+                by_teacher.setdefault(example.teacher.adapter, {})[example] = example.teacher
+        scores: dict[Example, Sequence[float]] = {}
+        for teacher, turns in by_teacher.items():
+            rows = self._score(list(turns.values()), weights.by_name[teacher] if teacher else None)
+            scores.update(zip(turns, rows, strict=True))
+        return scores
+
+    def _fused_loss(
+        self, hidden: Tensor, items: list[_Item], examples: list[Example], objective: Objective, ref: Scores | None
+    ) -> _Result:
+        decoder, device, old_logp = self.decoder, hidden.device, _sampled_logp(examples, hidden.device)
+        result = policy_loss(
+            hidden,
+            decoder.head,
+            self._targets(items),
+            old_logp,
+            ref_logp=None if ref is None else joined((ref[example] for example in examples), device),
+            objective=objective,
+            temperature=items[0].reply.temperature,
+            softcap=decoder.logit_softcap,
+            workspace_bytes=HEAD_WORKSPACE,
+            backend=decoder.runtime.variant("head"),
+            **example_signals(examples, objective, device),
+        )
+        metrics = ({} if ref is None else {"kl": result.kl}) | {CLIP_RATIO: result.clipped}
+        return _Result(result.loss, result.logp, old_logp, result.entropy, metrics)
+
+    def _own_loss(
+        self, hidden: Tensor, items: list[_Item], examples: list[Example], loss: Loss, scores: Mapping[str, Scores]
+    ) -> _Result:
+        logp, entropy = self._logp(hidden, items)
+        fixed, lengths = logp.detach(), [len(item.reply.ids) for item in items]
+        inputs = {name: _rows(known, examples, hidden.device) for name, known in scores.items()}
+        if "old_logp" in inputs and items[0].reply.logp is None:
+            inputs["old_logp"] = list(fixed.split(lengths))  # which makes the ratio 1
+        value, metrics = call_loss(loss, logp.split(lengths), examples, inputs)
+        if "ref_logp" in inputs and "kl" not in metrics:
+            metrics["kl"] = k3(fixed, torch.cat(inputs["ref_logp"]))
+        return _Result(value, fixed, _sampled_logp(examples, hidden.device), entropy, metrics)
 
     def _micro_batches(
         self, replies: Sequence[Completion], adapter: Adapter | None
     ) -> Iterator[tuple[list[_Item], int]]:
-        """Runs of neighbouring paths, and their live tokens. Only a lone path may exceed the token budget."""
+        """Each micro-batch, with its number of live tokens. Only a micro-batch of one reply may exceed the budget.
+
+        The replies are sorted by their tokens, so that those with a common prefix share a micro-batch.
+        """
         items = []
         for index, reply in enumerate(replies):
-            self.decoder.spec.require_same_rope(len(reply.context.ids) + len(reply.ids))
+            self.decoder.require_length(len(reply.context.ids) + len(reply.ids))
             start = 0 if adapter and self.scope == "all" else reply.context.header
-            items.append(_Item(index, reply, Path.of(reply.context.followed_by(reply.ids[:-1]), start, LIVE), start))
+            items.append(
+                _Item(index, reply, TokenPath.of(reply.context.followed_by(reply.ids[:-1]), start, LIVE), start)
+            )
         batch: list[_Item] = []
         live = cached = rows = 0
         for item in sorted(items, key=lambda item: (item.kind, item.path.key)):
@@ -138,7 +219,7 @@ class Learner:
             yield batch, live
 
     def _hidden(self, items: list[_Item], adapter: Adapter | None, recompute: bool = False) -> Tensor:
-        """For each reply token, the hidden state that predicts it."""
+        """For each reply token, the hidden state that predicts it: [tokens, hidden size]."""
         device = self.decoder.runtime.device
         forest = pack_paths([item.path for item in items])
         live, slots = forest.labels == LIVE, torch.zeros(len(forest), dtype=torch.int64)
@@ -147,14 +228,11 @@ class Learner:
                 slots.numpy()[forest.path(index).numpy()[: len(held)]] = held
         parents = torch.cat([forest.path(i)[len(item.reply.context.ids) - 1 :] for i, item in enumerate(items)])
         keep, rows = (live.cumsum(0) - 1)[parents].unique(return_inverse=True)
-        attend = self.decoder.backend.tree_attention(forest, live, slots, self.cache.layers)
-        indices = forest.tokens[live], forest.positions[live], keep, rows
-        tokens, positions, keep, rows = (upload(index, device) for index in indices)
-        hidden = self.decoder(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
-        return select_rows(hidden, rows, repeats=True)
+        hidden = self.decoder.hidden_states(forest, live, slots, self.cache.pools, adapter, keep, recompute)
+        return select_rows(hidden, upload(rows, device), repeats=True)
 
-    def _contexts(self, paths: list[Path]) -> list[np.ndarray]:
-        """The slots with each path's KV, which stay until the cache is next asked for some. The paths are sorted."""
+    def _contexts(self, paths: list[TokenPath]) -> list[np.ndarray]:
+        """The KV slots of each of the sorted paths. They are valid until the cache next hands out slots."""
         self._make_room(
             sum(len(path) - path.shared(before) for before, path in zip([None, *paths], paths, strict=False))
         )
@@ -167,106 +245,46 @@ class Learner:
             self.cache.release(lease)
         return [lease.slots for lease in held]
 
-    def _logp(self, hidden: Tensor, items: list[_Item]) -> Tensor:
+    def _logp(self, hidden: Tensor, items: list[_Item]) -> tuple[Tensor, Tensor]:
+        """Each reply token's log-prob, and the entropy at its position."""
         decoder, temperature = self.decoder, items[0].reply.temperature
-        inputs = hidden, decoder.head, self._targets(items), temperature, decoder.spec.logit_softcap
-        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.variant("head"))[0]
+        inputs = hidden, decoder.head, self._targets(items), temperature, decoder.logit_softcap
+        return token_logprobs(*inputs, workspace_bytes=HEAD_WORKSPACE, backend=decoder.runtime.variant("head"))
 
     def _targets(self, items: list[_Item]) -> Tensor:
-        return self._joined([item.reply.ids for item in items], np.int64)
-
-    def _joined(self, rows: Iterable[Sequence[float]], dtype: type[np.generic]) -> Tensor:
-        return upload(torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype)), self.decoder.runtime.device)
-
-    def _accumulate(
-        self,
-        items: list[_Item],
-        examples: list[Example],
-        ref_logp: list[list[float]] | None,
-        teacher_logp: dict[Example, list[float]],
-        update: Update,
-        adapter: Adapter,
-        live: int,
-    ) -> Sums:
-        device, objective = self.decoder.runtime.device, update.objective
-        replies = [item.reply for item in items]
-        lengths = torch.tensor([len(reply.ids) for reply in replies])
-        owner = torch.arange(len(replies)).repeat_interleave(lengths)
-
-        def per_token(rows: Sequence[Sequence[float]]) -> Tensor:
-            return self._joined(rows, np.float32)
-
-        def per_reply(values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-            return upload(torch.tensor(values, dtype=dtype)[owner], device)
-
-        known = [reply.logp for reply in replies if reply.logp is not None]
-        old_logp = sampled_logp = per_token(known) if known else None
-        # Where the advantage is exactly 0 in fp64, the kernel must not find a rounding error in fp32.
-        signal = per_reply([bool(example.advantage(objective)) for example in examples])
-        weights = per_reply([example.weight for example in examples])
-        reference = None if ref_logp is None else per_token(ref_logp)
-        with torch.enable_grad():
-            hidden = self._hidden(items, adapter, recompute=live > self.micro_batch.tokens)
-            if update.sequence_ratio and old_logp is not None:
-                # Giving each token its reply's ratio yields the sequence-level loss and gradient.
-                logp = self._logp(hidden.detach(), items)
-                owners = upload(owner, device)
-                sums = logp.new_zeros(len(replies)).index_add_(0, owners, logp - old_logp)
-                old_logp = logp - sums[owners] / per_reply(lengths.tolist())
-            fused_loss = partial(
-                policy_loss,
-                hidden,
-                self.decoder.head,
-                temperature=replies[0].temperature,
-                softcap=self.decoder.spec.logit_softcap,
-                workspace_bytes=HEAD_WORKSPACE,
-                backend=self.decoder.runtime.variant("head"),
-            )
-            result = fused_loss(
-                targets := self._targets(items),
-                old_logp,
-                signal * per_reply([example.reward for example in examples]),
-                utility=signal * per_reply([example.utility for example in examples]),
-                baseline=signal * per_reply([example.baseline for example in examples]),
-                row_weight=weights,
-                ref_logp=reference,
-                shaped=per_reply([example.shaped for example in examples], torch.bool),
-                objective=replace(objective, beta=0.0) if update.weighted_kl else objective,
-            )
-            loss, kl = result.loss, result.kl
-            if update.weighted_kl and reference is not None:
-                kl = _times_ratio(kl, self._logp(hidden, items), sampled_logp, reference)
-                loss = loss + objective.beta * (weights * kl).sum()
-            if any(example.self_distillation for example in examples):
-                # cispo's term is the capped ratio times advantage times log-prob, and clips no gradient away.
-                teachers = per_token([teacher_logp.get(e) or [0.0] * len(e.completion.ids) for e in examples])
-                shares = per_reply([e.self_distillation.weight if e.self_distillation else 0.0 for e in examples])
-                capped = Objective(epsilon_high=update.self_distillation_cap, kind="cispo")
-                gain = teachers - result.logp
-                loss = loss + fused_loss(targets, sampled_logp, gain, row_weight=shares, objective=capped).loss
-            loss.backward()
-
-        sums_of = {"loss": loss.detach(), "entropy": result.entropy, "kl": kl.detach(), "clipped": result.clipped}
-        sums_of["nll"] = -result.logp
-        if sampled_logp is not None:
-            fresh = per_reply([reply.version == adapter.label for reply in replies])
-            gap = (result.logp - sampled_logp).abs() * fresh
-            # A low temperature magnifies rounding; scaled back, one limit serves every temperature.
-            sums_of |= {"gap": gap, "scaled_gap": gap * min(replies[0].temperature, 1), "gap_tokens": fresh}
-        sizes = {"tokens": len(owner), "live_tokens": live, "unpacked_tokens": sum(len(item.path) for item in items)}
-        return {name: column.float().sum() for name, column in sums_of.items()} | sizes
+        return joined((item.reply.ids for item in items), self.decoder.runtime.device, np.int64)
 
 
-def _add_up(parts: Sequence[Sums]) -> Counter[str]:
-    tensors = [value for part in parts for value in part.values() if isinstance(value, Tensor)]
-    read, totals = iter(torch.stack(tensors).tolist() if tensors else ()), Counter[str]()
-    for part in parts:
-        totals.update({name: next(read) if isinstance(value, Tensor) else value for name, value in part.items()})
-    return totals
+def _sampled_logp(examples: Sequence[Example], device: torch.device) -> Tensor | None:
+    """The sampler's log-probs of a micro-batch, as [tokens]. Either all of its replies have them, or none."""
+    rows = [example.completion.logp for example in examples if example.completion.logp is not None]
+    return joined(rows, device) if rows else None
 
 
-def _times_ratio(kl: Tensor, logp: Tensor, old_logp: Tensor | None, ref_logp: Tensor) -> Tensor:
-    """Each token's k3 times its ratio. The product's slope is ratio·(logp − ref_logp), even where k3 was bounded."""
-    fixed = logp.detach()
-    ratio = 1.0 if old_logp is None else (fixed - old_logp).clamp(max=MAX_LOG_RATIO).exp()
-    return ratio * (kl + (fixed - ref_logp) * (logp - fixed))
+def _rows(scores: Scores, examples: Sequence[Example], device: torch.device) -> list[Any]:
+    """A [tokens] tensor for each example, or None where it has no scores. They travel in one copy."""
+    rows = [scores.get(example, ()) for example in examples]
+    tensors = joined(rows, device).split([len(row) for row in rows])
+    return [tensor if example in scores else None for example, tensor in zip(examples, tensors, strict=True)]
+
+
+def _queue(result: _Result, sizes: Sums, examples: Sequence[Example], adapter: Adapter, term: str | None) -> QueuedSums:
+    """Start adding up a micro-batch's results. A term's tokens stay out of the metrics of the update's own."""
+    device, fields, metrics = result.logp.device, {"loss": result.loss}, {"nll": -result.logp, **result.metrics}
+    if term:
+        metrics = {f"{term}/{name}": values for name, values in metrics.items()}
+    else:
+        metrics = {"entropy": result.entropy} | metrics
+        sizes += Sums(tokens=len(result.logp))
+        if result.sampled_logp is not None:
+            fresh = per_token([e.completion.version == adapter.label for e in examples], examples, device)
+            gap = (result.logp - result.sampled_logp).abs() * fresh
+            # A low temperature magnifies rounding. With the gap scaled back, one limit serves every temperature.
+            scaled_gap = gap * min(examples[0].completion.temperature, 1)
+            fields |= {"gap": gap, "scaled_gap": scaled_gap, "gap_tokens": fresh}
+
+    def summed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: values.detach().to(device).float().sum() for name, values in tensors.items()}
+
+    counts = Sums(counts={name: values.numel() for name, values in metrics.items()})
+    return QueuedSums(sizes + counts, summed(fields), summed(metrics), term)

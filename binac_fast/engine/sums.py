@@ -1,7 +1,11 @@
 """The totals of an update, from which the trainer takes its metrics and its checks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,28 @@ class Sums:
             **{f"{name}/loss": (loss, self.normaliser) for name, loss in self.term_losses.items()},
         }
         return {name: part / whole for name, (part, whole) in fractions.items() if whole}
+
+
+@dataclass(frozen=True)
+class QueuedSums:
+    """A micro-batch's sums, some of which are scalars that the device may still be computing."""
+
+    known: Sums
+    fields: dict[str, Tensor]  # fields of `Sums`
+    totals: dict[str, Tensor]
+    term: str | None  # the name of the `Term` that the micro-batch belongs to
+
+
+def read_sums(queued: Sequence[QueuedSums]) -> Sums:
+    """Add them up. The host waits for the device only here, so it can prepare one micro-batch while another runs."""
+    scalars = [scalar for part in queued for scalar in (*part.fields.values(), *part.totals.values())]
+    numbers, total = iter(torch.stack(scalars).tolist() if scalars else ()), Sums()
+    for part in queued:
+        fields = {name: next(numbers) for name in part.fields}
+        totals = {name: next(numbers) for name in part.totals}
+        term_losses = {part.term: fields["loss"]} if part.term else {}
+        total += part.known + Sums(**fields, totals=totals, term_losses=term_losses)
+    return total
 
 
 def _add(a: Any, b: Any) -> Any:

@@ -16,11 +16,11 @@ C = TypeVar("C", bound=Config)
 
 
 class Method(ABC, Generic[C]):
-    """It describes one problem's conversation, and how a step's conversations become updates."""
+    """A method describes one problem's conversation, and how a step's conversations become updates."""
 
     Config: ClassVar[type[Config]] = Config
     multi_turn: ClassVar[bool] = False  # whether it can play a problem that has an environment
-    reads_verdicts: ClassVar[bool] = False  # whether training must know, and may say, which replies are right
+    reads_verdicts: ClassVar[bool] = False  # whether its training uses which replies are right, and not only rewards
     public_state: ClassVar[bool | None] = None  # whether an export holds `state()`; a method that has one must say
 
     def __init__(self, config: C, task: Task, length: Length) -> None:
@@ -29,19 +29,25 @@ class Method(ABC, Generic[C]):
 
     @abstractmethod
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
-        """The turns on one problem, in training, evaluation and solve. Many run at once, and none changes `self`."""
+        """Sample one problem's turns, in any mode. Many rollouts run at once, so none may change `self`."""
 
     @abstractmethod
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
-        """The step's optimiser steps, in order. A rank has its own trees, maybe none; all name the same adapters."""
+        """The step's optimiser steps, in order.
+
+        Each rank gets its own trees, which may be none. All ranks must name the same adapters.
+        """
 
     async def evaluation(self, trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
-        """Those named `accuracy` or `*_accuracy` hold a 0, a 1 or None for each tree. The answer is its last turn."""
+        """The evaluation's metrics, which by default take a tree's last turn as its answer.
+
+        A metric named `accuracy` or `*_accuracy` must hold a 0, a 1 or None for each tree.
+        """
         answers = [tree.turns[-1] for tree in trees]
         return mean_rewards(answers) | accuracy("accuracy", answers, ctx)
 
     def further_problems(self, trees: Sequence[Tree], ctx: RolloutContext) -> int:
-        """How many more the step draws before `updates`. It is asked until it says 0, and all ranks must agree."""
+        """How many more problems to draw before `updates`. It is called until it gives 0, and all ranks must agree."""
         return 0
 
     def follows(self, step: int) -> int:
@@ -56,7 +62,7 @@ class Method(ABC, Generic[C]):
         """Take back what `state` returned, to resume, evaluate or solve."""
 
     def params(self, ctx: RolloutContext) -> SamplingParams:
-        """For the actor's answers."""
+        """The sampling parameters of the actor's answers."""
         config = self.config
         temperature = config.temperature if ctx.training else config.evaluation_temperature
         return SamplingParams(config.max_new_tokens, temperature, top_k=config.top_k, top_p=config.top_p)
@@ -71,13 +77,14 @@ class Method(ABC, Generic[C]):
         return await ctx.generate(messages or problem.messages, "actor", self.params(ctx), self.group_size(ctx))
 
     async def diagnose(self, problem: Problem, answers: Sequence[Completion], ctx: RolloutContext) -> list[str]:
-        """The notes on each answer. Several share --max-diagnostic-tokens, so that a long one crowds out no other."""
+        """The diagnostics of each answer. Where an answer has several notes, they share --max-diagnostic-tokens."""
         notes = await ctx.diagnose(problem, answers, self.reads_verdicts)
         for answer, texts in zip(answers, notes, strict=True):
             answer.diagnostics = "\n".join(self._sharing(texts, ctx) if len(texts) > 1 else texts)
         return [answer.diagnostics for answer in answers]
 
     def _sharing(self, notes: list[str], ctx: RolloutContext) -> list[str]:
+        """Shorten the notes to equal shares of the limit. What a short note leaves over goes to the longer ones."""
         room, kept = self.config.max_diagnostic_tokens - (len(notes) - 1), {}
         for done, note in enumerate(sorted(notes, key=ctx.length)):
             kept[note] = ctx.shorten(note, max(room // (len(notes) - done), 1))
@@ -86,10 +93,10 @@ class Method(ABC, Generic[C]):
 
 
 def accuracy(name: str, answers: Sequence[Completion], ctx: RolloutContext) -> Metrics:
-    """The metric, unless no reward function stands for accuracy."""
+    """The answers' accuracy as a metric, or no metric if no reward function says which replies are right."""
     return {name: accuracies(answers)} if ctx.has_accuracy else {}
 
 
 def cross_entropy(beta: float) -> Objective:
-    """For examples with a reward of 1 and no sampler log-probs: the ratio is 1, and cispo's term is −log-prob."""
+    """The objective whose loss is −log-prob, for examples with a reward of 1 and no sampler log-probs."""
     return Objective(epsilon_high=1.0, beta=beta, kind="cispo")

@@ -27,7 +27,7 @@ class Episode:
 
     @property
     def reward(self) -> float | None:
-        """None if a grader or the environment's model failed."""
+        """The sum of the turns' rewards, or None if a grader or the environment's model failed."""
         return None if self.turns[-1].reward is None else sum(turn.reward or 0.0 for turn in self.turns)
 
 
@@ -45,7 +45,7 @@ def observation_text(text: str, config: EpisodeConfig, ctx: RolloutContext) -> s
 
 
 async def play(method: Method[Any], problem: Problem, ctx: RolloutContext) -> Played:
-    """A group of episodes in training, and otherwise one."""
+    """Play a group of episodes in training, and otherwise one."""
     if problem.environment is None:
         attempts = await method.attempt(problem, ctx)
         await ctx.grade(problem, attempts)
@@ -73,7 +73,7 @@ def episode_evaluation(trees: Sequence[Tree], ctx: RolloutContext) -> Metrics:
 
 
 async def _episode(method: Method[Any], problem: Problem, ctx: RolloutContext) -> Episode:
-    """An environment may be tied to the caller's thread, which only `ctx.call` and a cancellation are sure of."""
+    """Play one episode. The session is closed through `ctx.call`, as an environment may need the main thread."""
     assert problem.environment is not None
     with closing(Session(problem.environment)) as session:
         try:

@@ -1,4 +1,4 @@
-"""Statistics of groups of siblings. A score of None belongs to no group."""
+"""Statistics of groups of siblings. A score of None is left out of them."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,7 @@ def accuracies(completions: Iterable[Completion]) -> list[float | None]:
 
 
 def is_right(completion: Completion) -> bool | None:
-    """Whether training may take the reply for a right one; None if it was not graded for that."""
+    """Whether training may treat the reply as right, or None if it was not graded for that."""
     grade = completion.grade
     if grade and grade.no_verdict:
         raise UserError(
@@ -43,7 +43,7 @@ def known(scores: Iterable[float | None]) -> list[float]:
 
 
 def mean(scores: Iterable[float | None]) -> float | None:
-    """Rounded once, so that the mean of equal scores is that score and their advantage exactly 0."""
+    """The mean is rounded only once, so equal scores have an advantage of exactly 0."""
     values = known(scores)
     return statistics.mean(values) if values else None
 
@@ -64,7 +64,7 @@ def leave_one_out(scores: Scores, size: int) -> list[float | None]:
 
 
 def mean_rewards(completions: Sequence[Completion]) -> Metrics:
-    """The reward, and under TRL's name each function's part in it."""
+    """The metrics of the total reward, and of each reward function's score under TRL's name for it."""
     tables = [completion.grade.scores for completion in completions if completion.grade]
     names = dict.fromkeys(name for table in tables for name in table)
     parts = {f"rewards/{name}/mean": [table[name] for table in tables if name in table] for name in names}

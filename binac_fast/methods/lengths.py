@@ -5,11 +5,11 @@ import re
 from binac_fast.config import Length
 
 FIELD = re.compile(r"\{(\w+)\}")
-RETOKENISING = 8  # text can come to a few more tokens than it was sampled in
+RETOKENISING = 8  # a sampled text may have this many more tokens when it is encoded again
 
 
 def filled_length(template: str, length: Length, **tokens: int) -> int:
-    """A bound on the filled template's tokens, given one for each field. Each seam may cost two more."""
+    """A bound on the filled template's tokens, from a bound for each field. A field's two ends may add one each."""
     return length(template) + sum(tokens[name] + 2 for name in FIELD.findall(template) if name in tokens)
 
 

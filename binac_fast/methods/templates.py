@@ -20,10 +20,10 @@ def follow(messages: Messages, reply: str, request: str) -> Messages:
 
 
 def quoted(reply: Completion) -> str:
-    """A reply as another's prompt quotes it: without its thought, unless it got no further."""
+    """The reply's text for another prompt. Its thought is left out, unless it wrote nothing else."""
     return final_text(reply.full_text) or reply.text
 
 
 def as_turn(reply: Completion, ctx: RolloutContext, limit: int) -> str:
-    """A reply as an earlier assistant turn. What its context wrote of it does not count towards the limit."""
+    """The reply as an earlier assistant turn. A start that its context wrote does not count towards the limit."""
     return reply.context.opening + ctx.shorten(reply.text, limit, reply=True)

@@ -40,7 +40,7 @@ def sample_lines(samples: Sequence["Completion"], step: int, split: str, prefix:
 
 
 def reply_columns(lines: Sequence[Line]) -> Columns:
-    """Over the graded replies, and apart from them the feedback."""
+    """The length metrics of the graded replies, and separately those of the feedback."""
     graded = [line for line in lines if "correct" in line]
     feedback = [line for line in lines if line["role"] == "feedback"]
     return {
@@ -63,14 +63,14 @@ def reply_counts(lines: Sequence[Line]) -> Counter[str]:
 
 
 def failures(lines: Sequence[Line]) -> str:
-    """In words: how many replies the grader failed on, and the commonest cause."""
+    """A phrase that says how many replies the grader failed on, and the commonest cause."""
     causes = Counter(line["error"] for line in lines if line["reward"] is None and "error" in line)
     ((commonest, _),) = causes.most_common(1)
     return f"grading failed for {causes.total()} of {reply_counts(lines)['replies']} replies ({commonest})"
 
 
 def coverage(line: Line) -> str:
-    """In words: what an evaluation's score leaves out. Empty if nothing."""
+    """A phrase that says what an evaluation's score leaves out. It is empty if nothing is left out."""
     parts, graded = [], line.get("graded")
     if graded is None and line.get("ungraded"):  # an earlier version logged only this share
         parts.append(f"{line['ungraded']:.0%} of the replies were not graded")
@@ -86,7 +86,10 @@ def without_accuracy(line: Line) -> Line:
 
 
 def comparable(evaluations: Sequence[Line]) -> list[Line]:
-    """Only the last one's rule gives accuracies: a reward may have given nothing but 0 and 1 at first."""
+    """The evaluations, without the accuracies that were counted by another rule than the last one's.
+
+    The rule can change, as a reward may give only 0 and 1 at first, and other values later.
+    """
     rules = [line.get("threshold", 1) if "accuracy" in line else None for line in evaluations]
     return [line if rules[index] == rules[-1] else without_accuracy(line) for index, line in enumerate(evaluations)]
 
@@ -119,22 +122,6 @@ def total(counters: Iterable[Mapping[str, Any]]) -> Counter[str]:
     return result
 
 
-def update_columns(adapter: str, sums: Mapping[str, float], normaliser: float, with_kl: bool) -> Columns:
-    """TRL's names for the actor; another adapter's name comes in front of them."""
-    shares = {
-        "loss": (sums["loss"], normaliser),
-        "entropy": (sums["entropy"], sums["tokens"]),
-        "nll": (sums["nll"], sums["tokens"]),
-        "kl": (sums["kl"], sums["tokens"] * with_kl),
-        "clip_ratio/region_mean": (sums["clipped"], sums["tokens"]),
-        "sampling/sampling_logp_difference/mean": (sums["gap"], sums["gap_tokens"]),
-        "dropped_ratio": (sums["dropped"], sums["dropped"] + sums["examples"]),
-        "distill/loss": (sums["distill_loss"], normaliser if sums["distilled"] else 0),
-        "distill/nll": (sums["distill_nll"], sums["distill_tokens"]),
-        "distill/masked_ratio": (sums["distill_masked"], sums["distill_tokens"]),
-    }
-    return {metric_name(adapter, name): [part / whole] for name, (part, whole) in shares.items() if whole}
-
-
 def metric_name(adapter: str, name: str) -> str:
+    """The actor's metrics have TRL's names, and another adapter's have its name in front."""
     return name if adapter == "actor" else f"{adapter}/{name}"

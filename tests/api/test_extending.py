@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 import sys
+import threading
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -16,6 +18,9 @@ from binac_fast.config.code import find_code
 from binac_fast.runs.folder import read_log
 from tests.api.scripts import settings, weights
 from tests.commands import ROOT, as_flags, small, varied
+from tests.environments.scripted import Scripted
+from tests.methods.staging import Staged, assert_same_update, descend, scripted, stage
+from tests.tiny import make_engine, peft_twin, twin_logp, user
 
 RLOO = f"{ROOT / 'examples/rloo.py'}:Rloo"
 Rloo = find_code(RLOO, "method")
@@ -56,7 +61,9 @@ def test_the_example_is_short_and_its_gradient_is_rloos(tiny_model, tmp_path):
             groups.extend(tree.turns for tree in trees)
             return await super().updates(trees, ctx)
 
-    given = settings(tiny_model(), tmp_path / "run", method=Watched, length_penalty=0.1, steps=1, eval_size=0)
+    given = settings(
+        tiny_model(), tmp_path / "run", method=Watched, length_penalty=0.1, steps=1, eval_size=0, dtype="float32"
+    )
     run = binac_fast.train(**given)
 
     model = binac_fast.load_peft(tiny_model(), run.path / "adapters/actor", is_trainable=True).double()
@@ -133,10 +140,66 @@ def test_a_strangers_method_or_task_is_not_imported(tiny_model, tmp_path, monkey
     assert binac_fast.solve("?", out, trust_run=True, **reward) and mark.exists()
 
 
-def test_the_manuals_method_and_task_train_together(tiny_model, tmp_path):
+@pytest.fixture
+def manual(tmp_path):
+    """A file with all of the manual's code."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
     (file := tmp_path / "own.py").write_text("\n".join([(ROOT / "examples/rloo.py").read_text(), *blocks]))
-    own = {"method": f"{file}:Retry", "task": f"{file}:Spelling", "letters": 3, "length_penalty": 0.1}
+    return file
+
+
+def test_the_manuals_loss_has_sapos_gradient_under_weights_that_have_moved(tiny_model, manual):
+    engine = make_engine(tiny_model(), "all", micro_batch_tokens=48, dtype="float32")
+    policy, rewards = Staged(engine, [2, 5, 3, 6]), scripted([1.0, 0.0, 0.5, 0.5])
+    sapo = stage(find_code(f"{manual}:Sapo", "method"), policy, rewards, method=f"{manual}:Sapo", group_size=4)
+    (update,) = sapo.collect([Problem("What?")], 1).updates
+    descend(engine, update, 0.01)
+    twin, loss = peft_twin(tiny_model(), engine), 0
+    for example, advantage, tau in zip(update.examples, [2 / 3, -2 / 3], [1, 1.05], strict=False):
+        ratio = (twin_logp(twin, example.completion).double() - torch.tensor(example.completion.logp)).exp()
+        assert (ratio - 1).abs().max() > 0.05
+        loss -= advantage * (4 / tau / (1 + torch.exp(tau * (1 - ratio)))).mean() / 4
+    assert assert_same_update(engine, update, twin, loss).examples == 4
+
+
+def test_the_manuals_binac_changes_the_scores_and_a_subclass_the_prompts(manual):
+    class Terse(find_code(f"{manual}:Cautious", "method")):
+        def critique_request(self, problem, answer, diagnostics, ctx):
+            return [user(f"Check {answer.text}")]
+
+        def revision_request(self, problem, answer, feedback, ctx):
+            return [user(f"Mend by {feedback}")]
+
+    given = {"group_size": 1, "critique_on": "all", "distill_weight": 0, "utility": "gain", "harm_cost": 3}
+    rewards = scripted([0.5, 1.0, 0.0, 0.75, 0.5])
+    result = stage(Terse, Scripted(lambda *_: "a"), rewards, method=f"{manual}:Cautious", **given).collect(
+        [Problem("?")], 1
+    )
+    actor, critic = result.updates
+    assert [example.utility for example in actor.examples[1:]] == [0.5, -1.5, 0.25, 0]
+    assert [example.reward for example in critic.examples] == [0, 0.5]
+    assert [turn.messages[0]["content"] for turn in result.samples] == ["?", *["Check a"] * 2, *["Mend by a"] * 4]
+
+
+@pytest.mark.parametrize("name", ["Sapo", "Cautious"])
+def test_the_manuals_loss_and_binac_train_on_the_main_thread(tiny_model, tmp_path, manual, name, monkeypatch):
+    threads, attempt = set(), binac_fast.Method.attempt
+
+    async def watched(self, problem, ctx):
+        replies = await attempt(self, problem, ctx)
+        threads.add((threading.current_thread(), ctx._lane.built_in))
+        return replies
+
+    monkeypatch.setattr(binac_fast.Method, "attempt", watched)
+    given = small(tiny_model(), tmp_path / "run", steps=1, eval_size=0, method=f"{manual}:{name}")
+    (line,) = binac_fast.train(**given | {"max_feedback_tokens": 4}, quiet=True).metrics
+    assert line["grad_norm"] > 0 and line["entropy"] > 0 and line["sampling/sampling_logp_difference/mean"] < 0.05
+    assert ("critic/loss" in line) == (name == "Cautious")
+    assert threads == {(threading.current_thread(), False)}
+
+
+def test_the_manuals_method_and_task_train_together(tiny_model, tmp_path, manual):
+    own = {"method": f"{manual}:Retry", "task": f"{manual}:Spelling", "letters": 3, "length_penalty": 0.1}
     given = small(tiny_model(), tmp_path / "run", steps=1, group_size=2, **own)
     run = binac_fast.train(**given, quiet=True)
     assert run.metrics[0]["grad_norm"] > 0
@@ -154,6 +217,10 @@ def returning(result):
         return result(self, first, ctx)
 
     return function
+
+
+def updating(update):
+    return mistaken(updates=returning(lambda _, trees, ctx: [update(trees[0].examples)]))
 
 
 async def ungraded(self, problem, ctx):
@@ -199,6 +266,12 @@ class Repeating(Strings):
         ({"method": mistaken(rollout=ungraded)}, "reward is None; await ctx.grade"),
         ({"method": mistaken(updates=returning(lambda *_: Update("actor", [], 1)))}, "must return a list of Updates"),
         ({"method": mistaken(updates=returning(lambda *_: [Update("critic", [], 1)]))}, "the adapter 'critic'"),
+        ({"method": updating(lambda e: Update("actor", e, 1, loss="mine"))}, "a loss must be a function"),
+        ({"method": updating(lambda e: Update("actor", e, 1, terms=[e]))}, "terms must be a list of Terms"),
+        (
+            {"method": updating(lambda e: Update("actor", [replace(e[0], teacher=e[0].completion)], 1))},
+            "teacher needs a loss of your own",
+        ),
         ({"method": mistaken(state=lambda self: {1})}, "Mine.state must return JSON"),
         ({"method": mistaken(Config=dict)}, "Mine.Config must be a subclass of binac_fast.Config"),
         ({"method": Unfinished}, "method Unfinished lacks updates"),

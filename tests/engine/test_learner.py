@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
-from binac_fast.model.decoder import Decoder
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.rows import select_rows
 from binac_fast.types import Completion, Example, Update
 from binac_kernels.head import Objective
@@ -47,7 +47,7 @@ def synthetic(context_tokens, reply_tokens, count):
 @pytest.fixture
 def decoded(monkeypatch):
     """The size and adapter of every pass through the decoder."""
-    passes, call = [], Decoder.__call__
+    passes, call = [], PackedDecoder.__call__
 
     def counting(self, tokens, positions, attend, adapter, **options):
         if isinstance(adapter, torch.Tensor):  # a prefill that mixes them
@@ -55,13 +55,13 @@ def decoded(monkeypatch):
         passes.append((int((adapter >= 0).sum()) if isinstance(adapter, torch.Tensor) else len(tokens), adapter))
         return call(self, tokens, positions, attend, adapter, **options)
 
-    monkeypatch.setattr(Decoder, "__call__", counting)
+    monkeypatch.setattr(PackedDecoder, "__call__", counting)
     return passes
 
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
 def test_the_gradient_is_the_same_in_any_micro_batches(tiny_model, scope, decoded):
-    engine = make_engine(tiny_model(), scope)
+    engine = make_engine(tiny_model(), scope, dtype="float32")
     replies = [sample(engine, [user("What?")], "actor", size, 1.0, seed=size)[0] for size in (1, 3, 8, 20)]
     examples = [Example(reply, a) for reply, a in zip(replies, [1, -2, 0.5, 1], strict=True)]
     whole, seen = gradient(engine, examples)[0], set()
@@ -82,10 +82,10 @@ def test_replies_without_advantage_never_reach_the_decoder_unless_kl_needs_them(
     together, sums = gradient(engine, [useful, *idle])
     assert torch.equal(together, alone)
     assert sum(size for size, _ in decoded) == len(engine.chat.header) + 4
-    assert (sums["examples"], sums["dropped"]) == (1, 6)
+    assert (sums.examples, sums.dropped) == (1, 6)
 
     with_kl, sums = gradient(engine, idle, Objective(beta=0.1))
-    assert (sums["examples"], sums["advantaged"]) == (6, 0)
+    assert (sums.examples, sums.advantaged) == (6, 0)
     assert with_kl.norm() > 0
 
 
@@ -95,11 +95,15 @@ def test_sampled_ids_reach_the_loss_as_they_are_with_their_end_token(tiny_model)
     written = Completion([], engine.chat.encode(user("What?")), engine.chat.encode_reply("ab"), "ab", "actor")
     assert written.ids[0] == ab
     assert engine.chat.tokenizer.pad_token_id == 0
-    assert gradient(engine, [Example(replace(written, ids=[a, b, 0]), 1.0)])[1]["tokens"] == 3
+    assert gradient(engine, [Example(replace(written, ids=[a, b, 0]), 1.0)])[1].tokens == 3
 
 
 def test_running_out_of_memory_retries_with_smaller_micro_batches(tiny_model, monkeypatch):
-    engine, examples, call = make_engine(tiny_model(), "reply"), synthetic(10, 12, 6), Decoder.__call__
+    engine, examples, call = (
+        make_engine(tiny_model(), "reply", dtype="float32"),
+        synthetic(10, 12, 6),
+        PackedDecoder.__call__,
+    )
     examples[0] = synthetic(10, 3, 1)[0]
     expected, room = gradient(engine, examples)[0], 20
 
@@ -108,7 +112,7 @@ def test_running_out_of_memory_retries_with_smaller_micro_batches(tiny_model, mo
             raise torch.OutOfMemoryError
         return call(self, tokens, *rest, **options)
 
-    monkeypatch.setattr(Decoder, "__call__", cramped)
+    monkeypatch.setattr(PackedDecoder, "__call__", cramped)
     assert relative_error(gradient(engine, examples)[0], expected) < 1e-5
     assert engine.learner.micro_batch.tokens < 32
     room = 2
@@ -146,7 +150,7 @@ def saved_bytes(engine, examples):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         gradient(engine, examples)
-    for resident in (engine.decoder.head, *tree_leaves(engine.cache.layers)):
+    for resident in (engine.decoder.head, *tree_leaves(engine.cache.pools)):
         storages.pop(resident.untyped_storage().data_ptr(), None)
     return sum(storages.values())
 
@@ -158,8 +162,8 @@ def test_nothing_but_kv_is_saved_for_context_tokens(tiny_model):
 
 def test_checkpointing_saves_little_more_than_each_layers_input(tiny_model):
     examples = synthetic(100, 8, 1)
-    kept = saved_bytes(make_engine(tiny_model(), "all"), examples)
-    assert saved_bytes(make_engine(tiny_model(), "all", micro_batch_tokens=50), examples) < kept / 5
+    kept = saved_bytes(make_engine(tiny_model(), "all", dtype="float32"), examples)
+    assert saved_bytes(make_engine(tiny_model(), "all", micro_batch_tokens=50, dtype="float32"), examples) < kept / 5
 
 
 class Largest(TorchDispatchMode):
@@ -188,7 +192,7 @@ def test_memory_is_linear_with_no_square_mask_and_no_logits(tmp_path, scope):
     assert saved_bytes(engine, large) < 4.1 * saved_bytes(engine, small)
     engine.cache.clear()
     with Largest() as largest:
-        tokens = gradient(engine, large)[1]["tokens"]
+        tokens = gradient(engine, large)[1].tokens
     assert tokens * 192 <= largest.elements < min(tokens * tokens, tokens * vocabulary) / 2
 
 
@@ -204,12 +208,12 @@ def test_sampling_and_scoring_survive_running_out_of_memory(tiny_model, monkeypa
             raise torch.OutOfMemoryError
         return hidden
 
-    call, engine = Decoder.__call__, make_engine(tiny_model(), "reply")
-    expected_ids, expected_scores = sample_and_score(make_engine(tiny_model(), "reply"))
-    monkeypatch.setattr(Decoder, "__call__", cramped)
+    call, engine = PackedDecoder.__call__, make_engine(tiny_model(), "reply", dtype="float32")
+    expected_ids, expected_scores = sample_and_score(make_engine(tiny_model(), "reply", dtype="float32"))
+    monkeypatch.setattr(PackedDecoder, "__call__", cramped)
     ids, scores = sample_and_score(engine)
     assert ids == expected_ids and relative_error(scores, expected_scores) < 1e-5
-    assert engine.prefill.chunk.tokens <= 20 and engine.learner.micro_batch.tokens <= 32
+    assert engine.sampler.prefill.chunk.tokens <= 20 and engine.learner.micro_batch.tokens <= 32
 
 
 @pytest.mark.parametrize("budget", [8, 4096])

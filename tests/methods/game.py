@@ -80,11 +80,15 @@ def chance(tree):
     return math.exp(sum(sum(turn.logp or ()) for turn in tree.turns))
 
 
+def distilled(update):
+    return [example for term in update.terms for example in term.examples]
+
+
 def estimate(game, result):
     """The sum of the trees' gradients, each times its chance. Each tree's prompt is its own, and one line."""
     chances, factors = {tree.problem.prompt: chance(tree) for tree in result.trees}, defaultdict(float)
     for update in result.updates:
-        for example in (*update.examples, *update.distilled):
+        for example in (*update.examples, *distilled(update)):
             reply = example.completion
             factor = chances[reply.messages[0]["content"].split("\n")[0]] * example.weight
             factors[*game.state(reply.messages), reply.ids[0]] += factor * example.advantage(update.objective)

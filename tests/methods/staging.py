@@ -13,12 +13,13 @@ import pytest
 import torch
 
 import binac_fast
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.interface import Engine
 from binac_fast.engine.ranks import World
 from binac_fast.model.chat import Context
 from binac_fast.rewards.grading import Grading
 from binac_fast.rewards.score import with_failures
 from binac_fast.rollout import Stream
+from binac_fast.rollout.tallies import Counts
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.records import merged
 from binac_fast.runs.settings import make_config
@@ -37,10 +38,11 @@ class Policy:
         self.engine = engine or SimpleNamespace(
             chat=Characters(),
             adapters={name: name for name in ("actor", "critic", "target")},
-            decoder=SimpleNamespace(runtime=SimpleNamespace(device=torch.device("cpu"))),
+            device=torch.device("cpu"),
             sampler=SimpleNamespace(busy=False, clear=lambda: None),
-            learner=SimpleNamespace(score=lambda *arguments: self.score(*arguments), prefilled=0),
-            cache=set(),
+            score=lambda *arguments: self.score(*arguments),
+            prefilled=0,
+            clear_cache=lambda: None,
         )
 
     def reply(self, messages, adapter, params):
@@ -84,7 +86,7 @@ class Staged(Policy):
         if length < params.max_tokens:
             ids[-1] = chat.tokenizer.eos_token_id
         reply = Completion(messages, chat.encode(messages), ids, chat.decode(ids), adapter, params.temperature)
-        (logp,) = self.engine.learner.score([reply], acting)
+        (logp,) = self.engine.score([reply], acting)
         return replace(reply, logp=logp, cut_off=length == params.max_tokens, version=acting and acting.label)
 
 
@@ -93,7 +95,7 @@ class Result(NamedTuple):
     samples: list
     metrics: dict
     updates: list
-    counts: Counter
+    counts: Counts
     errors: Counter
 
 
@@ -168,7 +170,7 @@ def assert_same_update(engine, update, twin, loss):
     twin.zero_grad()
     loss.backward()
     adapter, sums = engine.adapters[update.adapter], engine.backward(update)
-    assert sums["loss"] / update.normaliser == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
+    assert sums.loss / update.normaliser == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
     theirs = twin_grads(twin)
     for name, grad in adapter.tensors(grad=True).items():
         assert relative_error(grad / update.normaliser, theirs[name]) < 1e-3, name

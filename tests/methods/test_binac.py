@@ -160,7 +160,7 @@ def test_evaluation_revises_right_answers_too_and_reports_the_controls():
 
 @pytest.mark.parametrize("masking", [False, True])
 def test_the_gradients_are_the_formulas_and_a_masked_reply_still_counts_in_baselines(tiny_model, masking):
-    engine = make_engine(tiny_model(), "reply")
+    engine = make_engine(tiny_model(), "reply", dtype="float32")
     lengths = [4, 2, 3, 1, 2, 3, 1, 4, 3, 4]  # 4 cuts off an attempt or a revision, and 3 a feedback
     sizes = {"max_new_tokens": 4, "max_feedback_tokens": 3, "utility_weight": 0, "mask_truncated_completions": masking}
     result = method(Staged(engine, lengths), 2, 2, 1, scripted([1, 0, 0, 1, 0.25, 0]), **sizes).collect([PROBLEM], 1)

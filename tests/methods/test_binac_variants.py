@@ -13,7 +13,7 @@ from binac_fast import UserError
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rollout import RolloutContext
-from tests.methods.game import PROBLEM, REWARDS, Game, chance, estimate, method
+from tests.methods.game import PROBLEM, REWARDS, Game, chance, distilled, estimate, method
 from tests.methods.staging import Staged, assert_same_update, descend, of_role, scripted
 from tests.tiny import make_engine, peft_twin, twin_logp
 
@@ -90,7 +90,7 @@ def test_a_solved_problem_costs_no_feedback_and_its_attempts_keep_their_advantag
     result = method(game, 3, reward=verdicts, **UNSOLVED, distill_weight=1).collect([PROBLEM], 1)
     actor, critic = result.updates
     assert [e.advantage(actor.objective) for e in actor.examples] == pytest.approx([0.4, -0.2, -0.2])
-    assert (len(game.seen), actor.distilled, critic.examples) == (3, [], [])
+    assert (len(game.seen), actor.terms, critic.examples) == (3, [], [])
     assert (result.metrics["frac_unsolved"], result.metrics["frac_critiqued"]) == ([0], [0, 0, 0])
 
 
@@ -118,20 +118,20 @@ def test_the_utility_compares_a_revision_with_its_own_attempt_and_a_hidden_attem
 
 
 @pytest.mark.parametrize(
-    ("first", "trained", "distilled"),
+    ("first", "trained", "imitated"),
     [
         ([None, None], 0, 0),
         ([None, 0.5], 1, 4),
         ([Score(1, parsed=False), 0.0], 2, 4),
     ],
 )
-def test_an_attempt_without_a_verdict_or_an_answer_solves_nothing(first, trained, distilled):
+def test_an_attempt_without_a_verdict_or_an_answer_solves_nothing(first, trained, imitated):
     game = Game()
     game.play(itertools.cycle([0, 1]))
     binac = method(game, 2, 2, 1, scripted([*first, 1, 0, 1, 0]), **UNSOLVED, distill_weight=1)
     actor, critic = binac.collect([PROBLEM], 1).updates
-    assert (len(actor.examples), len(actor.distilled), len(critic.examples)) == (trained + 4, distilled, 4)
-    assert all(example.baseline == 0.5 for example in actor.distilled)
+    assert (len(actor.examples), len(distilled(actor)), len(critic.examples)) == (trained + 4, imitated, 4)
+    assert all(example.baseline == 0.5 for example in distilled(actor))
 
 
 def test_rewards_without_an_accuracy_leave_every_problem_unsolved():
@@ -178,7 +178,9 @@ def test_rounds_and_controls_hide_the_attempt_too_and_without_a_critic_read_the_
 
 @pytest.mark.parametrize(("scope", "context", "prefill"), [("reply", "problem", "So"), ("all", "attempt", "")])
 def test_the_distilled_gradient_is_the_formulas_under_weights_that_have_moved(tiny_model, scope, context, prefill):
-    assert_distilled_gradient(tiny_model(), make_engine(tiny_model(), scope, micro_batch_tokens=64), context, prefill)
+    assert_distilled_gradient(
+        tiny_model(), make_engine(tiny_model(), scope, micro_batch_tokens=64, dtype="float32"), context, prefill
+    )
 
 
 def assert_distilled_gradient(model, engine, context, prefill):
@@ -203,9 +205,10 @@ def assert_distilled_gradient(model, engine, context, prefill):
     term = -0.3 / 3 * sum((r - 0.25) * logp[logp >= -5].sum() for r, logp in zip((1, 0), moved, strict=True))
     sums = assert_same_update(engine, update, twin, (loss + term) / 24)
     assert all(0 < (logp < -5).sum() < len(logp) for logp in moved)
-    assert sums["distill_loss"] == pytest.approx(term.item(), rel=1e-4)
-    assert (sums["distill_masked"], sums["distill_tokens"]) == ((torch.cat(moved) < -5).sum(), 43)
-    assert sums["tokens"] == 3 + 3 + 43
+    assert sums.metrics()["distill/loss"] == pytest.approx(term.item() / 24, rel=1e-4)
+    assert sums.metrics()["distill/nll"] == pytest.approx(-torch.cat(moved).mean().item(), rel=1e-4)
+    assert sums.metrics()["distill/masked_ratio"] == (torch.cat(moved) < -5).sum().item() / 43
+    assert sums.tokens == 3 + 3 + 43
 
 
 @pytest.mark.parametrize(

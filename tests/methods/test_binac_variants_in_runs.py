@@ -32,7 +32,9 @@ def texts(line):
 
 @pytest.mark.parametrize(("scope", "staleness"), [("reply", 1), ("all", 0)])
 def test_a_run_resumes_exactly_and_logs_what_it_did(tiny_model, tmp_path, scope, staleness):
-    settings = small(tiny_model(), "", group_size=3, problems=3, eval_size=1, critique_share=0.3, **SELECTIVE)
+    settings = small(
+        tiny_model(), "", group_size=3, problems=3, eval_size=1, critique_share=0.3, dtype="float32", **SELECTIVE
+    )
     settings |= {"adapter_scope": scope, "max_staleness": staleness, "reward": [f"{__file__}:partial_credit"]}
     run = assert_resumes_exactly(settings, tmp_path)
     samples = read_log(run.path, "samples")

@@ -55,7 +55,7 @@ def sampled_turns(rollout):
     ("scope", "average", "offline"), [("all", "sequence", 0), ("reply", "token", 0), ("all", "token", 1)]
 )
 def test_the_loss_is_every_responses_likelihood_under_its_own_feedback(tiny_model, scope, average, offline):
-    engine = make_engine(tiny_model(), scope)
+    engine = make_engine(tiny_model(), scope, dtype="float32")
     feedback, lengths = ["Good.", "Bad.", "Bad.", "So <|im_end|> so."], [1, 6, 3, 4]
     settings = {"offline_steps": offline, "loss_average": average, "temperature": 0.7, "feedback_source": "judge"}
     policy, reward = Staged(engine, lengths), scripted([1, -5, 0, None])
@@ -72,7 +72,8 @@ def test_the_loss_is_every_responses_likelihood_under_its_own_feedback(tiny_mode
         assert_same_update(engine, update, twin, -likelihood / count)
 
 
-def test_the_offline_loss_on_a_file_is_its_likelihood(tiny_model, engine, tmp_path):
+def test_the_offline_loss_on_a_file_is_its_likelihood(tiny_model, tmp_path):
+    engine = make_engine(tiny_model(), "all", dtype="float32")
     settings = {"triples_file": triples_file(tmp_path), "problems": 1, **SIZES}
     fcp = stage(Fcp, engine, scripted([]), train=[PROBLEM], **settings)
     (update,) = fcp.collect([PROBLEM], 1).updates
@@ -142,7 +143,7 @@ def test_the_judge_reads_the_gold_answer_and_its_failures_are_counted_not_traine
     fcp = stage(Fcp, engine, scripted([0] * 4), judge=judge, **settings)
     rollout = fcp.collect([PROBLEM], 1)
     assert trained_turns(rollout) == [f"<EF>{t}</EF>{PROBLEM.prompt}" for t in ("x" * 8, "Fine.")]
-    assert (rollout.errors.total(), rollout.counts["shortened"]) == (2, 1)
+    assert (rollout.errors.total(), rollout.counts.shortened) == (2, 1)
 
 
 def test_a_triple_is_skipped_if_its_bare_question_is_anywhere_in_the_evaluation_set(tiny_model, tmp_path):

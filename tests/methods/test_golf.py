@@ -56,7 +56,7 @@ def refinement_prompt(engine, texts, rewards=None, problem=PROBLEM, **settings):
 @pytest.mark.parametrize("ratio", ["probability", "importance"])
 @pytest.mark.parametrize("scope", ["all", "reply"])
 def test_loss_and_gradient_are_the_formulas(tiny_model, scope, ratio):
-    engine = make_engine(tiny_model(), scope, micro_batch_tokens=256)
+    engine = make_engine(tiny_model(), scope, micro_batch_tokens=256, dtype="float32")
     problems = [Problem(text) for text in ("All fail?", "All right?", "One right?", "Never right?")]
     first = [0, 0, 0, 1, 1, 1, 0, 1, None, 0, 0.5, 0]
     second = [0, 1, 0, 1, 1, 0, 0, 0, 0.5]  # none for the second problem
@@ -169,7 +169,7 @@ def test_a_failure_over_the_budget_is_cut_and_keeps_its_critique(engine):
     (turn,) = of_role(rollout, "refinement")[0].messages
     assert "xx\nCritique: It is incorrect.\n\nWrite" in turn["content"]
     assert "y" not in turn["content"]
-    assert rollout.counts["shortened"] == 1
+    assert rollout.counts.shortened == 1
 
 
 def test_no_refinement_is_longer_than_the_configs_bound(engine):

@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from transformers import AutoTokenizer
 
+from binac_fast.methods.grpo.loss import grpo_loss
 from binac_fast.methods.grpo.method import Grpo
 from binac_fast.problem import Problem
 from binac_fast.types import Example, Update
@@ -73,7 +75,7 @@ def copy_weights(adapter, model):
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(map(str, options.values())) or "defaults")
 def test_advantages_loss_and_gradient_are_trls(tiny_model, tmp_path, options, iterations):
     options = options | {"num_iterations": iterations}
-    engine = make_engine(tiny_model(), "all", micro_batch_tokens=48)
+    engine = make_engine(tiny_model(), "all", micro_batch_tokens=48, dtype="float32")
     sizes = {"group_size": GROUP, "max_new_tokens": LONGEST, "temperature": TEMPERATURE}
     rollout = stage(Grpo, Staged(engine, LENGTHS), scripted(REWARDS), **sizes, **options).collect(PROBLEMS, 1)
     replies, adapter = rollout.samples, engine.adapters["actor"]
@@ -96,10 +98,17 @@ def test_advantages_loss_and_gradient_are_trls(tiny_model, tmp_path, options, it
         descend(engine, rollout.updates[0], 0.001)
         copy_weights(adapter, model)
     sums = assert_same_update(engine, update, model, trainer._compute_loss(model, batch))
-    assert (sums["clipped"] > 0) == (iterations > 1 and options != {"loss_type": "cispo", "num_iterations": 2})
-    assert sums["clipped"] < sum(len(example.completion.ids) for example in update.examples if example.reward)
+    assert (sums.totals["clip_ratio/region_mean"] > 0) == (
+        iterations > 1 and options != {"loss_type": "cispo", "num_iterations": 2}
+    )
+    assert sums.totals["clip_ratio/region_mean"] < sum(
+        len(example.completion.ids) for example in update.examples if example.reward
+    )
+    useful = sum(bool(advantage) for advantage in ours)
+    assert (sums.advantaged, sums.dropped) == (useful, 0 if "beta" in options else len(ours) - useful)
+    assert ("kl" in sums.metrics()) == ("beta" in options)
     if "beta" in options:
-        assert [sums["kl"] / sums["tokens"]] == pytest.approx(trainer._metrics["train"]["kl"], rel=1e-3)
+        assert [sums.metrics()["kl"]] == pytest.approx(trainer._metrics["train"]["kl"], rel=1e-3)
 
 
 def advantages(scores, size, **settings):
@@ -131,6 +140,7 @@ def test_the_weighted_kl_stays_finite_at_a_log_ratio_of_100(tiny_model):
     perturb(engine.adapters["actor"], size=1.0)
     (reply,) = sample(engine, [user("What?")], None, 4, 0.02)
     reply = replace(reply, logp=[logp - 100 for logp in score(engine, [reply], "actor")[0]])
-    sums = engine.backward(Update("actor", [Example(reply, 0.0)], 1, Objective(beta=0.1), weighted_kl=True))
-    assert 0 < sums["loss"] < float("inf")
+    loss = partial(grpo_loss, objective=Objective(beta=0.1), sequence_ratio=False, weighted_kl=True)
+    sums = engine.backward(Update("actor", [Example(reply, 0.0)], 1, loss=loss))
+    assert 0 < sums.loss < float("inf")
     assert 0 < engine.adapters["actor"].grad.abs().max() < float("inf")

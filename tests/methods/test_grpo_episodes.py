@@ -64,7 +64,7 @@ def advantages(scaling):
     ],
 )
 def test_loss_and_gradient_are_the_formulas(tiny_model, scope, loss_type, scaling, level, masking):
-    engine = make_engine(tiny_model(), scope, micro_batch_tokens=96)
+    engine = make_engine(tiny_model(), scope, micro_batch_tokens=96, dtype="float32")
     options = {"scale_rewards": scaling, "importance_sampling_level": level, "mask_truncated_completions": masking}
     cap = 1.02 if loss_type == "cispo" else 3.0  # so that some tokens are clipped, and not all
     result = played(engine, loss_type=loss_type, epsilon=0.05, epsilon_high=cap - (loss_type != "cispo"), **options)
@@ -142,7 +142,10 @@ def test_a_run_resumes_exactly_logs_its_episodes_evaluates_and_solves(tiny_model
         pairs = list(zip(lines[::2], lines[1::2], strict=True))
         for first, second in pairs:
             assert (first["role"], first["parent"], second["parent"]) == ("action", None, first["id"])
-            assert [turn["content"] for turn in second["messages"][1:]] == [first["reply"], first["observation"]]
+            said, seen = (turn["content"] for turn in second["messages"][1:])
+            # Stray bytes decode to U+FFFD, which takes more tokens, so such a reply may be shortened.
+            assert first["reply"].startswith(said) if "\ufffd" in first["reply"] else said == first["reply"]
+            assert seen == first["observation"]
         returns = [first["reward"] + second["reward"] for first, second in pairs]
         assert (metrics["reward"], metrics["episodes/turns"]) == pytest.approx((mean(returns), 2))
     result = binac_fast.evaluate(run.path, device="cpu", quiet=True)

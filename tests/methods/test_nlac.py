@@ -25,8 +25,9 @@ from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.runs.state import Progress
 from binac_fast.tasks import pose
-from binac_fast.trainer.assembly import assemble, read_task
+from binac_fast.trainer.assembly import assemble
 from binac_fast.trainer.optimizer import Optimizer
+from binac_fast.trainer.problems import read_task
 from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.trainer.step import apply_update
 from binac_fast.types import Example, Update
@@ -64,7 +65,7 @@ def staged(assembly):
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
 def test_both_losses_and_the_priorities_are_those_of_transformers(tiny_model, monkeypatch, scope):
-    assembly = assembled(tiny_model(), adapter_scope=scope, replay_batch=6, temperature=0.7, **PAPER)
+    assembly = assembled(tiny_model(), adapter_scope=scope, replay_batch=6, temperature=0.7, dtype="float32", **PAPER)
     engine, nlac, chat = assembly.engine, assembly.method, assembly.engine.chat
     staged(assembly).collect(assembly.task.test[:2], step=1)
     nlac.replay.priorities = [1.0, 4.0, 9.0, 16.0, 25.0, 36.0]  # drawn in the ratios 1 to 6
@@ -90,14 +91,14 @@ def test_both_losses_and_the_priorities_are_those_of_transformers(tiny_model, mo
 
     for update, twin, loss in zip(rollout.updates, (critic, actor), (critic_loss, actor_loss), strict=True):
         loss.backward()
-        assert engine.backward(update)["loss"] / update.normaliser == pytest.approx(loss.item(), rel=1e-4)
+        assert engine.backward(update).loss / update.normaliser == pytest.approx(loss.item(), rel=1e-4)
         adapter, theirs = engine.adapters[update.adapter], twin_grads(twin)
         for name, grad in adapter.tensors(grad=True).items():
             assert relative_error(grad / update.normaliser, theirs[name]) < 1e-3
 
 
 def test_the_verdict_s_odds_are_those_of_transformers(tiny_model):
-    engine = assembled(tiny_model()).engine
+    engine = assembled(tiny_model(), dtype="float32").engine
     twin = peft_twin(tiny_model(), engine, "critic")
     good, bad = (twin_logp(twin, written(engine, user("Q"), word, "critic"))[:-1].sum() for word in ("Good", "Bad"))
     assert run(engine, lambda ctx: log_odds(ctx, [user("Q")])) == pytest.approx([(good - bad).item()], abs=1e-3)
@@ -125,15 +126,15 @@ def test_the_turns_of_an_episode_share_their_prefix(tiny_model, scope):
     assembly = assembled(tiny_model(), adapter_scope=scope, max_turns=8)
     engine = assembly.engine
     rollouts = Rollouts(assembly, [Problem("Go.", {"size": 2}, Echo)], "train", 1)
-    replies, counts = rollouts.trees()[0].turns, rollouts.ctx.counts
+    replies, counts = rollouts.run()[0].turns, rollouts.ctx.counts
     longest, header = len(replies[-1].context.ids), len(engine.chat.header)
     once = longest + 8 * header  # under scope reply a header is computed for the adapter and for the base
     assert len(replies) == 8
-    assert 0 < counts["prefilled"] <= once < counts["context"] / 3
+    assert 0 < counts.prefilled <= once < counts.context / 3
 
     engine.cache.clear()
     sums = engine.backward(Update("actor", [Example(reply, 1.0) for reply in replies], 1))
-    assert sums["live_tokens"] + engine.learner.prefilled <= once + 8 * 5 < sums["unpacked_tokens"] / 3
+    assert sums.live_tokens + engine.prefilled <= once + 8 * 5 < sums.unpacked_tokens / 3
 
 
 @pytest.mark.parametrize("variant", [PAPER, OURS])

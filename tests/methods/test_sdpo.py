@@ -8,9 +8,11 @@ from transformers import AutoTokenizer
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.engine import learner
 from binac_fast.methods.sdpo.method import Sdpo
 from binac_fast.problem import Problem
 from binac_fast.runs.settings import make_config
+from binac_kernels import token_logprobs
 from tests.commands import small
 from tests.environments.scripted import Scripted, in_order
 from tests.methods.staging import Staged, assert_same_update, descend, of_role, scripted, stage
@@ -79,7 +81,7 @@ def trl_batch(folder, out, engine, config, replies, options):
 @pytest.mark.parametrize("iterations", [1, 2], ids=["on-policy", "off-policy"])
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(map(str, options.values())) or "defaults")
 def test_prompts_loss_and_gradient_are_trls(tiny_model, tmp_path, options, iterations):
-    options, engine = options | {"num_iterations": iterations}, engine_with_teacher(tiny_model())
+    options, engine = options | {"num_iterations": iterations}, engine_with_teacher(tiny_model(), dtype="float32")
     config, rollout = collect(engine, **options)
     replies = of_role(rollout, "attempt")
     trainer, batch = trl_batch(tiny_model(), tmp_path, engine, config, replies, options)
@@ -94,6 +96,21 @@ def test_prompts_loss_and_gradient_are_trls(tiny_model, tmp_path, options, itera
         descend(engine, rollout.updates[0], 0.001)
         copy_weights(engine.adapters["actor"], trainer.model)
     assert_same_update(engine, rollout.updates[-1], trainer.model, trainer.compute_loss(trainer.model, batch))
+
+
+def test_an_update_makes_one_pass_over_the_head_for_the_actor_and_one_for_the_teacher(tiny_model, monkeypatch):
+    engine, rows = engine_with_teacher(tiny_model()), []
+    _, rollout = collect(engine, importance_sampling_level="sequence")
+
+    def counting(hidden, *arguments, **options):
+        rows.append(len(hidden))
+        return token_logprobs(hidden, *arguments, **options)
+
+    monkeypatch.setattr(learner, "token_logprobs", counting)
+    monkeypatch.delattr(learner, "policy_loss")
+    sums = engine.backward(rollout.updates[0])
+    assert sum(rows) == sums.tokens + sum(len(turn.ids) for turn in of_role(rollout, "teacher"))
+    assert (sums.examples, sums.dropped, sums.advantaged) == (11, 1, 11)  # one has neither advantage nor feedback
 
 
 def taught(rewards, *replies, diagnose=None, **settings):

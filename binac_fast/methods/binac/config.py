@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting
+from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting, starting_adapter
 from binac_fast.config.base import MOST_REPLIES
 from binac_fast.methods.lengths import RETOKENISING, filled_length, turn_overhead
 
@@ -16,9 +16,9 @@ REVISION = "Feedback: {feedback}\n\nAnswer the problem again, in the form that i
 
 class BinacConfig(Config):
     adapter_scope: Literal["reply", "all"] = setting("reply", "an adapter acts on the last reply, or on every token")
-    group_size: Count = setting(2, "attempts a problem")
-    feedbacks: Count = setting(2, "feedbacks an attempt")
-    revisions: Count = setting(2, "revisions a feedback")
+    group_size: Count = setting(2, "attempts for each problem")
+    feedbacks: Count = setting(2, "feedbacks on each attempt", common=True)
+    revisions: Count = setting(2, "revisions after each feedback", common=True)
     critique_on: Literal["all", "unsolved"] = setting(
         "all", "the attempts that training critiques; unsolved: those at a problem that no attempt solved"
     )
@@ -27,7 +27,7 @@ class BinacConfig(Config):
         0.1, "with unsolved: the chance that an attempt at a solved problem is critiqued anyway"
     )
     revision_context: Literal["attempt", "problem"] = setting(
-        "attempt", "problem: a revision reads the problem and the feedback, and not the attempt"
+        "attempt", "problem: a revision reads the problem and the feedback, and not the attempt", use="answering"
     )
     distill_weight: NonNegative = setting(0.0, "the weight of training revisions as answers to the bare problem")
     utility: Literal["influence", "gain"] = setting("influence", "how a feedback's use to a revision is measured")
@@ -35,16 +35,23 @@ class BinacConfig(Config):
     mask_truncated_completions: bool = setting(False, "do not train on attempts and revisions that were cut off")
     actor: Literal["learned", "frozen"] = setting("learned", "whether the actor trains")
     critic: Literal["learned", "frozen", "shared", "diagnostics"] = setting(
-        "learned", "shared: one adapter in both roles; diagnostics: no critic, the actor reads the diagnostics"
+        "learned",
+        "shared: one adapter in both roles; diagnostics: no critic, the actor reads the diagnostics",
+        change="never",
+        common=True,
     )
     critic_every: Count = setting(1, "actor steps for each critic step")
-    critic_lr: Positive | None = setting(None, "--lr unless given")
+    critic_lr: Positive | None = setting(None, "the critic's learning rate; --lr unless given")
     critic_temperature: Positive = setting(1.0, "the critic's sampling temperature in training")
-    init_critic: str | None = setting(None, "a PEFT LoRA folder that the critic starts from", path=True)
-    critique_template: str = setting(CRITIQUE, "the critic's turn, with {diagnostics}, {problem} and {attempt}")
-    revision_template: str = setting(REVISION, "the revision's turn, with {feedback}, {problem} and {attempt}")
-    eval_rounds: Count = setting(1, "rounds of feedback and revision in evaluation")
-    eval_controls: bool = setting(False, "also revise with no feedback, and with another problem's")
+    init_critic: str | None = starting_adapter("a PEFT LoRA folder that the critic starts from")
+    critique_template: str = setting(
+        CRITIQUE, "the critic's turn, with {diagnostics}, {problem} and {attempt}", use="answering"
+    )
+    revision_template: str = setting(
+        REVISION, "the revision's turn, with {feedback}, {problem} and {attempt}", use="answering"
+    )
+    eval_rounds: Count = setting(1, "rounds of feedback and revision in evaluation", use="answering")
+    eval_controls: bool = setting(False, "also revise with no feedback, and with another problem's", use="evaluation")
 
     @model_validator(mode="after")
     def _learnable(self) -> "BinacConfig":
@@ -76,7 +83,7 @@ class BinacConfig(Config):
 
     @property
     def revision_turn(self) -> str:
-        """The template of the revision's user turn. Where that replaces the problem's, it must hold the problem."""
+        """The template of the revision's user turn. If it replaces the problem's turn, it starts with the problem."""
         if self.revision_context == "problem" and "{problem}" not in self.revision_template:
             return "{problem}\n\n" + self.revision_template
         return self.revision_template
@@ -106,6 +113,3 @@ class BinacConfig(Config):
             return revision
         critique = filled_length(self.critique_template, length, diagnostics=self.max_diagnostic_tokens, **sizes)
         return max(revision, before + critique + self.max_feedback_tokens)
-
-
-CONFIG = BinacConfig

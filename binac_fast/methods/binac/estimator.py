@@ -1,11 +1,9 @@
 """Which attempts are critiqued in training, and the score, baseline and weight of each reply in the tree."""
 
-import asyncio
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from binac_fast.methods.binac.config import BinacConfig
-from binac_fast.methods.binac.prompts import NO_FEEDBACK, bare_request, revision_request
+from binac_fast.methods.binac.prompts import bare_request
 from binac_fast.methods.groups import (
     Scores,
     groups,
@@ -17,13 +15,12 @@ from binac_fast.methods.groups import (
     reward_metrics,
     rewards,
 )
-from binac_fast.problem import Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion, Example, Tree
 
 
 def choose(config: BinacConfig, attempts: Sequence[Completion], ctx: RolloutContext) -> dict[Completion, float]:
-    """Under --critique-on unsolved: the attempts to critique, in order, each with the chance that it had."""
+    """The attempts that --critique-on unsolved critiques, in order, each with its chance of being chosen."""
     draws = ctx.rng().random(len(attempts))
     if _solved(attempts):
         chance = config.critique_share
@@ -32,31 +29,38 @@ def choose(config: BinacConfig, attempts: Sequence[Completion], ctx: RolloutCont
     return {attempts[index]: len(chosen) / len(attempts) for index in chosen}
 
 
-async def score(config: BinacConfig, tree: Tree, chances: Mapping[Completion, float], ctx: RolloutContext) -> None:
-    """Give the tree its examples and metrics. `chances` has the attempts that were critiqued."""
+def score(
+    config: BinacConfig,
+    tree: Tree,
+    chances: Mapping[Completion, float],
+    utilities: Sequence[float],
+    feedback_score: Callable[[list[float]], float],
+) -> None:
+    """Give the tree its examples and metrics.
+
+    `chances` maps each critiqued attempt to its chance of being critiqued, and `utilities` has each revision's U.
+    """
     i, j, k = config.group_size, config.feedbacks, config.revisions
     attempts, feedbacks, revisions = (_of_role(tree, role) for role in ("attempt", "feedback", "revision"))
     first, final = rewards(attempts), rewards(revisions)
-    pairs = zip(repeat(chances, j * k), revisions, strict=True)
-    utilities = await asyncio.gather(*(_utility(config, tree.problem, *pair, ctx) for pair in pairs))
     tree.metrics = reward_metrics(revisions, j * k) | {"attempt_reward": known(first), "utility": utilities}
     if config.critique_on == "all":
         # The utility stays out of the attempt's score, or the actor would be paid for failing first.
         first = [_add(own, mean(below)) for own, below in zip(first, groups(final, j * k), strict=True)]
     else:
-        # So do its revisions here: only some attempts have any, and 1 / chance times their mean would drown R(y0).
+        # An attempt's score is R(y0) alone. Only some have revisions, whose mean over the chance would swamp it.
         tree.metrics["frac_unsolved"] = [float(not _solved(attempts))]
         tree.metrics["frac_critiqued"] = [float(attempt in chances) for attempt in attempts]
     divisors = [i * chance for chance in chances.values()]
     tree.examples = _examples(config, attempts, first, i, [1])
     if config.critic != "diagnostics":
-        scores = [_critic_score(config, below) for below in groups(final, k)]
+        scores = [feedback_score(graded) if (graded := known(below)) else None for below in groups(final, k)]
         tree.examples += _examples(config, feedbacks, scores, j, divisors)
     tree.examples += _examples(config, revisions, final, j * k, divisors, utilities)
 
 
 def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Example]:
-    """The revisions as answers to the bare problem, against the attempts' mean reward."""
+    """The revisions as answers to the bare problem. Their baseline is the attempts' mean reward."""
     if not config.distill_weight or (baseline := mean(rewards(_of_role(tree, "attempt")))) is None:
         return []
     return [
@@ -72,35 +76,12 @@ def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Exam
 
 
 def _solved(attempts: Sequence[Completion]) -> bool:
-    """An attempt without a verdict solves nothing. Every attempt is asked, as `is_right` refuses an unclear one."""
+    """Whether any attempt is right. It asks about all, so that `is_right` can refuse a reward that does not say."""
     return True in [is_right(attempt) for attempt in attempts]
 
 
 def _of_role(tree: Tree, role: str) -> list[Completion]:
     return [turn for turn in tree.turns if turn.role == role]
-
-
-async def _utility(
-    config: BinacConfig, problem: Problem, attempt: Completion, revision: Completion, ctx: RolloutContext
-) -> float:
-    """U(f, a): the revision's change in reward, under `influence` as far as the feedback caused it."""
-    if not config.utility_weight or config.actor == "frozen" or attempt.reward is None or revision.reward is None:
-        return 0.0
-    gain = revision.reward - attempt.reward
-    if config.utility == "gain" or not gain:
-        return gain
-    unadvised = revision_request(config, problem, attempt, NO_FEEDBACK, ctx)
-    if unadvised == revision.messages:
-        return 0.0
-    logp = await ctx.logprobs(ctx.move(revision, unadvised), "actor")
-    lift = sum(revision.logp or ()) - sum(logp)
-    return gain * math.tanh(max(0.0, lift) / math.sqrt(len(logp)))
-
-
-def _critic_score(config: BinacConfig, revised: Scores) -> float | None:
-    """Q + λ·(Q − Q*): the best revision stands in for the actor's best response."""
-    q = mean(revised)
-    return None if q is None else q + config.utility_weight * (q - max(known(revised)))
 
 
 def _examples(
@@ -111,7 +92,7 @@ def _examples(
     divisors: Sequence[float],
     utilities: Sequence[float] = (),
 ) -> list[Example]:
-    """The turns are groups of siblings, and the weights of a group add up to 1 over its divisor."""
+    """The turns come in groups of `siblings`. The weights in each group add up to 1 / that group's divisor."""
     utilities = utilities or [0.0] * len(turns)
     totals = [_add(s, config.utility_weight * u) for s, u in zip(scores, utilities, strict=True)]
     rows = zip(turns, scores, leave_one_out(totals, siblings), utilities, repeat(divisors, siblings), strict=True)

@@ -1,29 +1,62 @@
 """Bi-NAC: the actor attempts, the critic writes feedback, the actor revises, and both learn from the revision."""
 
 import asyncio
+import math
+import statistics
 from collections.abc import Sequence
 from itertools import chain
 
 from binac_fast.methods.base import Method, accuracy
+from binac_fast.methods.binac import prompts
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.binac.estimator import choose, distilled, score
-from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, critique_request, feedback_text, revision_request
-from binac_fast.methods.groups import accuracies, known, mean_rewards, rewards
-from binac_fast.problem import Problem
+from binac_fast.methods.binac.imitation import imitation_loss
+from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, feedback_text
+from binac_fast.methods.groups import accuracies, known, mean_rewards, repeat, rewards
+from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree, Update
+from binac_fast.types import Completion, Example, Metrics, SamplingParams, Term, Tree, Update
 from binac_kernels.head import Objective
 
 
 class Binac(Method[BinacConfig]):
+    """A subclass may override the first four methods, to change the prompts or the scores."""
+
     Config = BinacConfig
+
+    def critique_request(self, problem: Problem, answer: Completion, diagnostics: str, ctx: RolloutContext) -> Messages:
+        """The conversation that the critic replies to."""
+        return prompts.critique_request(self.config, problem, answer, diagnostics, ctx)
+
+    def revision_request(self, problem: Problem, answer: Completion, feedback: str, ctx: RolloutContext) -> Messages:
+        """The conversation that the actor replies to with its revision."""
+        return prompts.revision_request(self.config, problem, answer, feedback, ctx)
+
+    async def utility(self, problem: Problem, attempt: Completion, revision: Completion, ctx: RolloutContext) -> float:
+        """U(f, a): the revision's change in reward. Under `influence`, only as far as the feedback caused it."""
+        if attempt.reward is None or revision.reward is None:
+            return 0.0
+        gain = revision.reward - attempt.reward
+        if self.config.utility == "gain" or not gain:
+            return gain
+        unadvised = self.revision_request(problem, attempt, NO_FEEDBACK, ctx)
+        if unadvised == revision.messages:
+            return 0.0
+        logp = await ctx.logprobs(ctx.move(revision, unadvised), "actor")
+        lift = sum(revision.logp or ()) - sum(logp)
+        return gain * math.tanh(max(0.0, lift) / math.sqrt(len(logp)))
+
+    def feedback_score(self, rewards: list[float]) -> float:
+        """Q + λ·(Q − Q*), from the rewards of a feedback's revisions. Q is their mean, and Q* their best."""
+        q = statistics.mean(rewards)
+        return q + self.config.utility_weight * (q - max(rewards))
 
     @property
     def _critic(self) -> str:
         return "actor" if self.config.critic == "shared" else "critic"
 
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
-        """A tree in training. Otherwise a chain of rounds, in which every answer is revised, right or wrong."""
+        """Training samples a tree. Evaluation samples a chain of rounds, which revise even a right answer."""
         answers = await self.attempt(problem, ctx)
         tree, grading, chances = Tree(problem, list(answers)), [], dict.fromkeys(answers, 1.0)
         choosing = ctx.training and self.config.critique_on == "unsolved"
@@ -42,7 +75,8 @@ class Binac(Method[BinacConfig]):
             tree.turns += [feedback for feedbacks, _ in branches for feedback in feedbacks] + answers
         await asyncio.gather(*grading, ctx.grade(problem, answers))
         if ctx.training:
-            await score(self.config, tree, chances, ctx)
+            utilities = await self._utilities(problem, list(chances), answers, ctx)
+            score(self.config, tree, chances, utilities, self.feedback_score)
         return tree
 
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
@@ -52,11 +86,12 @@ class Binac(Method[BinacConfig]):
             trained["actor"] = [e for e in examples if e.completion.role != "feedback" and not self._masked(e)]
         if config.critic_learns and ctx.step % config.critic_every == 0:
             trained.setdefault(self._critic, []).extend(e for e in examples if e.completion.role == "feedback")
-        moved = [e for tree in trees for e in distilled(config, tree, ctx) if not self._masked(e)]
+        moved = [e for tree in trees for e in distilled(config, tree, ctx) if e.advantage() and not self._masked(e)]
+        terms = [Term("distill", moved, imitation_loss)] if moved else []
         objective = Objective(config.utility_weight, config.epsilon, config.upper_epsilon, config.beta)
         normaliser = len(trees) * config.max_new_tokens
         return [
-            Update(name, chosen, normaliser, objective, distilled=moved if name == "actor" else ())
+            Update(name, chosen, normaliser, objective, terms=terms if name == "actor" else ())
             for name, chosen in trained.items()
         ]
 
@@ -80,14 +115,23 @@ class Binac(Method[BinacConfig]):
             metrics["broken"] = [float(change < 0) for change in changes]
         return metrics
 
+    async def _utilities(
+        self, problem: Problem, attempts: Sequence[Completion], revisions: Sequence[Completion], ctx: RolloutContext
+    ) -> list[float]:
+        config = self.config
+        if not config.utility_weight or config.actor == "frozen":
+            return [0.0] * len(revisions)
+        pairs = zip(repeat(attempts, config.feedbacks * config.revisions), revisions, strict=True)
+        return await asyncio.gather(*(self.utility(problem, *pair, ctx) for pair in pairs))
+
     def _masked(self, example: Example) -> bool:
-        """As in TRL, its reward still counts in the other replies' scores and baselines."""
+        """Whether it is left out of the loss. As in TRL, its reward still counts in other scores and baselines."""
         return self.config.mask_truncated_completions and example.completion.cut_off
 
     async def _branch(
         self, problem: Problem, answer: Completion, note: str, ctx: RolloutContext
     ) -> tuple[list[Completion], list[Completion]]:
-        """The feedbacks on one answer, and the revisions by each."""
+        """The feedbacks on one answer, and the revisions that follow them."""
         config = self.config
         j, k = (config.feedbacks, config.revisions) if ctx.training else (1, 1)
         diagnostics = ctx.shorten(note, config.max_diagnostic_tokens)
@@ -96,18 +140,18 @@ class Binac(Method[BinacConfig]):
         else:
             temperature = config.critic_temperature if ctx.training else config.evaluation_temperature
             params = SamplingParams(config.max_feedback_tokens, temperature)
-            request = critique_request(config, problem, answer, diagnostics, ctx)
+            request = self.critique_request(problem, answer, diagnostics, ctx)
             feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
 
         async def revise(feedback: Completion) -> list[Completion]:
-            request = revision_request(config, problem, answer, feedback_text(feedback), ctx)
+            request = self.revision_request(problem, answer, feedback_text(feedback), ctx)
             return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
 
         return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
 
     async def _control(self, name: str, tree: Tree, text: str, ctx: RolloutContext) -> Completion:
-        """A revision of the attempt by this text, in the feedback's place."""
-        request = revision_request(self.config, tree.problem, tree.turns[0], text, ctx)
+        """A revision of the attempt that reads this text in place of the critic's feedback."""
+        request = self.revision_request(tree.problem, tree.turns[0], text, ctx)
         revisions = await ctx.generate(
             request, "actor", self.params(ctx), role=f"{name}_revision", parent=tree.turns[0]
         )
@@ -117,12 +161,9 @@ class Binac(Method[BinacConfig]):
 
 
 def _controls(trees: Sequence[Tree]) -> dict[str, list[str]]:
-    """Texts in the feedback's place, which tell the critic's words from the worth of a second try."""
+    """Each control's text for each tree. They show how much of a revision's gain comes from a second try alone."""
     controls = {"no_feedback": [NO_FEEDBACK] * len(trees)}
     copies = sum(tree.problem is trees[0].problem for tree in trees)  # a problem's samples are adjacent
     if copies < len(trees):
         controls["swapped_feedback"] = [feedback_text(tree.turns[1]) for tree in [*trees[copies:], *trees[:copies]]]
     return controls
-
-
-METHOD = Binac

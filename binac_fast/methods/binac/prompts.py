@@ -31,14 +31,14 @@ def revision_request(
 
 
 def bare_request(problem: Problem, revision: Completion) -> Messages:
-    """The problem alone. It keeps its start of the reply only if the revision went on from that too."""
+    """The problem alone. It keeps its prefilled start of the reply only if the revision also continued that."""
     *history, question = problem.messages
     continues = "prefill" in revision.messages[-1]
     return [*history, {key: value for key, value in question.items() if key != "prefill" or continues}]
 
 
 def as_feedback(answer: Completion, diagnostics: str) -> Completion:
-    """The diagnostics as a turn. No model wrote it, so it has no tokens."""
+    """The diagnostics as a feedback turn. No model wrote it, so it has no tokens."""
     context = replace(answer.context, opening="")
     return Completion(answer.messages, context, (), diagnostics or NO_FEEDBACK, None, role="feedback", parent=answer)
 

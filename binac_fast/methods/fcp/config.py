@@ -19,10 +19,10 @@ ABOUT_LENGTH = re.compile(
 
 @dataclass(frozen=True)
 class Style:
-    voice: str  # for the judge
+    voice: str  # how the judge is asked to word its feedback
     right: tuple[str, ...]
     wrong: tuple[str, ...]
-    unclear: tuple[str, ...]  # the grader found no answer
+    unclear: tuple[str, ...]  # for a reply in which the grader found no answer
 
 
 STYLES = {
@@ -42,18 +42,36 @@ STYLES = {
 
 
 class FcpConfig(Config):
-    group_size: Count = setting(4, "attempts a problem")
-    offline_steps: Size = setting(20, "the first steps, which learn from --triples-file or from the base model")
+    group_size: Count = setting(4, "attempts for each problem")
+    offline_steps: Size = setting(
+        20, "the first steps, which learn from --triples-file or from the base model", common=True
+    )
     offline_pairs: bool = setting(False, "of a problem's collected responses, keep one right and one wrong, or none")
-    triples_file: str | None = setting(None, "rows of prompt, response, feedback and, optionally, positive", path=True)
-    feedback_source: Literal["task", "judge"] = setting("task", "task: worded from the verdict and the diagnostics")
-    feedback_style: Literal["reviewer", "user"] = setting("reviewer", "a professional reviewer's, or a casual user's")
-    condition_pool: list[str] = setting([], "to sample under; the offline stage's positive feedback unless given")
+    triples_file: str | None = setting(
+        None,
+        "rows of prompt, response, feedback and, optionally, positive",
+        path=True,
+        stored="for resume",
+        change="on resume",
+    )
+    feedback_source: Literal["task", "judge"] = setting(
+        "task", "who writes the feedback; task: it is worded from the verdict and the diagnostics"
+    )
+    feedback_style: Literal["reviewer", "user"] = setting(
+        "reviewer", "the feedback's voice: a professional reviewer's, or a casual user's"
+    )
+    condition_pool: list[str] = setting(
+        [], "the conditions to sample under; the offline stage's positive feedback unless given"
+    )
     length_filter: bool = setting(True, "keep conditions that speak of length out of the pool")
     minibatches: Count = setting(2, "optimiser steps that a step's responses are divided among")
     loss_average: Literal["sequence", "token"] = setting("sequence", "what the summed loss is averaged over")
-    condition: str | None = setting(None, "to evaluate and solve under; the style's praise unless given, '' for none")
-    negative_condition: str | None = setting(None, "for negative_accuracy; the style's blame unless given, '' to skip")
+    condition: str | None = setting(
+        None, "the condition in evaluation and solve; the style's praise unless given, '' for none", use="answering"
+    )
+    negative_condition: str | None = setting(
+        None, "the condition for negative_accuracy; the style's blame unless given, '' to skip", use="evaluation"
+    )
 
     @model_validator(mode="after")
     def _usable(self) -> "FcpConfig":
@@ -81,6 +99,3 @@ class FcpConfig(Config):
         given = [self.condition or style.right[0], self.negative_condition or style.wrong[0], *self.condition_pool]
         feedback = max(self.max_diagnostic_tokens, *map(length, [*given, *style.right]))
         return filled_length(TURN, length, feedback=feedback, question=question) + self.max_new_tokens
-
-
-CONFIG = FcpConfig

@@ -28,7 +28,7 @@ async def worded(
     variant: int,
     ctx: RolloutContext,
 ) -> list[str | None]:
-    """None for an answer that was not graded. Praise carries no diagnostics, since it must suit any problem."""
+    """Each answer's feedback, or None if it was not graded. Praise has no diagnostics, as it must suit any problem."""
     failed = [answer for answer in answers if is_right(answer) is False]
     note_on = dict(zip(failed, await method.diagnose(problem, failed, ctx), strict=True))
     texts: list[str | None] = []
@@ -44,7 +44,7 @@ async def worded(
 async def judged(
     style: Style, problem: Problem, answers: Sequence[Completion], ctx: RolloutContext
 ) -> list[str | None]:
-    """None where the judge failed, which is counted among the graders' errors."""
+    """The judge's feedback on each answer. Where it failed there is None, and a grader's error is counted."""
     texts: list[str | None] = []
     for reply in await ctx.ask_judge([_request(style, problem, answer) for answer in answers], urgent=False):
         texts.append(None if isinstance(reply, Failure) else final_text(reply).strip() or None)

@@ -1,4 +1,4 @@
-"""FCP: the likelihood of every response, good or bad, given the feedback that it got. Then ask for good feedback."""
+"""FCP: learn every response, good or bad, conditioned on its feedback. Then sample conditioned on good feedback."""
 
 import asyncio
 from collections.abc import Sequence
@@ -125,7 +125,7 @@ class Fcp(Method[FcpConfig]):
         return [Example(turn, 1.0) for turn in ctx.turns], praise
 
     async def _explore(self, problem: Problem, ctx: RolloutContext) -> Tree:
-        """Sample from the base model, or from the actor under a positive condition, then put feedback in its place."""
+        """Sample from the base model, or from the actor under praise, and condition each response on its feedback."""
         config, offline, rng = self.config, self._offline(ctx), ctx.rng()
         wish = "" if offline else self._conditions[int(rng.integers(len(self._conditions)))]
         attempts = await ctx.generate(
@@ -160,6 +160,3 @@ def conditioned(problem: Problem, feedback: str) -> Messages:
         return problem.messages
     *history, last = problem.messages
     return [*history, {**last, "content": TURN.format(feedback=feedback, question=last["content"])}]
-
-
-METHOD = Fcp

@@ -11,17 +11,17 @@ REFINEMENT = "{problem}\n\n{failures}\n\nWrite a correct answer that stands alon
 
 
 class GolfConfig(Config):
-    group_size: Annotated[int, Field(ge=2)] = setting(8, "attempts a problem")
+    group_size: Annotated[int, Field(ge=2)] = setting(8, "attempts for each problem")
     injection_threshold: float | None = setting(
         None, "tau: a group whose mean reward is lower gets a right refinement; 1 / --group-size unless given"
     )
-    shaping: Positive = setting(0.1, "an injected token gains u / (u + shaping)")
+    shaping: Positive = setting(0.1, "the constant in an injected token's objective, u / (u + shaping)")
     injected_ratio: Literal["probability", "importance"] = setting(
         "probability", "u: the token's probability, or that over its probability under the refinement prompt"
     )
-    reveal_answer: bool = setting(False, "state the gold answer in each critique")
+    reveal_answer: bool = setting(False, "state the gold answer in each critique", common=True)
     max_failure_tokens: Count | None = setting(
-        None, "for a refinement prompt's failures and critiques; room for two of the longest unless given"
+        None, "tokens for the failures and critiques in a refinement prompt; unless given, enough for two"
     )
     refinement_template: str = setting(REFINEMENT, "the refinement's turn, with {problem} and {failures}")
 
@@ -42,6 +42,3 @@ class GolfConfig(Config):
     def longest(self, prompt_tokens: int, length: Length) -> int:
         turn = filled_length(self.refinement_template, length, problem=prompt_tokens, failures=self.failure_budget)
         return turn + self.max_new_tokens
-
-
-CONFIG = GolfConfig

@@ -1,4 +1,4 @@
-"""GOLF: a group's failures and their critiques prompt refinements, and a right one joins a group that found none."""
+"""GOLF: refinements are sampled from a group's failures and critiques, and a right one replaces a failure."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +35,9 @@ class Golf(Method[GolfConfig]):
             return Tree(problem, attempts)
         refinements = await self._refine(problem, attempts, ctx)
         mixed = self._inject(attempts, refinements, ctx)
-        injected = [replace(turn, grade=None) for turn in mixed if turn.role == "injected"]  # logs count it once
+        injected = [
+            replace(turn, grade=None) for turn in mixed if turn.role == "injected"
+        ]  # its grade is logged as a refinement's
         metrics = reward_metrics(attempts, len(attempts)) | {
             "refinement_reward": known(rewards(refinements)),
             "frac_all_failed": [float(all(map(_failed, attempts)))],
@@ -74,7 +76,7 @@ class Golf(Method[GolfConfig]):
     def _refinement_prompt(
         self, problem: Problem, pairs: list[tuple[Completion, str]], ctx: RolloutContext
     ) -> Messages:
-        """The shortest failures that fit. If not even one does, its answer is cut before its critique is."""
+        """A prompt with the shortest failures that fit. If none fits, the shortest is cut, its answer first."""
         budget = self.config.failure_budget
 
         def entry(attempt: str, critique: str) -> str:
@@ -124,10 +126,7 @@ def _failed(turn: Completion) -> bool:
 
 
 def _verdict(failure: Completion) -> str:
-    """The critique where nothing more is known."""
+    """The critique of a failure that has no diagnostics."""
     if failure.grade and failure.grade.parsed:
         return "It is incorrect."
     return "It was cut off before any final answer." if failure.cut_off else "It gives no clear final answer."
-
-
-METHOD = Golf

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
-from typing import Literal
+from typing import Any
 
 from binac_fast.methods.base import Method
 from binac_fast.methods.episodes import Episode, episode_evaluation, episode_metrics, episodes_of, play
 from binac_fast.methods.groups import Scores, deviation, groups, mean, mean_rewards
 from binac_fast.methods.grpo.config import GrpoConfig
+from binac_fast.methods.grpo.loss import grpo_loss
 from binac_fast.problem import Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.types import Example, Metrics, Tree, Update
+from binac_fast.types import Example, Loss, Metrics, Tree, Update
 from binac_kernels.head import Objective
 
 STD_FLOOR = 1e-4
@@ -35,7 +37,7 @@ class Grpo(Method[GrpoConfig]):
         return await super().evaluation(trees, ctx)
 
     def further_problems(self, trees: Sequence[Tree], ctx: RolloutContext) -> int:
-        """As many as should fill the step at its rate so far, and enough for half a batch."""
+        """As many as should fill the step at the rate of useful groups so far, and at least half a batch."""
         config = self.config
         if not config.dynamic_sampling:
             return 0
@@ -52,7 +54,10 @@ class Grpo(Method[GrpoConfig]):
         return [self._update(kept, ctx)] * self.config.num_iterations
 
     def _useful(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[bool]:
-        """If one reply of any rank shows that the reward is no verdict, a 1 in another group is none either."""
+        """Whether dynamic sampling keeps each group.
+
+        If any reply on any rank shows that the reward does not mean right or wrong, no reply counts as either.
+        """
         grades = {turn: turn.grade for tree in trees for turn in tree.turns if turn.grade}
         if any(ctx.gather([any(grade.no_verdict for grade in grades.values())])) or not ctx.has_accuracy:
             for turn, grade in grades.items():
@@ -60,7 +65,7 @@ class Grpo(Method[GrpoConfig]):
         return [self._teaches(tree) for tree in trees]
 
     def _teaches(self, tree: Tree) -> bool:
-        """Whether an episode that is trained on has an advantage. As in DAPO, all right or all wrong is no use."""
+        """Whether a trained episode has an advantage. As in DAPO, a group that is all right or all wrong has none."""
         episodes = episodes_of([tree])
         if {episode.turns[-1].correct for episode in episodes if episode.reward is not None} in ({True}, {False}):
             return False
@@ -80,10 +85,29 @@ class Grpo(Method[GrpoConfig]):
         tokens = sum(len(example.completion.ids) for example in examples)
         normalisers = {"grpo": len(episodes), "dr_grpo": len(episodes) * config.max_new_tokens}
         normaliser = normalisers.get(config.loss_type, tokens)
-        kind: Literal["cispo", "clip"] = "cispo" if config.loss_type == "cispo" else "clip"
-        objective = Objective(epsilon=config.epsilon, epsilon_high=config.upper_epsilon, beta=config.beta, kind=kind)
-        by_sequence = config.importance_sampling_level == "sequence"
-        return Update("actor", examples, normaliser, objective, by_sequence, weighted_kl=config.use_bias_correction_kl)
+        update = Update("actor", examples, normaliser, self._objective)
+        if config.importance_sampling_level == "sequence" or (config.beta and config.use_bias_correction_kl):
+            return replace(update, loss=self._loss(grpo_loss), needs_advantage=True)
+        return update
+
+    @property
+    def _objective(self) -> Objective:
+        config = self.config
+        kind = "cispo" if config.loss_type == "cispo" else "clip"
+        return Objective(epsilon=config.epsilon, epsilon_high=config.upper_epsilon, beta=config.beta, kind=kind)
+
+    def _loss(self, function: Loss, **options: Any) -> Loss:
+        """`grpo_loss`, or a function that extends it, under this run's settings."""
+        config = self.config
+        if not config.beta:
+            options["ref_logp"] = None  # so that the learner makes no pass under the reference
+        return partial(
+            function,
+            objective=self._objective,
+            sequence_ratio=config.importance_sampling_level == "sequence",
+            weighted_kl=bool(config.beta) and config.use_bias_correction_kl,
+            **options,
+        )
 
     def _advantages(self, scores: Scores, ctx: RolloutContext) -> list[float]:
         scaling = self.config.scale_rewards
@@ -94,6 +118,3 @@ class Grpo(Method[GrpoConfig]):
             scale = {"group": deviation(group) + STD_FLOOR, "batch": batch_deviation + STD_FLOOR, "none": 1.0}[scaling]
             advantages += [0.0 if score is None else (score - centre) / scale for score in group]
         return advantages
-
-
-METHOD = Grpo

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from binac_fast.config import Count, Length, Positive, Size, setting
+from binac_fast.config import Count, Length, Positive, Size, setting, starting_adapter
 from binac_fast.config.base import MOST_REPLIES
 from binac_fast.methods.episode_config import EpisodeConfig
 from binac_fast.methods.lengths import FIELD, RETOKENISING, filled_length, turn_overhead
@@ -36,23 +36,25 @@ class NlacConfig(EpisodeConfig):
         "target_rate": 0.2,
     }
 
-    group_size: Count = setting(1, "attempts a problem")
+    group_size: Count = setting(1, "attempts for each problem")
     replay_size: Count = setting(2048, "the latest transitions that are kept")
-    replay_batch: Count = setting(64, "transitions replayed a step, over all processes")
+    replay_batch: Count = setting(64, "transitions replayed a step, over all processes", common=True)
     minibatches: Count = setting(1, "optimiser steps that the replayed transitions are divided among")
     priority_exponent: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.5, "replay goes by the critic's loss to this power"
+        0.5, "a transition's chance of replay is proportional to the critic's loss to this power"
     )
     backup: Literal["model", "template"] = setting("model", "what writes the critic's target")
     target_rate: Annotated[float, Field(gt=0, le=1)] = setting(
         0.005, "how far the target moves towards the critic at each update"
     )
-    refinements: Count = setting(1, "refined actions a critique")
-    distil: Literal["refined", "best"] = setting("refined", "best: only what the critic prefers")
+    refinements: Count = setting(1, "refined actions after each critique")
+    distil: Literal["refined", "best"] = setting(
+        "refined", "which actions the actor imitates; best: only the one that the critic prefers"
+    )
     critic_warmup: Size = setting(0, "steps in which only the critic trains")
-    critic_lr: Positive | None = setting(None, "--lr unless given")
-    init_critic: str | None = setting(None, "a PEFT LoRA folder that the critic starts from", path=True)
-    successor_template: str = setting(SUCCESSOR, "the critic's turn after an action")
+    critic_lr: Positive | None = setting(None, "the critic's learning rate; --lr unless given")
+    init_critic: str | None = starting_adapter("a PEFT LoRA folder that the critic starts from")
+    successor_template: str = setting(SUCCESSOR, "the critic's turn after an action", use="evaluation")
     backup_template: str = setting(BACKUP, "the target's turn, with {future}, {observation} and {reward}")
     refinement_template: str = setting(REFINEMENT, "the refinement's turn, with {critique} and {request}")
 
@@ -86,6 +88,3 @@ class NlacConfig(EpisodeConfig):
         refinement = filled_length(self.refinement_template, length, critique=critique, request=observation)
         turn = max(max(backup, length(self.successor_template)) + critique, refinement + self.max_new_tokens)
         return self.longest_state(prompt_tokens) + self.max_new_tokens + 2 * RETOKENISING + turn_overhead(length) + turn
-
-
-CONFIG = NlacConfig

@@ -48,11 +48,11 @@ class Nlac(Method[NlacConfig]):
 
     @cached_property
     def replay(self) -> Replay:
-        """The same on every rank, so that one without problems still takes its share of the batch."""
+        """Every rank holds the whole buffer, so that a rank without problems still takes its share of the batch."""
         return Replay(self.config.replay_size, self.config.priority_exponent)
 
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
-        """The actor plays alone."""
+        """The actor plays without the critic, which is only used in `updates`."""
         tree = await play(self, problem, ctx)
         if not ctx.training:
             return tree
@@ -103,7 +103,7 @@ class Nlac(Method[NlacConfig]):
         self.replay.restore(state)
 
     async def _transitions(self, tree: Played, ctx: RolloutContext) -> list[Transition]:
-        """None for a turn that could not be graded. Without an environment, the diagnostics are the observation."""
+        """A transition for each graded turn. Without an environment, the diagnostics are the observation."""
         config, seen = self.config, [turn.observation for turn in tree.turns]
         if tree.problem.environment is None:
             seen = [observation_text(note, config, ctx) for note in await self.diagnose(tree.problem, tree.turns, ctx)]
@@ -115,7 +115,7 @@ class Nlac(Method[NlacConfig]):
         ]
 
     async def _backup(self, ctx: RolloutContext, transition: Transition) -> list[Completion]:
-        """The turns of the language Bellman backup. The last is the critic's target, for state and action alone."""
+        """The turns of the language Bellman backup. The last is the critic's target for the state and action."""
         config, turns = self.config, []
         if transition.success is None:
             # The next action is the present actor's, not the replayed episode's: that is what makes it off-policy.
@@ -165,7 +165,7 @@ class Nlac(Method[NlacConfig]):
     def _refinement_request(self, draft: Completion, critique: str, ctx: RolloutContext) -> Messages:
         config, request = self.config, draft.messages[-1]["content"]
         if ctx.length(request) > config.max_observation_tokens:
-            request = ""  # it stands whole in the conversation, and a part of it would mislead
+            request = ""  # the conversation already holds all of it, and a shortened copy would mislead
         text = fill(config.refinement_template, critique=self._bounded(critique, ctx), request=request)
         return follow(draft.messages, action_text(draft, config, ctx), text)
 
@@ -182,7 +182,8 @@ class Nlac(Method[NlacConfig]):
     ) -> list[Update]:
         objective, count = cross_entropy(beta), self.config.minibatches
         sizes = ctx.gather([len(examples)])
-        before = sum(sizes[: ctx.share(range(len(sizes)))[0]])  # on lower ranks: the dealing goes on from theirs
+        before = sum(sizes[: ctx.share(range(len(sizes)))[0]])  # the examples on lower ranks
+        # All ranks' examples are dealt out in turn, so a minibatch is the same on any number of ranks.
         parts = [examples[(part - before) % count :: count] for part in range(count)]
         return [
             Update(adapter, part, sum(len(example.completion.ids) for example in part), objective, averages=averages)
@@ -196,7 +197,7 @@ def _preferred(odds: Sequence[float]) -> int:
 
 
 def _merge(transition: Transition, future: str) -> str:
-    """The backup by rule. A future without a verdict counts as a loss, as a table of values starts at 0."""
+    """The critic's target under --backup template. A future without a verdict counts as a lost game."""
     reward = f"Reward {transition.reward:g}. " if transition.reward else ""
     if transition.success is not None:
         return with_verdict(transition.success, reward + (transition.observation or future))
@@ -205,14 +206,11 @@ def _merge(transition: Transition, future: str) -> str:
 
 
 def _tidy(account: str) -> str:
-    """With its verdict spelled as `log_odds` looks for it."""
+    """The account, with its verdict spelled the way that `log_odds` scores it."""
     good, rest = read_verdict(account)
     return account if good is None else with_verdict(good, rest)
 
 
 def _success(episode: Episode) -> bool | None:
-    """None if a grader or the environment's model failed."""
+    """Whether the episode was won, or None if a grader or the environment's model failed."""
     return is_right(episode.turns[-1])
-
-
-METHOD = Nlac

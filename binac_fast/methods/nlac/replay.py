@@ -9,7 +9,7 @@ import numpy as np
 from binac_fast.methods.templates import follow
 from binac_fast.problem import Messages
 
-LEAST_PRIORITY = 0.01  # nats a token: a transition that the critic knows well is still drawn
+LEAST_PRIORITY = 0.01  # in nats per token, so that a transition that the critic knows well is still drawn
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Replay:
         self.priorities = [*self.priorities, *[top] * len(new)][-self.capacity :]
 
     def draw(self, count: int, rng: np.random.Generator) -> list[tuple[int, float]]:
-        """Places, with replacement, and the weights that make a mean over them that of uniform draws."""
+        """Draw indices with replacement, each with the importance weight that corrects for its priority."""
         if not self.transitions:
             return []
         chances = (np.array(self.priorities) / max(self.priorities)) ** self.exponent

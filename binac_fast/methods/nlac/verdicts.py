@@ -1,4 +1,4 @@
-"""A critique's first word is its verdict, so the critic's confidence is one token's odds and no cut can lose it."""
+"""A critique's first word is its verdict. That word's odds are the critic's confidence, and shortening keeps it."""
 
 import asyncio
 import re
@@ -25,9 +25,9 @@ def with_verdict(good: bool, account: str) -> str:
 
 
 async def log_odds(ctx: RolloutContext, requests: Sequence[Messages]) -> list[float]:
-    """Of the critic opening its critique with Good, against Bad."""
+    """For each request, the log-odds that the critic opens with Good and not with Bad."""
     written = [ctx.write(request, word, "critic") for request in requests for word in WORDS.values()]
-    openings = [replace(reply, ids=reply.ids[:-1]) for reply in written]  # the turn goes on
+    openings = [replace(reply, ids=reply.ids[:-1]) for reply in written]  # without the end-of-turn token
     logp = await asyncio.gather(*(ctx.logprobs(opening, "critic") for opening in openings))
     return [sum(good) - sum(bad) for good, bad in groups(logp, 2)]
 

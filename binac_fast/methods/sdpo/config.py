@@ -20,7 +20,7 @@ FIELDS = {
 
 class SdpoConfig(GrpoConfig):
     distillation_weight: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.1, "the share of self-distillation in the loss; the rest is GRPO's"
+        0.1, "the share of self-distillation in the loss; the rest is GRPO's", common=True
     )
     distillation_is_clip: Positive = setting(2.0, "the cap on the importance ratio in self-distillation")
     teacher_model_kind: Literal["ema", "live", "base"] = setting(
@@ -31,14 +31,16 @@ class SdpoConfig(GrpoConfig):
     )
     use_successful_as_teacher: bool = setting(True, "show the teacher a right reply of the group")
     success_reward_threshold: float | None = setting(
-        None, "the least reward of a right reply; as accuracy counts them unless given"
+        None, "the least reward of a right reply; unless given, accuracy decides"
     )
     dont_reprompt_on_self_success: bool = setting(True, "a reply is never shown to its own teacher")
     include_environment_feedback: bool = setting(True, "show the teacher the diagnostics of a wrong reply")
-    environment_feedback_only_without_solution: bool = setting(False, "but not beside a right reply")
+    environment_feedback_only_without_solution: bool = setting(
+        False, "show the diagnostics only to a teacher that is shown no right reply"
+    )
     reprompt_template: str = setting(REPROMPT, "the teacher's turn, with {prompt}, {solution} and {feedback}")
-    solution_template: str = setting(SOLUTION, "its {solution}, with {successful_previous_attempt}")
-    feedback_template: str = setting(FEEDBACK, "its {feedback}, with {feedback_raw}")
+    solution_template: str = setting(SOLUTION, "the template of {solution}, with {successful_previous_attempt}")
+    feedback_template: str = setting(FEEDBACK, "the template of {feedback}, with {feedback_raw}")
 
     @model_validator(mode="after")
     def _teacher_reads_something(self) -> "SdpoConfig":
@@ -52,7 +54,7 @@ class SdpoConfig(GrpoConfig):
 
     @property
     def teacher(self) -> str | None:
-        """Its adapter."""
+        """The name of the teacher's adapter, or None for the base model."""
         return {"ema": "teacher", "live": "actor", "base": None}[self.teacher_model_kind]
 
     def learning_rates(self) -> dict[str, float | None]:
@@ -67,6 +69,3 @@ class SdpoConfig(GrpoConfig):
         feedback = filled_length(self.feedback_template, length, feedback_raw=self.max_diagnostic_tokens)
         turn = filled_length(self.reprompt_template, length, prompt=prompt_tokens, solution=solution, feedback=feedback)
         return turn + self.max_new_tokens
-
-
-CONFIG = SdpoConfig

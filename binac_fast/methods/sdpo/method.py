@@ -8,10 +8,11 @@ from binac_fast.methods.groups import is_right
 from binac_fast.methods.grpo.method import Grpo
 from binac_fast.methods.lengths import RETOKENISING
 from binac_fast.methods.sdpo.config import SdpoConfig
+from binac_fast.methods.sdpo.loss import sdpo_loss
 from binac_fast.methods.templates import quoted, substitute
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.types import Completion, SelfDistillation, Tree, Update
+from binac_fast.types import Completion, Tree, Update
 
 
 class Sdpo(Grpo):
@@ -21,7 +22,7 @@ class Sdpo(Grpo):
     reads_verdicts = True
 
     async def rollout(self, problem: Problem, ctx: RolloutContext) -> Tree:
-        """After the attempts come the teacher's turns: the same tokens, as replies to a prompt that knows more."""
+        """The tree holds the attempts, and then the teacher's turns: the same tokens after a prompt with feedback."""
         tree = await super().rollout(problem, ctx)
         if not (ctx.training and self.config.distillation_weight):
             return tree
@@ -79,26 +80,18 @@ class Sdpo(Grpo):
         """Under any normaliser, self-distillation is a mean over a reply's tokens and then over the replies."""
         config, update, taught = self.config, super()._update(trees, ctx), _teacher_turns(trees)
         normaliser, replies = (sum(ctx.gather([own])) for own in (update.normaliser, len(episodes_of(trees))))
-        examples = []
-        for example in update.examples:
-            blended = replace(example, reward=(1 - config.distillation_weight) * example.reward)
-            if turn := taught.get(example.completion):
-                weight = config.distillation_weight * normaliser / (replies * len(turn.ids))
-                blended = replace(blended, self_distillation=SelfDistillation(turn, weight))
-            examples.append(blended)
+        share = config.distillation_weight
+        examples = [
+            replace(e, reward=(1 - share) * e.reward, teacher=taught.get(e.completion)) for e in update.examples
+        ]
         averages = ("teacher", config.teacher_update_rate) if config.teacher == "teacher" else None
-        return replace(
-            update,
-            examples=examples,
-            averages=averages,
-            teacher=config.teacher,
-            self_distillation_cap=config.distillation_is_clip,
-        )
+        update = replace(update, examples=examples, averages=averages)
+        if not taught:
+            return update
+        loss = self._loss(sdpo_loss, weight=share * normaliser / replies, ratio_cap=config.distillation_is_clip)
+        return replace(update, loss=loss, needs_advantage=True)
 
 
 def _teacher_turns(trees: Sequence[Tree]) -> dict[Completion | None, Completion]:
-    """By their attempts."""
+    """The teacher's turn for each attempt that has one."""
     return {turn.parent: turn for tree in trees for turn in tree.turns if turn.role == "teacher"}
-
-
-METHOD = Sdpo
