@@ -18,7 +18,8 @@ from binac_fast.tasks import Task
 from binac_fast.trainer.assembly import assemble
 from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer
-from binac_fast.trainer.step import Step, run_step
+from binac_fast.trainer.step import run_step
+from binac_fast.trainer.step_metrics import Step
 from binac_fast.types import Completion, SamplingParams
 
 
@@ -58,9 +59,9 @@ class Ours:
         limits = {"max_new_tokens": max(sizes.attempt, sizes.revision), "max_feedback_tokens": sizes.feedback}
         return cls(work, model, task, method="binac", problems=sizes.count, **limits | settings)
 
-    def step(self) -> Step:
+    def step(self, before_update: Callable[[], None] | None = None) -> Step:
         """Without staleness, it begins by emptying the KV cache."""
-        return run_step(self.assembly, self.optimizers, self._ahead, self.progress)
+        return run_step(self.assembly, self.optimizers, self._ahead, self.progress, before_update)
 
     def sample(
         self, contexts: Sequence[Context], adapter: str | None, tokens: int, temperature: float = 1.0
@@ -73,7 +74,7 @@ class Ours:
         ]
 
     def score(self, replies: Sequence[Completion], adapter: str | None) -> list[list[float]]:
-        return self.engine.learner.score(replies, self.engine.adapters.get(adapter))
+        return self.engine.score(replies, self.engine.adapters.get(adapter))
 
     def gradient(self, name: str) -> Tensor:
         """Of the adapter's last update, in the order of PEFT's sorted names."""

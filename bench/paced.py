@@ -64,11 +64,11 @@ class PacedDevice:
             clock.sleep(max(self._free_at - clock.perf_counter(), 0))
             return results(batch)
 
-        def counting(scheduler: Scheduler) -> Any:
+        def counting(scheduler: Scheduler, *rest: Any) -> Any:
             now = clock.perf_counter()
             self.outside += now - self._left_at
             self.idle += max(now - max(self._left_at, self._free_at), 0)
-            finished = advance(scheduler)
+            finished = advance(scheduler, *rest)
             self._left_at = clock.perf_counter()
             return finished
 

@@ -22,7 +22,7 @@ from bench.ours import Ours
 from bench.workloads import CPU, Trees, tiny
 from binac_fast.engine import learner
 from binac_fast.engine.decode import ROUND, DecodeBatch
-from binac_fast.model.decoder import Decoder
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.problem import Messages
 
 
@@ -70,7 +70,7 @@ def _stubs(trace: Trace, text: np.ndarray) -> list[tuple[Any, str, Any]]:
         batch.sampled.numpy()[:] = text[starts + np.arange(ROUND)[:, None]]
         return results(batch)
 
-    def decoder(_: Decoder, tokens: Tensor, *__: Any, keep: Tensor, store: Any = None, **___: Any) -> Tensor:
+    def decoder(_: PackedDecoder, tokens: Tensor, *__: Any, keep: Tensor, store: Any = None, **___: Any) -> Tensor:
         trace.tokens["prefill" if store else "update" if torch.is_grad_enabled() else "score"].append(len(tokens))
         return torch.zeros(len(keep), 1, requires_grad=torch.is_grad_enabled())
 
@@ -83,7 +83,7 @@ def _stubs(trace: Trace, text: np.ndarray) -> list[tuple[Any, str, Any]]:
         (DecodeBatch, "capture", capture),
         (DecodeBatch, "results", sampled),
         (DecodeBatch, "_some_row_ended", lambda _: False),
-        (Decoder, "__call__", decoder),
+        (PackedDecoder, "__call__", decoder),
         (learner, "policy_loss", loss),
         (learner, "token_logprobs", lambda hidden, *_, **__: (hidden[:, 0], hidden[:, 0])),
     ]

@@ -63,6 +63,13 @@ def test_methods_reach_the_model_through_their_context_alone(parts):
     assert not parts["methods"] & {"model", *engine}
 
 
+def test_the_engine_knows_no_architecture(modules):
+    """Only the memory plan and the start-up check, which come before any engine, read a packed model's shapes."""
+    general = {f"binac_fast.model.{name}" for name in ("decoder", "bank", "lora", "chat", "rows")}
+    core = [name for name in modules if part(name) == "engine" and not re.search("budgets|self_check", name)]
+    assert {target for name in core for target in modules[name] if part(target) == "model"} == general
+
+
 def test_the_kernels_import_nothing_of_the_trainer():
     names = {name.partition(".")[0] for path in (ROOT / "kernels").rglob("*.py") for name in imported(path)}
     assert "torch" in names and "binac_fast" not in names

@@ -33,9 +33,7 @@ def measure(sheet: Sheet, model: str) -> None:
     def turns(mode: Mode, together: int) -> list[Completion]:
         problems = ours.assembly.task.train
         parts = (problems[start : start + together] for start in range(0, len(problems), together))
-        return [
-            turn for part in parts for tree in Rollouts(ours.assembly, part, mode, 1).trees() for turn in tree.turns
-        ]
+        return [turn for part in parts for tree in Rollouts(ours.assembly, part, mode, 1).run() for turn in tree.turns]
 
     _compare(sheet, ours, "solve", partial(turns, "solve", 1))
     _compare(sheet, ours, "trees", partial(turns, "train", PROBLEMS))
@@ -43,18 +41,18 @@ def measure(sheet: Sheet, model: str) -> None:
 
 def _compare(sheet: Sheet, ours: Ours, name: str, sample: Callable[[], Sequence[Completion]]) -> None:
     """The sides take turns, since they may differ by less than the machine drifts."""
-    spent, passes = ours.assembly.stream.spent, {}
+    spent, starts, passes = ours.assembly.stream.spent, [], {}
 
     def prepare(tokens: int) -> None:
         ours.engine.cache.clear()
         ours.engine.sampler.batches.draft_tokens = tokens
-        spent.clear()
+        starts.append(spent.passes)
 
     watches = {tokens: Stopwatch(sheet.work, sample, partial(prepare, tokens)) for tokens in (0, DRAFT_TOKENS)}
     plain, drafted = watches.values()
     for tokens, watch in watches.items():
         watch.start()
-        passes[tokens] = spent["passes"]
+        passes[tokens] = spent.passes - starts[-1]
     for _ in range(repeats(sheet.work, plain.seconds)):
         plain.start()
         drafted.start()

@@ -17,7 +17,7 @@ from bench.sheet import OURS, Figure, Sheet
 from bench.stubbed import stubbed_binac
 from bench.timing import Stopwatch, repeats
 from binac_fast.engine.kv_cache import PrefixCache
-from binac_fast.engine.path import Path
+from binac_fast.engine.path import TokenPath
 from binac_fast.problem import Messages, Problem
 from binac_fast.tasks import Task
 from binac_fast.trainer.assembly import assemble
@@ -53,7 +53,7 @@ def measure(sheet: Sheet, model: str) -> None:
     sheet.line("host.tenfold", tenfold.value, Figure("linear", 10 * usual.value))
 
     ours = Ours.binac(sheet.work, model, prompts(1, trees.prompt), max_prompt_tokens=4 * trees.prompt)
-    few, many = (_lookup(sheet, ours, entries) for entries in (sizes.entries // 100, sizes.entries))
+    few, many = (_lookup(sheet, entries) for entries in (sizes.entries // 100, sizes.entries))
     sheet.line("host.lookup", many.value, few)
     _start_up(sheet, ours, prompts(sizes.prompts, 3 * trees.prompt), tokenizer)
 
@@ -64,14 +64,13 @@ def _processor_seconds(function: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def _lookup(sheet: Sheet, ours: Ours, entries: int) -> Figure:
-    """Of a cached path of 1,024 tokens, whose first half seven others share."""
-    backend, rng = ours.engine.decoder.backend, np.random.default_rng(0)
-    without_pools = type(backend)(replace(backend.spec, windows=(), ropes=()), backend.runtime)
-    cache, halves = PrefixCache(without_pools, 1024 * entries), rng.integers(1 << 16, size=(2 * entries, 512))
-    paths = [Path(np.concatenate([halves[entries + index // 8], halves[index]])) for index in range(entries)]
+def _lookup(sheet: Sheet, entries: int) -> Figure:
+    """Time the lookup of a cached path of 1,024 tokens, whose first half seven others share."""
+    cache, rng = PrefixCache(lambda _: [], 1024 * entries), np.random.default_rng(0)
+    halves = rng.integers(1 << 16, size=(2 * entries, 512))
+    paths = [TokenPath(np.concatenate([halves[entries + index // 8], halves[index]])) for index in range(entries)]
 
-    def look_up(paths: list[Path]) -> None:
+    def look_up(paths: list[TokenPath]) -> None:
         for path in paths:
             cache.release(cache.acquire(path))
 

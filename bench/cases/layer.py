@@ -15,6 +15,7 @@ from torch import Tensor
 from bench.peers import layer as unfused
 from bench.sheet import OURS, Sheet
 from bench.workloads import ALPHA, RANK, Workload
+from binac_fast.engine.graphs import captured
 from binac_fast.model.families import ModelSpec, Packing
 from binac_fast.model.loading import Pretrained
 from binac_kernels import LoraLinear, add_norm, gated_activation, qkv_rotary
@@ -96,15 +97,7 @@ def _replayed(work: Workload, layers: int, x: Tensor, function: Function) -> Cal
     def run() -> Sequence[Tensor]:
         return [function(x) for _ in range(layers)][-1]
 
-    @cache
-    def capture() -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()
-            torch.mm(x, x.T)  # this stream's cuBLAS workspace
-        with torch.cuda.graph(graph, stream=stream):
-            return graph, run()
+    capture = cache(partial(captured, run))
 
     def replay() -> Sequence[Tensor]:
         graph, outputs = capture()

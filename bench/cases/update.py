@@ -18,7 +18,7 @@ from bench.peers.peft_update import PeftUpdate
 from bench.sheet import OURS, Figure, Sheet
 from bench.timing import release_memory
 from bench.workloads import Trees, Workload
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.engine import ModelEngine
 from binac_fast.model.chat import Context
 from binac_fast.types import Completion, Example, Update
 from binac_kernels import pack_forest
@@ -94,7 +94,7 @@ def _peer(sheet: Sheet, model: str, ours: _Result) -> Figure | None:
     return sheet.best("transformers + PEFT" + " + Liger" * (work.table == "gpu"), settings, check)
 
 
-def _trees(sizes: Trees, engine: Engine) -> dict[str, list[Completion]]:
+def _trees(sizes: Trees, engine: ModelEngine) -> dict[str, list[Completion]]:
     """Each role's replies. The prompt's length counts its header; each later context adds one."""
     rng, header = np.random.default_rng(0), engine.chat.header
     replies: dict[str, list[Completion]] = {role: [] for role in ROLES}
@@ -130,12 +130,12 @@ def _updates(ours: Ours, replies: dict[str, list[Completion]]) -> list[Update]:
 def apply_updates(ours: Ours, updates: list[Update]) -> float:
     loss = 0.0
     for update in updates:
-        loss += ours.engine.backward(update)["loss"] / update.normaliser
+        loss += ours.engine.backward(update).loss / update.normaliser
         ours.optimizers[update.adapter].apply(update.normaliser, 1)
     return loss
 
 
-def _floor(sheet: Sheet, engine: Engine, replies: dict[str, list[Completion]]) -> Figure:
+def _floor(sheet: Sheet, engine: ModelEngine, replies: dict[str, list[Completion]]) -> Figure:
     work, every = Work(engine.decoder.spec), [reply for own in replies.values() for reply in own]
     shared = len(pack_forest([reply.context.ids[: reply.context.header] for reply in every]))
     trained = 2 * work.reply_flops(sum(len(reply.ids) for reply in every))

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from bench.ledger.device import META
-from bench.ledger.passes import ADAPTER_SLOTS, Passes, Sizes
-from binac_fast.model.decoder import Decoder
+from bench.ledger.passes import ADAPTERS, Passes, Sizes
 from binac_fast.model.families import ModelSpec
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 from binac_kernels.backend import Backend
 
@@ -23,7 +23,7 @@ class _NoWeights:
 
 
 def meta_passes(
-    spec: ModelSpec, sizes: Sizes, backend: Backend = "auto", biased: bool = False, adapter_slots: int = ADAPTER_SLOTS
+    spec: ModelSpec, sizes: Sizes, backend: Backend = "auto", biased: bool = False, adapters: int = ADAPTERS
 ) -> Passes:
     """Within `meta_device`. `biased` gives q, k and v a bias."""
-    return Passes(Decoder(spec, _NoWeights(biased), Runtime(META, torch.bfloat16, backend)), sizes, adapter_slots)
+    return Passes(PackedDecoder(spec, _NoWeights(biased), Runtime(META, torch.bfloat16, backend)), sizes, adapters)

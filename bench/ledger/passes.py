@@ -12,15 +12,15 @@ from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
 from binac_fast.engine.draft import TEXT, DraftBatch
 from binac_fast.engine.kv_cache import Lease, PrefixCache
 from binac_fast.engine.learner import Learner
-from binac_fast.engine.path import Path
+from binac_fast.engine.path import TokenPath
 from binac_fast.engine.prefill import Prefill
 from binac_fast.model.chat import Context
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import BASE, Adapter
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.types import Completion, Example, Update
 
 Call = Callable[[], object]
-ADAPTER_SLOTS = 4  # as in the default run on a GPU, which samples from two versions each of an actor and a critic
+ADAPTERS = 4  # as in the default run on a GPU, which samples from two versions each of an actor and a critic
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,14 @@ def update_of(sizes: Sizes, vocabulary: int) -> Update:
 class Passes:
     """On one decoder with a live adapter. Each method empties the KV cache, and leaves in it what its pass needs."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes, adapter_slots: int = ADAPTER_SLOTS) -> None:
+    def __init__(self, decoder: PackedDecoder, sizes: Sizes, adapters: int = ADAPTERS) -> None:
         self.decoder, self.sizes, self.vocabulary = decoder, sizes, decoder.spec.vocabulary
         self.adapter = Adapter(decoder.spec, decoder.runtime, RANK, ALPHA)
         capacity = sizes.decode_rows * (sizes.context + sizes.trees.revision + ROUND)
-        self.cache, self._leases = PrefixCache(decoder.backend, capacity), []
+        self.cache, self._leases = PrefixCache(decoder.kv_pools, capacity), []
         self._prefill = Prefill(decoder, self.cache, capacity)
-        decoder.slots.reserve(RANK, adapter_slots)
-        (self.slot,) = decoder.slots.hold([self.adapter])
+        decoder.bank.reserve(RANK, adapters)
+        (self.index,) = decoder.bank.hold([self.adapter])
 
     def decode(self, rows: int, span: int = 1, graph: bool = False, top_p: float = 1.0) -> DecodeBatch:
         """Its `step` is the pass. A `span` over 1 drafts."""
@@ -90,16 +90,18 @@ class Passes:
         batch = DecodeBatch(*shape) if span == 1 else DraftBatch(*shape, span, TEXT)
         if graph:
             batch.capture(torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-        paths = [Path.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies]
+        paths = [
+            TokenPath.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies
+        ]
         leases = self._acquire(paths, ROUND)
-        batch.load([Seat(lease.slots, length, 0, self.slot, 1.0, top_p=top_p) for lease in leases])
+        batch.load([Seat(lease.slots, length, 0, self.index, 1.0, top_p=top_p) for lease in leases])
         batch.begin_round(np.zeros((rows, batch.reach), np.float32))
         return batch
 
     def prefill(self) -> Call:
         """Each tree's prompt, under the adapter."""
         firsts = revisions(self.sizes, self.vocabulary, self.sizes.decode_rows)[::8]
-        paths = [Path.of(reply.context.ids[: self.sizes.trees.prompt], 0, self.adapter.label) for reply in firsts]
+        paths = [TokenPath.of(reply.context.ids[: self.sizes.trees.prompt], 0, self.adapter.label) for reply in firsts]
         return partial(self._prefill, self._acquire(paths), [self.adapter])
 
     def update(self, recompute: bool = False) -> Call:
@@ -118,14 +120,16 @@ class Passes:
     def refresh(self) -> Call:
         """What an optimiser step costs the next pass."""
         self.adapter.refresh()
-        return partial(self.decoder.slots.hold, [self.adapter])
+        return partial(self.decoder.bank.hold, [self.adapter])
 
     def _learner(self, update: Update, recompute: bool = False) -> Learner:
         context = self.sizes.context
-        self._acquire([Path.of(example.completion.context.ids[:context], context, BASE) for example in update.examples])
+        self._acquire(
+            [TokenPath.of(example.completion.context.ids[:context], context, BASE) for example in update.examples]
+        )
         return Learner(self._prefill, "reply", 1 if recompute else self.sizes.update_tokens, lambda _: None)
 
-    def _acquire(self, paths: list[Path], spare: int = 0) -> list[Lease]:
+    def _acquire(self, paths: list[TokenPath], spare: int = 0) -> list[Lease]:
         """The slots count as cached from now on, though they hold zeros or an earlier pass's KV."""
         for lease in self._leases:
             self.cache.release(lease)

@@ -56,14 +56,14 @@ def schedule(trees: Trees, budgets: Budgets, staleness: int, steps: int) -> tupl
         return trace, sum(line["tokens"] for _ in range(steps) for line in ours.step().samples)
 
 
-def _price(spec: ModelSpec, trees: Trees, trace: Trace, rates: Rates, adapter_slots: int) -> dict[str, float]:
+def _price(spec: ModelSpec, trees: Trees, trace: Trace, rates: Rates, adapters: int) -> dict[str, float]:
     """A decode pass costs what a full batch of its size does. The others lie on a line through two counted sizes."""
     with meta_device() as device:
 
         @cache
         def passes(count: int) -> Passes:
             sizes = Sizes(replace(trees, count=count, revision=trees.revision // 2))
-            return meta_passes(spec, sizes, adapter_slots=adapter_slots)
+            return meta_passes(spec, sizes, adapters=adapters)
 
         def on_a_line(part: str, tokens_a_tree: int) -> float:
             few, many = (seconds(getattr(passes(count), part)()) for count in (1, 32))

@@ -13,14 +13,13 @@ from binac_fast.engine.self_check.record import versions
 from binac_fast.engine.self_check.timing import KERNELS
 from binac_fast.errors import UserError
 from binac_fast.model.chat import Context
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.families import FAMILIES, ModelSpec, describe
 from binac_fast.model.loading import Pretrained, RandomWeights
 from binac_fast.model.lora import Scope
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime, choose_device
+from binac_fast.runs.settings import make_config
 from binac_kernels.attention.tiles import tile_for
-
-RANK, SLOTS = 16, 4  # as in a default run on a GPU
 
 
 def doctor(model: str | None = None, device: str | None = None, dtype: str | None = None) -> None:
@@ -30,9 +29,10 @@ def doctor(model: str | None = None, device: str | None = None, dtype: str | Non
     packages = ["torch", "transformers"] + ["triton"] * cuda
     hardware = torch.cuda.get_device_name() if cuda else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}; {versions(*packages)}")
-    faults = 0
+    faults, defaults = 0, make_config({"device": "cuda"})  # kernels are specialised for the adapters' rank and number
+    adapters = (1 + defaults.max_staleness) * len(defaults.learning_rates())
     for name, spec, load, contexts in _models(model):
-        work = Workload.filling(runtime.device, spec, RANK, SLOTS)
+        work = Workload.filling(runtime.device, spec, defaults.lora_rank, adapters)
         decoder, kernels = checked_decoder(load, work, runtime, contexts, get_args(Scope), World(), timed=bool(model))
         print("\n".join([f"{name}:", *_choices(kernels), *(_timings(kernels, decoder) if model and cuda else ())]))
         faults += sum(len(choice.rejected) for choice in (*kernels.ops.values(), kernels.model))
@@ -49,7 +49,7 @@ def small_config(model_type: str) -> Any:
     return FAMILIES[model_type].example_config(model_type, **sizes, **heads)
 
 
-def _models(model: str | None) -> Iterator[tuple[str, ModelSpec, Callable[[Runtime], Decoder], list[Context]]]:
+def _models(model: str | None) -> Iterator[tuple[str, ModelSpec, Callable[[Runtime], PackedDecoder], list[Context]]]:
     if model:
         files = Pretrained(model)
         yield files.name, files.spec, files.decoder, example_contexts(files.chat())
@@ -57,7 +57,7 @@ def _models(model: str | None) -> Iterator[tuple[str, ModelSpec, Callable[[Runti
     contexts = [Context((*range(10, 50), *range(start, start + 30), 7, 8), header=70) for start in (100, 200)]
     for model_type in FAMILIES:
         spec = describe(small_config(model_type))
-        yield f"random {model_type}", spec, partial(Decoder, spec, RandomWeights(spec)), contexts
+        yield f"random {model_type}", spec, partial(PackedDecoder, spec, RandomWeights(spec)), contexts
 
 
 def _choices(kernels: Kernels) -> Iterator[str]:
@@ -68,7 +68,7 @@ def _choices(kernels: Kernels) -> Iterator[str]:
             yield f"    FAIL {variant}:\n{indent(fault.details or fault.summary, ' ' * 6)}"
 
 
-def _timings(kernels: Kernels, decoder: Decoder) -> Iterator[str]:
+def _timings(kernels: Kernels, decoder: PackedDecoder) -> Iterator[str]:
     for kernel, op in KERNELS.items():
         if (taken := kernels.ops[op].taken).startswith("triton"):
             yield f"  tile of {op}, {kernel}: {tile_for(kernel, taken, decoder.head, decoder.spec.head_size)}"

@@ -1,8 +1,6 @@
 """Which batch a round runs on: its size, whether it drafts, and on a GPU its CUDA graph."""
 
 import gc
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,14 +8,13 @@ import torch
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.draft import TEXT, DraftBatch
 from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.engine.request import Wait, no_wait
 from binac_fast.model.decoder import Decoder
 
 FEW_CPU_ROWS = 8  # up to here a CPU's pass is bound by reading the weights, so drafts are nearly free
 WORTHWHILE_SPAN = 4  # a GPU's round drafts only if it has room for this many tokens a row, as it must be loaded anew
-LEAST_GAIN = 1.15  # tokens a pass of the fastest row. Below it, drafting rests for ever more rounds
-LONGEST_REST = 16
-# A thread that decodes beside users' code sets this to a function that waits until none runs.
-BEFORE_CAPTURE: ContextVar[Callable[[], None]] = ContextVar("before_capture", default=lambda: None)
+LEAST_GAIN = 1.15  # if the fastest row makes fewer tokens a pass, drafting pauses, and for longer each time
+LONGEST_REST = 16  # rounds
 
 
 class Batches:
@@ -31,31 +28,33 @@ class Batches:
         self._rest = self._resting = 0
 
     def span(self, rows: int) -> int:
-        """How many tokens of a row the next round's passes feed."""
+        """Return how many tokens of each row a pass of the next round feeds. More than 1 means that it drafts."""
         span, cheap_rows = self.draft_tokens + 1, self.decoder.runtime.cheap_rows
         if self._resting or rows > (cheap_rows // WORTHWHILE_SPAN if self._cuda else FEW_CPU_ROWS):
             return 1
         return max(min(span, cheap_rows // _bucket(rows)), 1) if self._cuda else span
 
     def note(self, span: int, gain: float) -> None:
-        """After a round in which the fastest row made `gain` tokens a pass."""
+        """Decide whether drafting pauses, after a round in which the fastest row made `gain` tokens a pass."""
         if span > 1:
             self._rest = 0 if gain >= LEAST_GAIN else min(2 * self._rest + 1, LONGEST_REST)
         self._resting = self._rest if span > 1 else max(self._resting - 1, 0)
 
     def wake(self) -> None:
-        """New rows may repeat more than the last ones did."""
+        """End the pause in drafting, since new rows may repeat more than the last ones did."""
         self._resting = 0
 
-    def get(self, rows: int, width: int, span: int, text: int, truncates: bool) -> DecodeBatch:
-        """`text` is the most tokens that a row can draft from."""
+    def get(
+        self, rows: int, width: int, span: int, text: int, truncates: bool, before_capture: Wait = no_wait
+    ) -> DecodeBatch:
+        """Return a batch of at least this size. `text` is the most tokens that a row can draft from."""
         if not self.use_graphs:
             return self._new(rows, width, span, min(text, TEXT), truncates)
-        valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.slots.epoch
+        valid_for = max(_bucket(width, 256), self._valid_for[0]), self.decoder.bank.epoch
         key = _bucket(rows), span, truncates
         if valid_for == self._valid_for and key in self._graphs:
             return self._graphs[key]
-        BEFORE_CAPTURE.get()()
+        before_capture()
         if valid_for != self._valid_for:
             self._graphs, self._valid_for = {}, valid_for
         if self._cuda and not self._graphs:  # a memory pool ends with its last graph

@@ -16,9 +16,9 @@ from binac_fast.model.runtime import Runtime
 
 GIB = 1 << 30
 RESERVE = 2 * GIB  # the head's workspace, decode buffers and graphs
-CPU_CEILINGS = 2 * GIB, 1.2 * GIB  # of the cache and of the activations: more gains a CPU no speed
-LEAST_CUDA_CACHE = 4 * GIB  # where a third of the memory is as much; it keeps a step's contexts for the update
-LARGEST_MICRO_BATCH = 16_384  # tokens: more gains a GPU no speed
+CPU_CEILINGS = 2 * GIB, 1.2 * GIB  # bytes of the cache and of the activations: more makes a CPU no faster
+LEAST_CUDA_CACHE = 4 * GIB  # keeps a step's contexts for its update. The cache never exceeds a third of the memory
+LARGEST_MICRO_BATCH = 16_384  # tokens: more makes a GPU no faster
 HEADROOM = 0.9  # the share of its memory that a micro-batch plans for, since the allocator's blocks fragment
 LEAST_MICRO_BATCH = 512  # tokens: under this GEMMs slow down, so it outranks the ceiling
 
@@ -57,12 +57,12 @@ def require_room_for_weights(spec: ModelSpec, runtime: Runtime) -> None:
 
 
 def kv_bytes(spec: ModelSpec, runtime: Runtime) -> int:
-    """Of a token in the KV cache."""
+    """Return the bytes that one token takes in the KV cache."""
     return spec.layers * 2 * spec.kv_heads * spec.head_size * runtime.dtype.itemsize
 
 
 def activation_bytes(spec: ModelSpec, runtime: Runtime) -> tuple[int, int]:
-    """The most that a token of an update takes, without and with activation checkpointing."""
+    """Return the most bytes that one token of an update takes, without and with activation checkpointing."""
     size = runtime.dtype.itemsize
     layer = choose_backend(spec, runtime).saved_width * size
     # Two more layers' worth are the backward pass's own buffers.
@@ -79,7 +79,7 @@ def plan_budgets(
     micro_batch_tokens: int | None = None,
     decode_rows: int | None = None,
 ) -> Budgets:
-    """`free` is in bytes, with the weights loaded. `longest` is the longest conversation in tokens, which must fit."""
+    """Divide the `free` bytes that are left beside the weights, so that a conversation of `longest` tokens fits."""
     cache_bytes, cuda = kv_bytes(spec, runtime), runtime.device.type == "cuda"
     saved_bytes, recomputed_bytes = activation_bytes(spec, runtime)
     rows = decode_rows or (256 if cuda else 64)
@@ -103,6 +103,6 @@ def plan_budgets(
 
 
 def _round_down(tokens: float) -> int:
-    """To three significant bits, so that a small change in free memory does not change how a run is batched."""
+    """Keep three significant bits, so that a small change in free memory does not change how a run is batched."""
     shift = max(int(tokens).bit_length() - 3, 0)
     return max(int(tokens) >> shift << shift, 1)

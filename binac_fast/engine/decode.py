@@ -9,33 +9,32 @@ from torch import Tensor
 
 from binac_fast.engine.graphs import captured
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
-from binac_fast.model.decoder import Decoder
-from binac_fast.model.layer import Store
-from binac_fast.model.slots import NO_ADAPTER
+from binac_fast.model.bank import NO_ADAPTER
+from binac_fast.model.decoder import Decoder, Store
 from binac_kernels.transfer import fill
 
-ROUND = 16  # decode passes between two looks from the host
+ROUND = 16  # the most decode passes that run before the host reads their results
 
 
 class Seat(NamedTuple):
     """A row of a decode batch."""
 
-    slots: np.ndarray  # of the KV cache, for each position that the row may reach
-    length: int  # counting `token`
-    token: int  # about to be fed
-    adapter: int  # its slot in the decoder
+    slots: np.ndarray  # the slot in the KV cache of each position that the row may reach
+    length: int  # the row's tokens so far, `token` included
+    token: int  # the token that the next pass feeds
+    adapter: int  # its index in the decoder's bank
     temperature: float
     top_k: int = 0
     top_p: float = 1.0
-    text: np.ndarray | None = None  # to draft from; it ends with `token`
+    text: np.ndarray | None = None  # the tokens to take drafts from, which end with `token`
 
 
 class Rows(NamedTuple):
-    """What one pass is fed."""
+    """The inputs of one pass over B rows. `table` is [B, width], and the others are [B]."""
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor  # that their keys and values go to
+    slots: Tensor  # where the tokens' keys and values are written
     lengths: Tensor
     uniform: Tensor
     table: Tensor
@@ -52,8 +51,8 @@ Sampled = tuple[list[int], list[float]]  # a row's new tokens and their log-prob
 class DecodeBatch:
     """Up to `rows` sequences of up to `width` tokens, each with its own adapter and temperature.
 
-    All that a round's passes need but the tokens is known before it, so the host writes that down as a script. A row
-    goes on past its stop token, and what it samples there is dropped.
+    Apart from the sampled tokens, all inputs of a round's passes are known beforehand, so the host uploads them once,
+    as `script`. A row goes on past its stop token until the round ends, and what it samples there is dropped.
     """
 
     reach = ROUND  # the most tokens that a row samples in a round
@@ -81,7 +80,7 @@ class DecodeBatch:
             row[: len(held)] = held
         self._lengths, self._ends = np.array(lengths, np.int32), np.array([len(held) for held in slots])
         table = torch.from_numpy(self._table)
-        plan = self.decoder.backend.plan(table[:, : max(lengths)], torch.from_numpy(self._lengths))
+        plan = self.decoder.plan_decode(table[:, : max(lengths)], torch.from_numpy(self._lengths))
         if self.plan.shape != plan.shape:
             self.plan = torch.empty_like(plan, device=self.table.device)
         fill(self.plan, plan)
@@ -90,17 +89,17 @@ class DecodeBatch:
             fill(buffer, torch.tensor(values, dtype=buffer.dtype))
 
     def start(self, uniform: np.ndarray, stop_ids: Collection[int]) -> int:
-        """Queue one round, with `reach` random numbers for each row in use. Returns its number of passes."""
+        """Queue one round, and return its number of passes. `uniform` holds random numbers, [rows in use, reach]."""
         self._stop_ids, self._passes = stop_ids, 0
         self._left = self.begin_round(uniform)[: len(uniform)]
         for self._passes in range(1, min(ROUND, max(self._left)) + 1):  # noqa: B020
             self._graph.replay() if self._graph else self.step()
-            if self.tokens.is_cpu and self._some_row_ended():  # a look is free here, and a smaller batch is faster
+            if self.tokens.is_cpu and self._some_row_ended():  # a CPU can check for free, and then shrink the batch
                 break
         return self._passes
 
     def results(self) -> list[Sampled]:
-        """Wait for the round."""
+        """Wait for the round, and return each row's new tokens and their log-probs."""
         self._lengths += self._passes
         return self._cut(self.sampled.T, self.logp.T, [min(left, self._passes) for left in self._left])
 
@@ -132,20 +131,20 @@ class DecodeBatch:
         """Record the pass in a CUDA graph. Every row is left idle."""
         self.load([])
         self.begin_round(np.zeros((0, self.reach), np.float32))
-        self._graph = captured(self.step, pool, stream)
+        self._graph, _ = captured(self.step, pool, stream)
 
     def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:
-        decoder, store = self.decoder, Store(self.cache.layers, rows.slots)
+        decoder, store = self.decoder, Store(self.cache.pools, rows.slots)
         logits = decoder.decode(rows.tokens, rows.positions, rows.adapters, store, rows.table, rows.lengths, plan)
         limits = (rows.top_k, rows.top_p) if self.truncates else ()
-        return decoder.backend.sample(logits, rows.uniform, rows.temperatures, *limits)
+        return decoder.sample(logits, rows.uniform, rows.temperatures, *limits)
 
     def _some_row_ended(self) -> bool:
         last = self.tokens[: len(self._left)].tolist()
         return self._passes == min(self._left) or any(token in self._stop_ids for token in last)
 
     def _cut(self, sampled: Tensor, logp: Tensor, counts: Sequence[int]) -> list[Sampled]:
-        """Each row's first `count` tokens, up to its stop token."""
+        """Return each row's first `counts[row]` tokens and log-probs, or fewer if a stop token comes earlier."""
         ids, rows = sampled[: len(counts)].cpu().numpy(), np.arange(len(counts))
         stops = np.isin(ids, list(self._stop_ids))
         ends = np.minimum(counts, np.where(stops[rows, first := stops.argmax(1)], first + 1, ids.shape[1])).tolist()

@@ -16,13 +16,13 @@ from binac_fast.engine.request import Request
 from binac_fast.model.decoder import Decoder
 from binac_kernels.transfer import fill
 
-TEXT = 4096  # the latest tokens that a row drafts from
+TEXT = 4096  # a row drafts from at most this many of its text's last tokens
 SUFFIX = 8  # the most tokens of a row's end that are compared
 NO_TOKEN = -1
 
 
 def draft_texts(requests: Sequence[Request]) -> list[np.ndarray]:
-    """For each: the related texts, its context and its reply so far, with NO_TOKEN after each related one."""
+    """Return what each request drafts from: its related texts, each ended by NO_TOKEN, its context and its reply."""
     related = {id(text): text for request in requests for text in request.related}
     arrays = {key: np.array([*text, NO_TOKEN]) for key, text in related.items()}
     return [
@@ -93,7 +93,11 @@ class DraftBatch(DecodeBatch):
         self.made += useful.cumprod(1).sum(1, keepdim=True)
 
     def _draft(self) -> tuple[Tensor, Tensor]:
-        """Each row's last token and what followed the best earlier match of its suffix, and that match's bits."""
+        """Find the best earlier match of each row's suffix.
+
+        Return the tokens to feed, [rows, span]: the row's last token and then what followed the match. Also return
+        [rows, 1] with a bit set for each token of the suffix that matched.
+        """
         start = self._kept + self.made  # of the suffix
         same = self.text[:, :-1].unfold(1, SUFFIX, 1) == self.text.gather(1, start + self._suffix)[:, None]
         goes_on = (self._columns < start) & (self.text[:, SUFFIX:] != NO_TOKEN)
@@ -103,7 +107,7 @@ class DraftBatch(DecodeBatch):
 
     def _sample_some(self, rows: Rows, chosen: Tensor) -> tuple[Tensor, Tensor]:
         some = Rows._make(column[chosen] for column in rows)
-        tokens, logp = self._sample(some, self.decoder.backend.plan(some.table, some.lengths))
+        tokens, logp = self._sample(some, self.decoder.plan_decode(some.table, some.lengths))
         places = (chosen.cumsum(0) - 1).clamp(min=0)  # a row that was left out gets another's results, to be ignored
         return tokens[places], logp[places]
 

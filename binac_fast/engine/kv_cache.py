@@ -1,13 +1,13 @@
 """The prefix KV cache: a pool of one-token slots, and a radix tree of the paths whose KV it holds."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from binac_fast.engine.path import Path, common_prefix
-from binac_fast.model.backends import ModelBackend
+from binac_fast.engine.path import TokenPath, common_prefix
+from binac_fast.model.decoder import Pool
 
 SCRATCH = 0  # the slot that the padding rows of a decode batch write to
 
@@ -25,30 +25,33 @@ class _Node:
 class Lease:
     """A hold on a path's slots, which nothing evicts until it is released."""
 
-    path: Path
-    slots: np.ndarray  # the path's, and then the spare ones
-    hit: int  # how many were there already. The holder computes the others' KV
+    path: TokenPath
+    slots: np.ndarray  # one for each token of the path, and then the spare ones
+    hit: int  # how many of the path's tokens were cached already. The holder computes the others' KV
     node: _Node
 
 
 class PrefixCache:
-    def __init__(self, backend: ModelBackend, capacity: int) -> None:
+    """Decides which slot holds which token. It never looks inside `pools`, which the decoder makes and fills."""
+
+    def __init__(self, make_pools: Callable[[int], list[Pool]], capacity: int) -> None:
         self.capacity = capacity
-        self.layers = [backend.pool(capacity + 1) for _ in range(backend.spec.layers)]
-        self._stack = np.empty(capacity, np.int32)  # its first `_free` are the empty slots
-        self._untouched = 0  # so many of them are still as `clear` wrote them
+        self.pools = make_pools(capacity + 1)  # the further slot is SCRATCH
+        self.layers = self.pools  # TRANSITION
+        self._stack = np.empty(capacity, np.int32)  # its first `_free` entries are the empty slots
+        self._untouched = 0  # how many entries are still as `clear` wrote them, and need no writing again
         self.clear()
 
     def clear(self) -> None:
         """Forget everything, and void every lease. This also mends whatever an interrupt has left half done."""
         self._stack[self._untouched :] = np.arange(self.capacity - self._untouched, SCRATCH, -1, dtype=np.int32)
         self._free = self._untouched = self.capacity
-        self.room = self.capacity  # empty or evictable
+        self.room = self.capacity  # the number of slots that are empty or can be evicted
         self._root = _Node(np.empty(0, np.int64), self._stack[:0], None, users=1)
         self._evictable: OrderedDict[_Node, None] = OrderedDict()  # leaves without users, least recently used first
 
-    def acquire(self, path: Path, spare: int = 0) -> Lease | None:
-        """With `spare` empty slots for what the path goes on to generate. None if there is no room."""
+    def acquire(self, path: TokenPath, spare: int = 0) -> Lease | None:
+        """Lease slots for the path, and `spare` more for the tokens that follow. Return None if there is no room."""
         node, hit = self._match(self._root, path.keys)
         self._use(node, 1)
         fresh = len(path) - hit
@@ -59,8 +62,11 @@ class PrefixCache:
         slots = np.concatenate([*reversed([above.slots for above in _upwards(node)]), new])
         return Lease(path, slots, hit, self._attach(node, path.keys[hit:], new[:fresh]))
 
-    def release(self, lease: Lease, longer: Path | None = None) -> None:
-        """The path stays cached until its slots are needed. So does `longer`, if the spare slots now hold its KV."""
+    def release(self, lease: Lease, longer: TokenPath | None = None) -> None:
+        """End a lease. Its path stays cached until the slots are needed.
+
+        If the spare slots now hold the KV of a `longer` path, that stays cached too.
+        """
         start, node = len(lease.path), lease.node
         known = end = start
         if longer is not None:
@@ -84,7 +90,7 @@ class PrefixCache:
                 node = self._evict(node)
 
     def _match(self, node: _Node, keys: np.ndarray) -> tuple[_Node, int]:
-        """The node below `node` that ends the longest cached prefix of `keys`, and that prefix's length."""
+        """Return the node below `node` that ends the longest cached prefix of `keys`, and that prefix's length."""
         done = 0
         while done < len(keys) and (child := node.children.get(int(keys[done]))):
             same = common_prefix(child.keys, keys[done:])
@@ -96,7 +102,7 @@ class PrefixCache:
         return node, done
 
     def _attach(self, parent: _Node, keys: np.ndarray, slots: np.ndarray) -> _Node:
-        """One use of `parent` becomes a use of the new node."""
+        """Add a node below `parent`. The caller's use of `parent` becomes a use of the new node."""
         if not len(keys):
             return parent
         node = parent.children[int(keys[0])] = _Node(keys, slots, parent, users=1)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class TokenBudget:
-    """The most tokens in one piece of work. Once lowered, it stays so."""
+    """The most tokens in one piece of work. Only `fit` lowers it, and it is never raised again."""
 
     def __init__(self, tokens: int, smallest_piece: str) -> None:
         """`smallest_piece` names what is left at a budget of one token, for the error."""

@@ -12,11 +12,11 @@ TOKEN_BITS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
-    keys: np.ndarray  # int64: each token's label above its id
+class TokenPath:
+    keys: np.ndarray  # int64 [length]: a token's id in the low 32 bits, and its adapter's label above them
 
     @classmethod
-    def of(cls, tokens: Sequence[int] | np.ndarray, start: int, label: int) -> "Path":
+    def of(cls, tokens: Sequence[int] | np.ndarray, start: int, label: int) -> "TokenPath":
         """The base model acts before `start`, and the adapter with this label from there on."""
         keys = np.array(tokens, np.int64)
         keys[start:] += label << TOKEN_BITS
@@ -25,15 +25,16 @@ class Path:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def head(self, length: int) -> "Path":
-        return Path(self.keys[:length])
+    def head(self, length: int) -> "TokenPath":
+        return TokenPath(self.keys[:length])
 
     @cached_property
     def key(self) -> bytes:
         """Sorting by this puts paths with a common prefix next to each other."""
         return self.keys.astype(">i8").tobytes()
 
-    def shared(self, other: "Path | None") -> int:
+    def shared(self, other: "TokenPath | None") -> int:
+        """Return the length of the prefix that both paths have in common."""
         return 0 if other is None else common_prefix(self.keys, other.keys)
 
 
@@ -43,5 +44,8 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return at if n and differs[at := int(differs.argmax())] else n
 
 
-def pack_paths(paths: Sequence[Path]) -> Forest:
+def pack_paths(paths: Sequence[TokenPath]) -> Forest:
     return pack_forest([p.keys & (1 << TOKEN_BITS) - 1 for p in paths], [p.keys >> TOKEN_BITS for p in paths])
+
+
+Path = TokenPath  # TRANSITION

@@ -23,18 +23,19 @@ FIRST_REDUCTION = 1 << 24  # floats, about an adapter's gradient: NCCL chooses i
 class World:
     rank: int = 0
     size: int = 1
-    objects: Any = None  # a gloo group: waiting on it first, no rank enters NCCL while another is dead or sampling
+    # The gloo group of `gather`. Ranks meet there first, so that none enters NCCL while another is dead or sampling.
+    objects: Any = None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's run of the items."""
+        """Return the contiguous part of the items that falls to this rank."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, in the order of the ranks. Every rank must call this."""
         values = [value] * self.size
         if self.size > 1:
             with self._communicating():
@@ -42,6 +43,7 @@ class World:
         return values
 
     def add_up(self, tensor: Tensor) -> None:
+        """Replace the tensor by its sum over all ranks."""
         if self.size > 1:
             with self._communicating():
                 dist.all_reduce(tensor)

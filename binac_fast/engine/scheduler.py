@@ -11,9 +11,9 @@ from binac_fast.engine.batches import Batches
 from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
 from binac_fast.engine.draft import draft_texts
 from binac_fast.engine.kv_cache import Lease
-from binac_fast.engine.path import Path
+from binac_fast.engine.path import TokenPath
 from binac_fast.engine.prefill import Prefill
-from binac_fast.engine.request import Request, Round, Stops, gap_limit
+from binac_fast.engine.request import Request, Round, Sampler, Stops, Wait, gap_limit, no_wait
 from binac_fast.errors import UserError
 from binac_fast.model.lora import BASE, Adapter, Scope
 
@@ -29,11 +29,11 @@ class _Row:
     def left(self) -> int:
         return 0 if self.request.stopped else self.request.params.max_tokens - len(self.request.ids)
 
-    def seat(self, adapter_slot: int, text: np.ndarray | None) -> Seat:
+    def seat(self, adapter_index: int, text: np.ndarray | None) -> Seat:
         context, ids = self.request.context.ids, self.request.ids
         params, length = self.request.params, len(context) + len(ids)
         sampling = params.temperature, params.top_k, params.top_p
-        return Seat(self.lease.slots, length, (ids or context)[-1], adapter_slot, *sampling, text)
+        return Seat(self.lease.slots, length, (ids or context)[-1], adapter_index, *sampling, text)
 
 
 class _Started(NamedTuple):
@@ -45,7 +45,9 @@ class _Started(NamedTuple):
     passes: int
 
 
-class Scheduler:
+class Scheduler(Sampler):
+    """The built-in sampler, which decodes in this process."""
+
     gap_advice = "run with --kernels torch"
 
     def __init__(self, prefill: Prefill, stops: Stops, scope: Scope, max_rows: int, draft_tokens: int = 0) -> None:
@@ -68,13 +70,13 @@ class Scheduler:
             raise UserError(f"a conversation of {width} tokens exceeds --cache-tokens ({self.cache.capacity})")
         heapq.heappush(self._waiting, _Row((request.priority, next(self._numbers)), request))
 
-    def advance(self) -> Round:
+    def advance(self, before_capture: Wait = no_wait) -> Round:
         """Finish a round. With CUDA graphs the next is queued at once, and runs while the host does its other work.
 
         Rows that are admitted meanwhile join the round after it.
         """
         self._admit()
-        batch, rows, span, passes = self._started or self._start()
+        batch, rows, span, passes = self._started or self._start(before_capture)
         results = batch.results()
         for row, (ids, logp) in zip(rows, results, strict=True):
             self._extend(row.request, ids, logp)
@@ -83,11 +85,11 @@ class Scheduler:
         for row in finished:
             self._release(row)
         self._running = [row for row in self._running if row.left]
-        self._started = self._start() if self.batches.use_graphs and self._running else None
+        self._started = self._start(before_capture) if self.batches.use_graphs and self._running else None
         return Round([row.request for row in finished], passes, sum(min(len(ids), passes) for ids, _ in results))
 
     def make_room(self, tokens: int) -> None:
-        """The last rows in turn go back to waiting, and later compute again what was evicted meanwhile."""
+        """Send the least urgent rows back to waiting. They later compute again whatever was evicted meanwhile."""
         while self._running and self.cache.room < tokens:
             row = max(self._running)
             self._running = [other for other in self._running if other is not row]
@@ -96,16 +98,16 @@ class Scheduler:
             heapq.heappush(self._waiting, row)
 
     def retire(self, adapter: Adapter) -> None:
-        self.decoder.slots.release(adapter)
+        self.decoder.bank.release(adapter)
 
     def clear(self) -> None:
         if self._running:
             self.cache.clear()  # which ends their leases, whatever state an interrupt has left them in
         self._waiting, self._running, self._loaded, self._started = [], [], None, None
 
-    def _start(self) -> _Started:
+    def _start(self, before_capture: Wait) -> _Started:
         rows, span = self._running, self.batches.span(len(self._running))
-        batch = self._load(rows, span)
+        batch = self._load(rows, span, before_capture)
         uniform = np.stack([row.uniform[len(row.request.ids) :][: batch.reach] for row in rows])
         return _Started(batch, rows, span, batch.start(uniform, self.stops.stop_ids))
 
@@ -128,22 +130,23 @@ class Scheduler:
             self._running = sorted([*self._running, *joining], key=lambda row: row.lease.path.key)
             self.batches.wake()
 
-    def _path(self, request: Request) -> Path:
-        """All but the last token, which the next decode pass feeds."""
+    def _path(self, request: Request) -> TokenPath:
+        """Return the conversation so far without its last token, which the next decode pass feeds."""
         start = request.context.header if self.scope == "reply" else 0
-        return Path.of(
+        return TokenPath.of(
             request.context.followed_by(request.ids)[:-1], start, request.adapter.label if request.adapter else BASE
         )
 
-    def _load(self, rows: list[_Row], span: int) -> DecodeBatch:
-        slots = self.decoder.slots.hold([row.request.adapter for row in rows])
-        contents = [row.turn for row in rows], slots, self.decoder.slots.epoch
+    def _load(self, rows: list[_Row], span: int, before_capture: Wait) -> DecodeBatch:
+        indices = self.decoder.bank.hold([row.request.adapter for row in rows])
+        contents = [row.turn for row in rows], indices, self.decoder.bank.epoch
         if span == 1 and self._loaded and self._loaded[1] == contents:
             return self._loaded[0]
         texts = draft_texts([row.request for row in rows]) if span > 1 else [None] * len(rows)
-        seats = [row.seat(slot, text) for row, slot, text in zip(rows, slots, texts, strict=True)]
+        seats = [row.seat(index, text) for row, index, text in zip(rows, indices, texts, strict=True)]
         width, text = max(len(seat.slots) for seat in seats), max(0 if text is None else len(text) for text in texts)
-        batch = self.batches.get(len(rows), width, span, text, any(row.request.params.truncates for row in rows))
+        truncates = any(row.request.params.truncates for row in rows)
+        batch = self.batches.get(len(rows), width, span, text, truncates, before_capture)
         batch.load(seats)
         self._loaded = (batch, contents) if span == 1 else None
         return batch
@@ -158,6 +161,9 @@ class Scheduler:
         request.stopped = end is not None or request.ids[-1] in self.stops.stop_ids
 
     def _release(self, row: _Row) -> None:
-        """Where the reply's own tokens ran under the weights of its context, a later turn can use their KV."""
+        """End the row's lease. The reply's KV stays cached if the row is unfinished, or a later turn can use it.
+
+        In scope `reply` a later turn cannot, since it reads this reply under the base model.
+        """
         reusable = self.scope == "all" or row.request.adapter is None or row.left > 0
         self.cache.release(row.lease, self._path(row.request) if reusable else None)

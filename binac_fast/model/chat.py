@@ -23,8 +23,8 @@ PLAIN_TEMPLATE = (
 PLAIN_STOPS = ("\nUser:", "\nAssistant:")
 # A fixed date keeps prompts the same on every day, and Qwen3 would otherwise think and rewrite earlier turns.
 TEMPLATE_ARGUMENTS = {"date_string": "26 Jul 2024", "enable_thinking": False}
-CONTEXTS = 64  # the latest are remembered whole: siblings ask for theirs one after another
-CHARACTERS_A_TOKEN = 64  # at most, so that a flood need not be tokenised
+CONTEXTS = 64  # this many of the latest contexts are cached, since siblings ask for the same one in a row
+CHARACTERS_A_TOKEN = 64  # an upper bound, by which a huge text is cut before it is tokenised
 BATCH = 256  # conversations that are tokenised in one call
 
 _THINKING_HINT = (
@@ -38,10 +38,12 @@ _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", 
 
 @dataclass(frozen=True)
 class Context:
+    """The tokens that come before a reply."""
+
     ids: tuple[int, ...]
-    header: int  # the offset of the last assistant header, which ends the context but for a prefill
+    header: int  # where the last assistant header begins in `ids`. Only a prefill may follow that header
     opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
-    thought_markers: tuple[str, str] | None = None  # the format's
+    thought_markers: tuple[str, str] | None = None  # what opens and closes a thought in this chat format
 
     def followed_by(self, ids: Sequence[int]) -> np.ndarray:
         return np.concatenate([self._array, np.fromiter(ids, np.int64, len(ids))])
@@ -113,11 +115,11 @@ class ChatFormat:
         return f"String prompts are fed as they are; other turns {form}" if raw else f"Prompts {form}"
 
     def encode(self, messages: Messages) -> Context:
-        """The context of the assistant's next reply. A control token's spelling in a message stays text."""
+        """Return the context of the assistant's next reply. A control token that a message spells out stays text."""
         return self._encoded(_Conversation(repr(messages), messages))
 
     def lengths(self, conversations: Sequence[Messages]) -> list[int]:
-        """`length` of each, tokenised in batches."""
+        """Return each conversation's `length`, tokenising them in batches."""
         sizes = []
         for start in range(0, len(conversations), BATCH):
             rendered = list(map(self._render_context, conversations[start : start + BATCH]))
@@ -163,7 +165,7 @@ class ChatFormat:
         return text
 
     def shorten_reply(self, text: str, limit: int) -> str:
-        """The same for a reply that becomes a turn. Measured as that turn, it is tokenised only once."""
+        """Like `shorten`, for a reply that becomes a turn. It is measured as that turn, and so is tokenised once."""
         fits = len(text) <= limit * CHARACTERS_A_TOKEN and not self._control.search(text)
         if fits and len(self._tokens.ids([self._header_text + text])) <= len(self.header) + limit:
             return text
@@ -189,7 +191,7 @@ class ChatFormat:
         return _Rendered(text.split(cut), prefill, raw and len(messages) == 1)
 
     def _after_raw(self, prompt: str, later: Messages) -> str:
-        """A raw prompt and the reply to it as they are, and any further turns as the template writes them."""
+        """Render a raw prompt and the reply to it as they are, and any further turns through the template."""
         start = "" if prompt.startswith(self._start) else self._start
         if not later:
             return start + prompt
@@ -253,7 +255,7 @@ class ChatFormat:
         return self._text_ids(f" {text}" if self.stop_strings else self._own(text), self._reply_control)
 
     def _own(self, reply: str) -> str:
-        """Without the <think> that the header has already written."""
+        """Return the reply without its leading <think>, if the header has already written one."""
         return re.sub(rf"\A\s*{re.escape(self._think)}\n?", "", reply) if self._thought else reply
 
     def _open_thought(self, context: str) -> str:

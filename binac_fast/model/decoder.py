@@ -1,67 +1,89 @@
-"""The decoder, over a flat list of tokens. What each token attends to is the caller's business."""
+"""The interface between the engine and a model.
 
-from copy import copy
-from dataclasses import replace
-from functools import partial
+The scheduler, the KV cache, the prefill and the learner use these names alone, so they do not depend on a model's
+architecture. `PackedDecoder` implements them.
+"""
 
-import torch
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from binac_fast.model.backends import choose_backend
-from binac_fast.model.backends.base import Angles, Attend, Store
-from binac_fast.model.families import ModelSpec
-from binac_fast.model.layer import Layer, Weights
+from binac_fast.model.bank import AdapterBank
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.model.slots import AdapterSlots
+from binac_kernels import Forest
+
+Pool = tuple[Tensor, Tensor]  # one layer's cached keys and values, each [slots, Hkv, D]. A slot holds one token
 
 
-class Decoder:
-    """The one frozen copy of the base model, which both samples and trains."""
+class Store(NamedTuple):
+    """Where a pass writes its keys and values."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, runtime: Runtime) -> None:
-        self.spec, self.runtime, self._weights = spec, runtime, weights
-        self.backend = choose_backend(spec, runtime)
+    pools: list[Pool]
+    slots: Tensor  # [T], the slot of each token in every pool
 
-        def table(name: str) -> Tensor:
-            return weights.read(name, spec.vocabulary, spec.hidden).to(runtime.device, runtime.dtype, copy=True)
 
-        self.embedding = table("model.embed_tokens.weight")
-        self.head = self.embedding if spec.tied else table("lm_head.weight")
-        self._logits = self.backend.head(self.head)
-        self.first_norm = self.backend.constant(weights.read("model.layers.0.input_layernorm.weight", spec.hidden))
-        self.layers = [Layer(index, weights, self.backend) for index in range(spec.layers)]
-        self.slots = AdapterSlots([layer.linears for layer in self.layers])
-        self._ropes = {rope: rope.to(runtime.device) for rope in set(spec.ropes)}
-        self._embedding_scale = spec.embedding_scale
-        if spec.rounds_embedding_scale:
-            self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=runtime.dtype).item()
+class Decoder(ABC):
+    """A frozen causal language model that applies LoRA adapters, and both samples and trains.
 
-    def __call__(
+    `prefill` and `hidden_states` run on a forest of N tokens, in which each token attends to its ancestors. Both take:
+
+    - `live`, bool [N] on the host, which marks the T nodes to compute;
+    - `slots`, int64 [N] on the host, which says where in `pools` each other node's keys and values lie already.
+
+    The logits of hidden states h are `h @ head.T`, capped at `logit_softcap` by tanh. A model that scales its logits or
+    adds a bias to them must fold that into h and `head`, because the fused loss reads nothing else.
+    """
+
+    runtime: Runtime  # the device, the precision and the kernels
+    bank: AdapterBank  # the working copies of the adapters, which a mixed pass chooses among by index
+    head: Tensor  # [vocabulary, H]
+    logit_softcap: float | None
+    max_positions: int  # the most tokens in a conversation that the model was made for
+
+    @abstractmethod
+    def require_length(self, tokens: int) -> None:
+        """Raise a `UserError` if a conversation of this many tokens would be computed wrongly."""
+
+    @abstractmethod
+    def kv_pools(self, slots: int) -> list[Pool]:
+        """Allocate a zeroed pool for each layer that caches keys and values. Only this decoder reads or writes them."""
+
+    @abstractmethod
+    def prefill(
+        self, forest: Forest, live: Tensor, slots: Tensor, pools: list[Pool], adapter: Adapter | Tensor | None
+    ) -> None:
+        """Compute the live nodes' keys and values, and write them to those nodes' own `slots`.
+
+        `adapter` acts on all live nodes, or is an int32 [T] on the host with each node's index from `bank.hold`.
+        """
+
+    @abstractmethod
+    def hidden_states(
         self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        adapter: Adapter | Tensor | None,
-        *,
-        store: Store | None = None,
-        keep: Tensor | None = None,
+        forest: Forest,
+        live: Tensor,
+        slots: Tensor,
+        pools: list[Pool],
+        adapter: Adapter | None,
+        keep: Tensor,
         recompute: bool = False,
     ) -> Tensor:
-        """Final hidden states of the rows in `keep` (all by default). In grad mode they lead back to `adapter.grad`.
+        """Return the head's input [K, H] for some live nodes, and leave the pools as they are.
 
-        In place of one adapter, a pass that keeps all rows takes each row's from `slots.hold`, as int32 [T].
-        `recompute` saves only each layer's input for the backward pass.
+        `keep`, int64 [K] on the host, holds distinct indices among the T live nodes. In grad mode, a backward pass from
+        the result adds to `adapter.grad`. With `recompute`, only each layer's input is saved for that pass.
         """
-        selection = self.slots.hold([adapter])[0] if isinstance(adapter, Adapter) else adapter
-        stream, x = self._embed(tokens, isinstance(adapter, Adapter) and torch.is_grad_enabled())
-        for layer, angles in zip(self.layers, self._layer_angles(positions), strict=True):
-            run = partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False) if recompute else layer
-            rows = keep if layer is self.layers[-1] else None
-            stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows)
-        return self._for_head(x)
 
+    @abstractmethod
+    def plan_decode(self, table: Tensor, lengths: Tensor) -> Tensor:
+        """Return the `plan` that `decode` takes, from host copies of its `table` and `lengths`.
+
+        The plan stays valid while the rows grow. Its shape must depend only on the number of rows.
+        """
+
+    @abstractmethod
     def decode(
         self,
         tokens: Tensor,
@@ -72,35 +94,19 @@ class Decoder:
         lengths: Tensor,
         plan: Tensor,
     ) -> Tensor:
-        """The fp32 logits after one more token a row, before the softcap. The last three are `decode_attention`'s."""
-        (stream, x), angles = self._embed(tokens, False), self._layer_angles(positions)
-        x = self.backend.decode(self.layers, stream, x, angles, adapters, store, table, lengths, plan)
-        return self._logits(self._for_head(x))
+        """Feed one token to each of B rows, and return the fp32 logits [B, vocabulary] before the softcap.
 
-    def plain(self) -> "Decoder":
-        """The same model on torch ops."""
-        return self.on(replace(self.runtime, backend="torch", variants={}))
+        `tokens` and `positions` are [B], and `adapters` is int32 [B] from `bank.hold`. Row b writes its keys and values
+        to `store.slots[b]`, and then attends to the slots `table[b, : lengths[b]]`. All tensors are on the device.
+        While `runtime.graphs` is set, this call and `sample` must not wait for the device: a CUDA graph records them.
+        """
 
-    def on(self, runtime: Runtime) -> "Decoder":
-        """The same model on other kernels. The weights are shared where both back ends lay them out alike."""
-        backend = choose_backend(self.spec, runtime)
-        if type(backend) is not type(self.backend):
-            return Decoder(self.spec, self._weights, runtime)
-        twin = copy(self)
-        twin.runtime, twin.backend = runtime, backend
-        return twin
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, uniform: Tensor, temperatures: Tensor,
+        top_k: Tensor | None = None, top_p: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """Draw a token for each row of `decode`'s logits, and return the tokens and their log-probs, each [B].
 
-    def _embed(self, tokens: Tensor, requires_grad: bool) -> tuple[Tensor, Tensor]:
-        """The residual stream and its norm."""
-        stream = self.embedding[tokens]
-        if self._embedding_scale != 1:
-            stream *= self._embedding_scale
-        return self.backend.add_norm(stream.requires_grad_(requires_grad), None, self.first_norm, None)
-
-    def _for_head(self, x: Tensor) -> Tensor:
-        """The head has no bias, so dividing its input divides the logits."""
-        return x if self.spec.logit_divisor == 1 else x / self.spec.logit_divisor
-
-    def _layer_angles(self, positions: Tensor) -> list[Angles]:
-        angles = {rope: on_device.angles(positions) for rope, on_device in self._ropes.items()}
-        return [angles[rope] for rope in self.spec.ropes]
+        The other arguments are [B]. A row's number in `uniform`, from [0, 1), decides its token.
+        """

@@ -1,18 +1,19 @@
-"""One decoder layer: four projections, and what its back end does between them."""
+"""One layer of the packed decoder: four projections, and what its back end does between them."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from binac_fast.model.backends import Linear, ModelBackend
+from binac_fast.model.backends import ModelBackend
 from binac_fast.model.backends.base import Angles, Attend, Selection
-from binac_fast.model.backends.base import Store as Store
+from binac_fast.model.bank import Linear
+from binac_fast.model.decoder import Store
 from binac_fast.model.rows import select_rows
 
 
 class Weights(Protocol):
-    """A checkpoint's tensors under the names of a transformers model that is only text."""
+    """A checkpoint's tensors, under the names that they have in a text-only transformers model."""
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -20,7 +21,7 @@ class Weights(Protocol):
 
 
 class Layer:
-    """It ends with the norm that the next layer, or the head, begins with, since that is fused with the last sum."""
+    """A layer also applies the next layer's first norm, or the final norm, since that is fused with its last sum."""
 
     def __init__(self, index: int, weights: Weights, backend: ModelBackend) -> None:
         self.index, spec = index, backend.spec
@@ -63,7 +64,7 @@ class Layer:
         store: Store | None,
         keep: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """From the residual stream and its norm `x` to the next ones, for the distinct rows in `keep`."""
+        """Take the residual stream and its norm `x`, each [T, H], and return the next two for the rows in `keep`."""
         linears, project = self.linears, backend.project
         target = store and (*store.pools[self.index], store.slots)
         q, k, v = backend.qkv(project(linears["qkv"], x, selection), angles, self.qk_norms, target)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from binac_fast.errors import UserError, first_line
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.families import ModelSpec, family_of, require_family
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 
 ALIASES = {
@@ -80,15 +80,14 @@ class Pretrained:
         ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._family.end_ids())
         return ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or [], template_arguments)
 
-    def decoder(self, runtime: Runtime) -> Decoder:
+    def decoder(self, runtime: Runtime) -> PackedDecoder:
         weights = SafetensorsWeights(self.weight_files(), self._family.weight_name)
         weights.require_biases(self._family.biased_modules())
-        if self.spec.tied and not weights.tie(self.spec.vocabulary, self.spec.hidden):
-            self.spec = replace(self.spec, tied=False)
-        return Decoder(self.spec, weights, runtime)
+        tied = self.spec.tied and weights.tie(self.spec.vocabulary, self.spec.hidden)
+        return PackedDecoder(replace(self.spec, tied=tied), weights, runtime)
 
     def weight_files(self) -> list[Path]:
-        """Downloads them. As in transformers, a single file outranks an index of shards."""
+        """Download the weights, and return their files. As in transformers, one file outranks an index of shards."""
         first = getattr(self.config, "transformers_weights", None) or "model.safetensors"
         for name in (first, f"{first}.index.json"):
             if path := self._file(name):
@@ -96,7 +95,7 @@ class Pretrained:
         raise self._lacks(f"{first}; only safetensors weights are read")
 
     def processor_files(self) -> list[Path]:
-        """What a model that also reads images needs beside its weights and tokenizer."""
+        """Return the files that a model which also reads images needs beside its weights and tokenizer."""
         return [path for name in PROCESSOR_FILES if self.spec.tower and (path := self._file(name))]
 
     def _shards(self, index: str) -> list[Path]:
@@ -111,7 +110,7 @@ class Pretrained:
         return files
 
     def _ask_hub(self) -> None:
-        """One request decides for all files, since the Hub's client would retry for each that the cache lacks."""
+        """Ask once whether the Hub can be reached, since its client would retry for each file that is not cached."""
         cached = None
         try:
             if isinstance(cached := try_to_load_from_cache(self.name, "config.json"), str):
@@ -126,7 +125,7 @@ class Pretrained:
         return UserError(f"the model {self.name} has no {what}{self._cached_only}")
 
     def _file(self, name: str) -> Path | None:
-        """None if the model has no such file."""
+        """Return the file's local path, after downloading it if need be, or None if the model has no such file."""
         if Path(self.source).is_dir():
             return Path(self.source, name) if Path(self.source, name).is_file() else None
         try:

@@ -42,8 +42,6 @@ class Adapter:
         self.weights = torch.zeros(size, device=runtime.device)
         self.grad = torch.zeros_like(self.weights)
         self.layers = self._loras_in(self.weights, self.grad)
-        # Ends a copy of the weights and their optimiser's state on another stream. An update must wait for it.
-        self.copied: torch.cuda.Event | None = None
         generator = torch.Generator().manual_seed(seed)
         for lora in self._loras():
             bound = lora.a.shape[1] ** -0.5  # as PEFT starts: A uniform, B zero
@@ -51,11 +49,11 @@ class Adapter:
         self.refresh()
 
     def refresh(self) -> None:
-        """Call after changing `weights`. Under the new label, no KV or working copy of the old weights matches."""
+        """Give the adapter a new label after `weights` changed, so that no old KV or working copy is used again."""
         self.label = next(_labels)
 
     def snapshot(self, weights: Tensor | None = None) -> "Adapter":
-        """A copy, or one with these weights, to sample and score with while the adapter trains on."""
+        """Return a frozen copy, with `weights` if they are given, to sample from while the adapter trains on."""
         frozen = copy(self)
         frozen.weights = (self.weights if weights is None else weights).clone()
         frozen.refresh()
@@ -67,7 +65,7 @@ class Adapter:
         self.refresh()
 
     def randomise(self, std: float) -> None:
-        """Give B, which starts at zero, the same noise each time: for checks that an adapter is really applied."""
+        """Fill B, which starts at zero, with seeded noise. Checks use this to see that an adapter is applied."""
         generator = torch.Generator(self.weights.device).manual_seed(0)
         for name, tensor in self.views().items():
             if "lora_B" in name:
@@ -75,17 +73,20 @@ class Adapter:
         self.refresh()
 
     def views(self) -> dict[str, Tensor]:
-        """Each projection's factors under PEFT's names, to be changed in place. B's rows are in the decoder's order."""
+        """Return writable views of the factors under PEFT's names. B's rows are in the decoder's order."""
         return {name: view for name, view, _ in self._factors(self.layers)}
 
     def tensors(self, *, grad: bool = False, weights: Tensor | None = None) -> dict[str, Tensor]:
-        """The factors as PEFT holds them, only to be read; or their gradients, or those in a copy of the weights."""
+        """Return the factors as PEFT holds them, for reading only.
+
+        With `grad` they are the gradients. With `weights`, a copy of the flat tensor, they are taken from that copy.
+        """
         flat = self.grad if grad else self.weights if weights is None else weights
         factors = self._factors(self._loras_in(flat, flat))
         return {name: view if order is None else view[order.argsort()] for name, view, order in factors}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """The reverse of `tensors`. A factor that is not given becomes zero."""
+        """Set the weights from factors in the form that `tensors` returns. A factor that is not given becomes zero."""
         self.weights.zero_()
         for name, view, order in self._factors(self.layers):
             if name in tensors:
@@ -93,7 +94,7 @@ class Adapter:
         self.refresh()
 
     def _factors(self, layers: list[dict[str, Lora]]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-        """Each one's name, its view, and the order of its rows if that is not PEFT's."""
+        """Yield each factor's name, its view, and the order of its rows if that is not PEFT's."""
         for index, layer in enumerate(layers):
             for name, packing in self.spec.packings.items():
                 lora = layer[name]

@@ -7,9 +7,9 @@ THINK = "<think>", "</think>"
 
 
 class Reply(str):
-    """A text that also knows what graders read in it, so that they are right behind a user's function too."""
+    """A reply's text that carries its final answer, so that graders find it even when a user's function calls them."""
 
-    final: str | None  # it depends on the start that the context wrote, and on the model's markers
+    final: str | None  # what follows the thought, or None if the reply ends inside one
 
 
 def as_reply(text: str, whole: str, markers: Markers | None) -> Reply:
@@ -20,7 +20,7 @@ def as_reply(text: str, whole: str, markers: Markers | None) -> Reply:
 
 
 def after_thought(text: str, markers: Markers | None = None) -> str | None:
-    """None if the text ends inside a thought. A prompt may ask for <think> where the template has no markers."""
+    """Return what follows the last thought, or None if the text ends inside one. The default markers are <think>'s."""
     if isinstance(text, Reply):
         return text.final
     start, end = markers or THINK

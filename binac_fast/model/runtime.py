@@ -18,7 +18,7 @@ def choose_device(asked: str | None) -> str:
 
 
 def default_dtype(device: str, backend: Backend = "auto") -> str:
-    """bf16 wherever the kernels multiply it directly."""
+    """Return bf16 wherever the kernels multiply it directly, and fp32 elsewhere."""
     return "bfloat16" if device == "cuda" or (backend == "auto" and cpu.has_bfloat16()) else "float32"
 
 
@@ -47,5 +47,5 @@ class Runtime:
             raise UserError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 for Triton's slow interpreter")
 
     def variant(self, op: str) -> Backend:
-        """The `backend` argument of one of the ops that `engine/self_check/variants.py` lists."""
+        """Return the `backend` argument for an op. `engine/self_check/variants.py` lists the ops."""
         return self.variants.get(op, self.backend)

@@ -26,7 +26,7 @@ def thought_markers(tokenizer: Any) -> tuple[str, str] | None:
 
 
 def without_system_turns(messages: Messages) -> Messages:
-    """Each system turn's text goes before that of the next user turn."""
+    """Return the messages with each system turn's text moved to the start of the next user turn."""
     turns, waiting = [], []
     for message in messages:
         if message["role"] == "system":
@@ -42,7 +42,7 @@ def without_system_turns(messages: Messages) -> Messages:
 
 
 def dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:
-    """With the date in the place of each look at the clock, so that an exported template keeps it too."""
+    """Replace each call of `strftime_now` in the template by the date, so that an exported template keeps it too."""
     if isinstance(template, dict):
         return {name: str(dated(text, date)) for name, text in template.items()}
 

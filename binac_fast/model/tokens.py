@@ -1,4 +1,4 @@
-"""Tokenising that remembers, since a tree's conversations repeat their turns, and that keeps spellings as text."""
+"""A cache for tokenising the turns that a tree repeats, and tools that keep a spelled-out control token as text."""
 
 import re
 from array import array
@@ -13,7 +13,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TokenCache:
-    """A tokenizer treats what lies between its added tokens apart, so a text is cut before each of the `controls`."""
+    """Caches the ids of each turn. Text is cut before each of the `controls`, since no token spans an added one."""
 
     def __init__(self, tokenizer: Any, controls: Collection[int]) -> None:
         self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
@@ -41,7 +41,7 @@ class TokenCache:
         return ids
 
     def batch(self, texts: list[str]) -> list[list[int]]:
-        """On all cores, and not remembered."""
+        """Tokenise the texts on all cores, without the cache."""
         whole = [_SURROGATE.sub("\ufffd", text) for text in texts]  # no tokenizer takes half an emoji, as cut from JSON
         if self._direct:  # without offsets, in half the time
             rows = self._tokenizer.backend_tokenizer.encode_batch_fast(whole, add_special_tokens=False)
@@ -63,7 +63,7 @@ def _always_starts(token: Any, added: Iterable[Any]) -> bool:
 
 
 def starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each."""
+    """Return a pattern that matches the first character of any of these spellings."""
     return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
 
 

@@ -12,7 +12,7 @@ from binac_fast.model.families import drops_softcap, family_of, require_static_r
 
 
 def causal_lm(model: nn.Module) -> Any:
-    """The checked transformers model inside any wrappers, such as PEFT's and DDP's."""
+    """Find the transformers model inside any wrappers, such as PEFT's and DDP's, check it, and return it."""
     for module in model.modules():
         for config in getattr(module, "peft_config", {}).values():
             _check_adapter(config)

@@ -17,10 +17,10 @@ class Packed:
     parents: Tensor  # [predictions]
     targets: Tensor  # [predictions]
     scored: Tensor  # [B, L] bool
-    predictions: Tensor  # [scored tokens]: the prediction of each
+    predictions: Tensor  # [scored tokens], the index of each one's prediction
 
     def pad(self, values: Tensor) -> Tensor:
-        """[predictions] -> [B, L], with 0 where nothing is scored."""
+        """Spread values [predictions] over the rows [B, L], with 0 where nothing is scored."""
         each = values.index_select(0, self.predictions.to(values.device))
         return values.new_zeros(self.scored.shape).masked_scatter(self.scored.to(values.device), each)
 

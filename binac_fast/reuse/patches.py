@@ -30,7 +30,7 @@ class ForestPass:
         self._scores: Tensor | None = None
 
     def run(self, model: nn.Module, device: torch.device) -> Tensor:
-        """[2, predictions]: the log-probs and the entropies.
+        """Return the log-probs and the entropies, as [2, predictions].
 
         They leave the model in place of its logits, so that wrappers such as DDP see the head's weight being used.
         """
@@ -89,7 +89,7 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Each of [1, heads, T, D] -> [1, T, heads, D]."""
+    """Attend over the forest. The inputs are [1, heads, T, D], and the output is [1, T, heads, D]."""
     forest_pass.layers_attended += 1
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     layout = forest_pass.layout(device=q.device)

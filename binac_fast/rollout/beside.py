@@ -10,7 +10,7 @@ from threading import Event, Lock
 
 import torch
 
-from binac_fast.engine.batches import BEFORE_CAPTURE
+from binac_fast.engine.request import Wait
 from binac_fast.rollout.jobs import Job
 
 # Seconds after which a job counts as long. On a CPU a second thread slows the kernels' own threads.
@@ -24,10 +24,11 @@ class SecondThread:
     def __init__(self, device: torch.device) -> None:
         self._device, self._over, self._moving = device, Event(), Lock()
 
-    def run_jobs(self, queue: deque[Job], move: Callable[[], bool]) -> float:
-        """Run jobs from the queue on this thread, while the second calls `move`, which says whether it had any work.
+    def run_jobs(self, queue: deque[Job], move: Callable[[Wait], bool]) -> float:
+        """Run the queue's jobs on this thread, while a second thread calls `move` again and again.
 
-        It returns early if a CUDA graph had to be captured. The result is the seconds in which `move` had no work.
+        `move` returns whether it had any work. Before it captures a CUDA graph it must call its argument, which waits
+        for the running job and leaves the later ones in the queue. The result is the seconds without any work.
         """
         self._over = over = Event()
         capturing, start = Event(), time.perf_counter()
@@ -48,12 +49,12 @@ class SecondThread:
             pass
 
     def _keep_moving(
-        self, move: Callable[[], bool], over: Event, capturing: Event, stream: torch.cuda.Stream | None
+        self, move: Callable[[Wait], bool], over: Event, capturing: Event, stream: torch.cuda.Stream | None
     ) -> float:
         working, device = 0.0, self._device
 
         def wait_for_job() -> None:
-            """A job that synchronises the GPU, as a reward model does, would void the capture."""
+            """Wait for the running job. If it synchronised the GPU, as a reward model does, a capture would fail."""
             nonlocal working
             capturing.set()
             paused = time.perf_counter()
@@ -62,11 +63,10 @@ class SecondThread:
 
         if over.wait(LONG_JOB.get(device.type, 0)):
             return working
-        BEFORE_CAPTURE.set(wait_for_job)
         with self._moving, _switching_often(), torch.cuda.device(device if stream else -1), stream or nullcontext():
             while not over.is_set():
                 start = time.perf_counter()
-                if move():
+                if move(wait_for_job):
                     working += time.perf_counter() - start
                 else:
                     over.wait(POLL)

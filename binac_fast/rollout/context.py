@@ -3,10 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from binac_fast.rewards.score import Failure
 from binac_fast.rollout.jobs import Lane
 from binac_fast.rollout.loop import PLACE, Loop
 from binac_fast.rollout.stream import Stream
+from binac_fast.rollout.tallies import Counts
 from binac_fast.types import Completion, Metrics, SamplingParams
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ Mode = Literal["train", "eval", "solve"]
 
 
 class RolloutContext:
-    """One is shared by the rollouts of a step, or of a part of an evaluation. Whatever they await is batched."""
+    """The rollouts of a step, or of a part of an evaluation, share one context. Whatever they await is batched."""
 
     def __init__(
         self,
@@ -36,19 +38,25 @@ class RolloutContext:
         lane: Lane,
         grading: Grading,
         world: World,
-        weights: Mapping[str, Adapter],
+        adapters: Mapping[str, Adapter],
         mode: Mode,
         step: int,
     ) -> None:
         self._stream, self._lane, self._grading, self._world = stream, lane, grading, world
         self._engine, self._chat = stream.engine, stream.engine.chat
-        self.weights, self.mode, self.training = weights, mode, mode == "train"
+        self._adapters, self.mode, self.training = adapters, mode, mode == "train"
         self.step = step  # in training the step being made, counted from 1; otherwise the steps done
-        self.turns: list[Completion] = []  # to log, besides the trees'
-        self.metrics: Metrics = {}  # the same
-        self.counts: Counter[str] = Counter()
-        self.errors: Counter[str] = Counter()  # the graders', by reason
+        self.turns: list[Completion] = []  # further turns to log, which belong to no tree
+        self.metrics: Metrics = {}  # further metrics to log
+        self.counts = Counts()
+        self.errors: Counter[str] = Counter()  # how often the graders failed, by reason
         self.reward_metrics: dict[str, list[float]] = {}  # what reward functions gave to `log_metric`
+
+    def with_adapters(self, adapters: Mapping[str, Adapter]) -> Self:
+        """Return a context that samples from other weights, and shares this one's turns, metrics and counts."""
+        other = copy(self)
+        other._adapters = adapters
+        return other
 
     # The policy
 
@@ -62,9 +70,9 @@ class RolloutContext:
         role: str = "attempt",
         parent: Completion | None = None,
     ) -> list[Completion]:
-        """`n` replies to the conversation, by the named adapter or by the base model."""
+        """Sample `n` replies to the conversation, from the named adapter or from the base model."""
         context, place, acting = self._chat.encode(messages), PLACE.get(), self._adapter(adapter)
-        if (longest := len(context.ids) + params.max_tokens) > (limit := self._engine.decoder.spec.max_positions):
+        if (longest := len(context.ids) + params.max_tokens) > (limit := self._engine.max_positions):
             raise UserError(f"a conversation may reach {longest} tokens, and the model has {limit} positions")
         seeds = [place.child().path for _ in range(n)]
         requests = [Request(context, acting, params, seed, self._lane.priority, place.texts) for seed in seeds]
@@ -74,7 +82,9 @@ class RolloutContext:
         for request in requests:
             if not np.isfinite(sum(request.logp)):
                 raise UserError("the model's output is not finite; lower --lr, or try --kernels torch")
-            self.counts.update(generated=len(request.ids), context=len(context.ids) - 1, prefilled=request.computed)
+            self.counts.generated += len(request.ids)
+            self.counts.context += len(context.ids) - 1
+            self.counts.prefilled += request.computed
             text = self._chat.decode(request.ids, continues=bool(context.opening))
             completions.append(
                 Completion(
@@ -85,28 +95,28 @@ class RolloutContext:
         return completions
 
     async def logprobs(self, completion: Completion, adapter: str | None) -> list[float]:
-        """Of each token in its context. They are computed once no rollout of the step can go on without them."""
+        """Return the log-prob of each of the reply's tokens. Scoring waits until the step has nothing to sample."""
         item = completion, self._adapter(adapter)
         return (await self._stream.call(self._lane, "scoring", self._score, [item], adapter))[0]
 
     def move(self, completion: Completion, messages: Messages) -> Completion:
-        """The same ids as a reply to another conversation, with no log-probs."""
+        """Return the same tokens as a reply to another conversation. The new reply has no log-probs."""
         return replace(completion, messages=messages, context=self._chat.encode(messages), logp=None, version=None)
 
     def write(self, messages: Messages, text: str, adapter: str | None, role: str = "attempt") -> Completion:
-        """A given text, with the end of the turn, as a reply."""
+        """Make a reply out of a given text, followed by the token that ends a turn."""
         return Completion(
             messages, self._chat.encode(messages), self._chat.encode_reply(text), text, adapter, role=role
         )
 
     def length(self, text: str | Messages) -> int:
-        """In tokens. Messages are counted as a context, with the template."""
+        """Count a text's tokens. Messages are counted as a context, with the chat template."""
         return self._chat.length(text)
 
     def shorten(self, text: str, limit: int, *, reply: bool = False) -> str:
-        """At most `limit` tokens of a text, or of a `reply` in its turn. Each cut is counted in the step's metrics."""
+        """Cut a text to `limit` tokens, and count the cut in the metrics. A `reply` is measured inside its turn."""
         short = (self._chat.shorten_reply if reply else self._chat.shorten)(text, limit)
-        self.counts["shortened"] += short != text
+        self.counts.shortened += short != text
         return short
 
     # Rewards
@@ -117,7 +127,7 @@ class RolloutContext:
         return self._grading.has_accuracy
 
     def outcome(self, reward: float, total: float, success: bool | None) -> Grade:
-        """The grade of an action that earned `reward`, in an episode that has earned `total`."""
+        """Return the grade of an action that earned `reward`, in an episode that has earned `total`."""
         return self._grading.outcome(reward, total, success)
 
     @property
@@ -144,7 +154,7 @@ class RolloutContext:
         self.errors.update(grade.error for grade in grades if grade.error)
 
     async def diagnose(self, problem: Problem, group: Sequence[Completion], verdicts: bool = False) -> list[list[str]]:
-        """The distinct notes on each reply. `verdicts` is for a method that needs no feedback at test time."""
+        """Return the distinct notes on each reply. Set `verdicts` only if the method needs no feedback at test time."""
         grading, texts = self._grading, [completion.full_text for completion in group]
         found: Sequence[str | Failure | None] = [None] * len(group)
         critiques = found
@@ -158,11 +168,11 @@ class RolloutContext:
         return [grading.notes(own, c.grade, critique, self.training, verdicts) for own, c, critique in rows]
 
     async def ask_judge(self, conversations: Sequence[Messages], *, urgent: bool = True) -> list[str | Failure]:
-        """The replies of the model at --judge-url, or without one of the base model."""
+        """Return the judge's reply to each conversation. The judge is at --judge-url, or else is the base model."""
         if self._grading.has_endpoint:
             return await self._job(self._grading.ask, conversations, urgent) if conversations else []
         params = SamplingParams(self._grading.config.judge_max_tokens, 0.0)
-        room = min(self._engine.decoder.spec.max_positions, self._engine.sampler.positions) - params.max_tokens
+        room = self._engine.longest_conversation - params.max_tokens
 
         async def ask(messages: Messages) -> str | Failure:
             if self.length(messages) > room:
@@ -178,36 +188,39 @@ class RolloutContext:
         return (await self._job(_call_each, [partial(function, *arguments)], urgent))[0]
 
     def rng(self) -> np.random.Generator:
-        """Seeded by the run, the step, the problem and the place in its rollout. In `updates`, alike on all ranks."""
+        """Return a generator that is seeded by the run, the step, the problem and the place in its rollout.
+
+        In `updates` it is the same on all ranks.
+        """
         return np.random.default_rng(PLACE.get().draw().path)
 
     def gather(self, values: Sequence[T]) -> list[T]:
-        """Every rank's values, in order. Only for `updates` and `evaluation`, where every rank must call it."""
+        """Return all ranks' values, in order. Call it only in `updates` or `evaluation`, and on every rank."""
         return list(chain.from_iterable(self._world.gather(values)))
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's run of the items."""
+        """Return the contiguous part of the items that falls to this rank."""
         return self._world.share(items)
 
     def spread(self, function: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T]) -> Awaitable[list[R]]:
-        """`function` on this rank's share of the items, all at once. An item's samples are the same on any rank."""
+        """Run `function` on this rank's share of the items, all at once. An item samples the same on any rank."""
         loop, parent = asyncio.get_running_loop(), PLACE.get().draw()
         assert isinstance(loop, Loop)
         placed = self.share([(item, replace(parent.child(), texts=[])) for item in items])
         return asyncio.gather(*(loop.spawn(function(item), place) for item, place in placed))
 
     def _adapter(self, name: str | None) -> Adapter | None:
-        if name is not None and name not in self.weights:
-            raise UserError(f"there is no adapter {name!r}; the method's config names {', '.join(self.weights)}")
-        return None if name is None else self.weights[name]
+        if name is not None and name not in self._adapters:
+            raise UserError(f"there is no adapter {name!r}; the method's config names {', '.join(self._adapters)}")
+        return None if name is None else self._adapters[name]
 
     def _job(self, function: Any, items: Sequence[Any], urgent: bool, kind: Any = None) -> Awaitable[list[Any]]:
         return self._stream.call(self._lane, "urgent" if urgent else "patient", function, items, kind)
 
     def _score(self, items: list[tuple[Completion, Adapter | None]]) -> list[list[float]]:
-        before = self._engine.learner.prefilled
-        scores = self._engine.learner.score([completion for completion, _ in items], items[0][1])
-        self.counts["prefilled"] += self._engine.learner.prefilled - before
+        before = self._engine.prefilled
+        scores = self._engine.score([completion for completion, _ in items], items[0][1])
+        self.counts.prefilled += self._engine.prefilled - before
         return scores
 
     def _grade(self, items: list[tuple[Problem, Completion, Any]]) -> Sequence[Any]:

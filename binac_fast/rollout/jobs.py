@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Batched = Callable[[list[Any]], Sequence[Any]]  # a result for each item
+Batched = Callable[[list[Any]], Sequence[Any]]  # returns a result for each item
 
 
 class Call(NamedTuple):
@@ -21,18 +21,20 @@ Calls = dict[tuple[Batched, Hashable], list[Call]]  # those that may be merged, 
 class Lane:
     """What the rollouts of one step, or of one part of an evaluation, are waiting for."""
 
-    priority: int
-    calls_a_job: int  # of those that can wait
+    priority: int  # the lane with the lowest is sampled first
+    calls_a_job: int  # how many patient calls must gather before they get a job while the lane still samples
     built_in: bool = False  # the rollouts run only this package's code, which may run on any thread and beside a job
-    busy: int = 0  # requests to the sampler, and calls that a rollout waits for before it samples again
+    busy: int = 0  # the number of unfinished requests to the sampler, and of unanswered urgent and slow calls
     urgent: Calls = field(default_factory=dict)
     slow: Calls = field(default_factory=dict)
     patient: Calls = field(default_factory=dict)
     scoring: Calls = field(default_factory=dict)
-    started: list["Job"] = field(default_factory=list)  # of patient calls
+    started: list["Job"] = field(default_factory=list)  # the jobs of patient calls whose results are not handed over
 
 
 class Job:
+    """Merged calls of one function. `due` is the decode pass at which the rollouts get their results."""
+
     def __init__(self, lane: Lane, function: Batched, calls: list[Call], due: int = 0) -> None:
         self.lane, self.function, self.due, self.done = lane, function, due, False
         self.calls = sorted(calls, key=lambda call: call.place)

@@ -10,7 +10,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Place:
-    """A task numbers its requests and its child tasks as it makes them, so no number depends on the scheduling."""
+    """A task's position in its problem's tree, which seeds what it samples.
+
+    A task numbers its requests and its child tasks as it makes them, so no number depends on the scheduling.
+    """
 
     path: tuple[int, ...]
     texts: list[Sequence[int]] = field(default_factory=list)  # the tree's replies, which grow as they are sampled
@@ -21,7 +24,7 @@ class Place:
         return Place((*self.path, next(self._numbers)), self.texts)
 
     def draw(self) -> "Place":
-        """Numbered apart from the children, of which ranks with unequal shares make unequally many."""
+        """Return a place that is the same on all ranks, even if they have made different numbers of children."""
         return Place((*self.path, 0, next(self._draws)))
 
 

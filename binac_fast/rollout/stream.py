@@ -13,40 +13,42 @@ methods' rollouts. A user's rollouts stay on the caller's thread, so they rest d
 """
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from binac_fast.engine.decode import ROUND
-from binac_fast.engine.engine import Engine
-from binac_fast.engine.request import Request
+from binac_fast.engine.interface import Engine
+from binac_fast.engine.request import Request, Wait, no_wait
 from binac_fast.rollout.beside import POLL, SecondThread
 from binac_fast.rollout.jobs import Batched, Call, Calls, Job, Lane
 from binac_fast.rollout.loop import PLACE, Loop, Place
+from binac_fast.rollout.tallies import Spent
 
 T = TypeVar("T")
 Urgency = Literal["urgent", "slow", "patient", "scoring"]
-# In passes. With the round that a GPU has queued, it hides a call of about 0.2 s. A longer one would delay every step.
+# The length of the graders' turn, in decode passes. Together with the round that a GPU has queued, it hides a call of
+# about 0.2 s. A longer turn would delay every step.
 GRADERS_TURN = 3 * ROUND
 
 
 class Stream:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._sampler, self._loop = engine, engine.sampler, Loop()
-        # Decode `passes`, their live `rows`, finished `replies`, and seconds `waited` for jobs.
-        self.spent: Counter[str] = Counter()
-        self._second_thread = SecondThread(engine.decoder.runtime.device)
+        self.spent = Spent()
+        self._second_thread = SecondThread(engine.device)
         self._lanes: list[Lane] = []
         self._generating: dict[Request, tuple[Lane, asyncio.Future[None]]] = {}
-        self._queue: deque[Job] = deque()  # yet to run
-        self._awaited: list[Job] = []  # urgent and slow ones that are yet to be handed over
+        self._queue: deque[Job] = deque()  # jobs that have not run yet
+        self._awaited: list[Job] = []  # urgent and slow jobs whose results have not been handed over yet
         self._clock = self._next_turn = self._resting_until = 0
         self._whole = True  # False while an interrupt would leave something half done
 
     def start(
         self, lane: Lane, coroutines: Mapping[tuple[int, ...], Coroutine[Any, Any, T]]
     ) -> "asyncio.Future[list[T]]":
-        """Each coroutine's key seeds all that it samples. They advance whenever `finish` runs."""
+        """Add coroutines, which advance whenever `finish` runs. Each one's key seeds all that it samples."""
         if not self._whole:
             self.clear()
         if lane not in self._lanes:
@@ -59,15 +61,14 @@ class Stream:
         return self._loop.spawn(together(), Place(()))
 
     def finish(self, lane: Lane, goal: "asyncio.Future[T]") -> T:
-        """Run until this result of `start` is there. An error ends every rollout."""
+        """Run all rollouts until `goal`, which `start` returned, is done. An error ends every rollout."""
         try:
             self._whole = False
             while not goal.done():
                 if self._queue:
-                    waited = self._second_thread.run_jobs(self._queue, lambda: self._tick(lane, goal, beside=True))
-                    self.spent.update({"waited": waited})
+                    self.spent.waited += self._second_thread.run_jobs(self._queue, partial(self._tick, lane, goal))
                 else:
-                    self._tick(lane, goal, beside=False)
+                    self._tick(lane, goal)
             self._lanes.remove(lane)
             self._whole = True
             return goal.result()
@@ -76,9 +77,9 @@ class Stream:
             raise
 
     def forget(self) -> None:
-        """With nothing in flight, empty the KV cache: what follows then does not depend on what went before."""
+        """Empty the KV cache if nothing is in flight, so that what follows does not depend on what went before."""
         if not self._lanes and not self._sampler.busy:
-            self.engine.cache.clear()
+            self.engine.clear_cache()
 
     def clear(self) -> None:
         """End every rollout. After an error or an interrupt, which may have come at any point, empty the KV cache."""
@@ -91,7 +92,7 @@ class Stream:
             pending.clear()
         self._sampler.clear()
         if spoilt:
-            self.engine.cache.clear()
+            self.engine.clear_cache()
         self._whole = True
 
     def close(self) -> None:
@@ -108,20 +109,23 @@ class Stream:
     def call(
         self, lane: Lane, urgency: Urgency, function: Batched, items: Sequence[Any], kind: Hashable = None
     ) -> "asyncio.Future[list[Any]]":
-        """`function`'s results for these items. It may get other calls' items of the same `kind` with them."""
+        """Ask for `function`'s results on these items. Calls of the same `kind` may be merged into one."""
         call = Call(PLACE.get().child().path, items, self._loop.create_future())
         getattr(lane, urgency).setdefault((function, kind), []).append(call)
         lane.busy += urgency in ("urgent", "slow")
         return call.future
 
-    def _tick(self, lane: Lane, goal: "asyncio.Future[Any]", beside: bool) -> bool:
-        """The schedule's next move. False if there is none until a job is done."""
+    def _tick(self, lane: Lane, goal: "asyncio.Future[Any]", wait_for_job: Wait = no_wait) -> bool:
+        """Make the schedule's next move. Return False if there is none until a job is done.
+
+        Only the second thread, which moves while a job runs, gives `wait_for_job`.
+        """
         if not all(each.built_in for each in self._lanes):
             if not self._is_due(self._resting_until):
-                self._decode()
+                self._decode(wait_for_job)
                 return True
             self._resting_until = 0
-            if beside:
+            if wait_for_job is not no_wait:  # a user's rollouts stay on the caller's thread
                 return False
         self._loop.settle()
         if not self._sampler.busy:
@@ -149,13 +153,13 @@ class Stream:
             self._queue += jobs
             self._resting_until = max(job.due for job in jobs)
         elif self._sampler.busy:
-            self._decode()
+            self._decode(wait_for_job)
         else:
             self._loop.settle(POLL)
         return True
 
     def _is_due(self, time: int) -> bool:
-        """With nothing to decode, no passes are left to wait for."""
+        """Return whether the clock has reached `time`. With nothing to decode it stands still, so all is due."""
         return time <= self._clock or not self._sampler.busy
 
     def _start_jobs(self) -> list[Job]:
@@ -181,16 +185,18 @@ class Stream:
         return jobs
 
     def _jobs(self, lane: Lane, calls: Calls, due: int = 0, least: int = 1) -> list[Job]:
-        """One for each kind that has `least` calls."""
+        """Take a job out of `calls` for each kind that has at least `least` calls."""
         ready = sorted(
             (key for key in calls if len(calls[key]) >= least), key=lambda key: min(c.place for c in calls[key])
         )
         return [Job(lane, key[0], calls.pop(key), due) for key in ready]
 
-    def _decode(self) -> None:
-        finished, passes, rows = self._sampler.advance()
+    def _decode(self, before_capture: Wait) -> None:
+        finished, passes, rows = self._sampler.advance(before_capture)
         self._clock += passes or ROUND
-        self.spent.update(passes=passes, rows=rows, replies=len(finished))
+        self.spent.passes += passes
+        self.spent.rows += rows
+        self.spent.replies += len(finished)
         for request in finished:
             lane, future = self._generating.pop(request)
             lane.busy -= 1

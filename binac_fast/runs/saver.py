@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.interface import Engine
 from binac_fast.errors import UserError
 from binac_fast.runs.checkpoint import State, save_checkpoint
 from binac_fast.runs.export import export_adapter
@@ -20,7 +20,7 @@ from binac_fast.runs.state import Progress
 
 
 class Saver:
-    """`save` may be called from any thread. `state` holds what no step changes."""
+    """Keeps and writes checkpoints. `state` holds what no step changes, and any thread may call `save`."""
 
     def __init__(
         self, folder: RunFolder, state: State, engine: Engine, moments: Mapping[str, Tensor], base_model: str
@@ -31,33 +31,38 @@ class Saver:
         self._live = {**moments, **{name: adapter.weights for name, adapter in self._adapters.items()}}
         self._host = {name: _on_host(tensor) for name, tensor in self._live.items()}
         self._moments = {name: self._host[name] for name in moments}
-        device = engine.decoder.runtime.device
-        self._stream = torch.cuda.Stream() if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream() if engine.device.type == "cuda" else None
         # Copied last, this mark shows on the host that all before it has arrived, even once the GPU has failed.
-        self._mark = torch.ones(1, device=device)
+        self._mark = torch.ones(1, device=engine.device)
         self._arrived = _on_host(self._mark).zero_()
         self._copied: torch.cuda.Event | None = None
         self._lock, self._unsaved = threading.Lock(), False
 
     def keep(self, progress: Progress, method: Any) -> None:
-        """Call between steps, when the logs hold all that has happened. A GPU's copy runs beside the next rollouts."""
+        """Copy this step's state to the host. On a GPU the copy runs beside the next rollouts.
+
+        Call it between steps, when the logs hold all that has happened.
+        """
         with self._lock:
             logs = self._folder.log_sizes()
             state = replace(self._state, progress=deepcopy(progress), method=deepcopy(method), logs=logs)
-            if self._copied:
-                self._copied.synchronize()
+            self.wait_for_copy()
             self._arrived.zero_()
             self._state, self._unsaved = state, True
             self._start_copy()
 
+    def wait_for_copy(self) -> None:
+        """Wait until the copy that `keep` began has ended. Only then may the weights or the moments change."""
+        if self._copied:
+            self._copied.synchronize()
+
     def save(self) -> None:
-        """It raises unless the step that was kept last is then on the disk."""
+        """Write the step that was kept last to the disk, unless it is there already."""
         with self._lock:
             if not self._unsaved:
                 return
-            if self._copied:
-                with suppress(RuntimeError):  # after any kernel's fault, every call to CUDA raises
-                    self._copied.synchronize()
+            with suppress(RuntimeError):  # after any kernel's fault, every call to CUDA raises
+                self.wait_for_copy()
             if self._arrived.item() != 1:
                 raise UserError(f"step {self._state.progress.step} is not saved, because its copy to the host failed")
             self._folder.sync_logs()
@@ -73,8 +78,6 @@ class Saver:
             self._arrived.copy_(self._mark, non_blocking=True)
         if self._stream:
             self._copied = self._stream.record_event()
-            for adapter in self._adapters.values():
-                adapter.copied = self._copied
 
     def _write_adapters(self, root: Path) -> None:
         scope, chat = self._engine.scope, self._engine.chat

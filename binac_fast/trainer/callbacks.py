@@ -22,7 +22,7 @@ NEVER_CALLED = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", 
 
 
 def checked_callbacks(given: Any) -> list[Any]:
-    """One or several, each as an object with transformers' events."""
+    """Return the given callback or callbacks as a list of objects that have transformers' event methods."""
     callbacks = []
     for callback in given if isinstance(given, list | tuple) else [] if given is None else [given]:
         callback = callback() if isinstance(callback, type) else callback
@@ -137,7 +137,7 @@ class Callbacks:
             self._find_best()
 
     def _find_best(self) -> None:
-        """Among the evaluations on today's problems, and under today's threshold."""
+        """Set `best_metric` from the evaluations that used the present problems and the present threshold."""
         threshold = self._assembly.config.accuracy_threshold
         lines = (line for line in self._state.log_history if line["step"] > self._data_changed_at)
         lines = (line for line in lines if line.get("eval_threshold", 1) == (1 if threshold is None else threshold))

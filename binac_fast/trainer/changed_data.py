@@ -12,11 +12,11 @@ from binac_fast.runs.start import Start
 from binac_fast.runs.stored import run_of
 from binac_fast.tasks import Task, fingerprint, is_multi_turn, unseen
 
-MOST_SAMPLES = 1000  # of the log, in which a prompt that has changed is looked for
+MOST_SAMPLES = 1000  # lines of samples.jsonl that are searched for a prompt that has changed
 
 
 def resumed_task(start: Start, task: Task) -> tuple[Task, str]:
-    """The problems to go on with, and in words how they differ from the checkpoint's. Empty words if they do not."""
+    """Return the task to go on with, and a text on how it differs from the checkpoint's, which is empty if not."""
     if start.checkpoint is None or start.path is None:
         return task, ""
     state = start.checkpoint.state
@@ -45,7 +45,7 @@ def resumed_task(start: Start, task: Task) -> tuple[Task, str]:
 
 
 def without_seen(task: Task, start: Start) -> Task:
-    """Without the held-out problems that the run has trained on. Games and generated problems may share a prompt."""
+    """Drop the held-out problems that the run has trained on. Games and generated ones stay, as they share prompts."""
     config = start.config
     if not (start.path and (config.data or config.eval_data)) or is_multi_turn(config.task):
         return task

@@ -40,7 +40,8 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
         start, end = (len(problems) * edge // chunks for edge in (index, index + 1))
         chunk = [problem for problem in problems[start:end] for _ in range(n)]
         rollouts = Rollouts(assembly, chunk, "eval", step, part=index, first=start * n)
-        rollouts.ctx.metrics |= rollouts.conclude(assembly.method.evaluation)
+        measured = rollouts.conclude(assembly.method.evaluation)
+        rollouts.ctx.metrics |= measured
         results.append(rollouts.report(f"{index}."))
     columns, errors = merged(report.metrics for report in results), total(report.errors for report in results)
     samples = list(chain.from_iterable(report.samples for report in results))
@@ -66,13 +67,14 @@ def evaluate(assembly: Assembly, step: int, on_chunk: Callable[[float], None] = 
 
 
 def settle_verdicts(assembly: Assembly, samples: Sequence[Line]) -> bool:
-    """Call it with all ranks' lines of a step or an evaluation. Returns whether the run has just lost its accuracy.
+    """Note the reward functions that gave a number other than 0 or 1, and return whether that ended the accuracy.
 
-    A reward of 1 is right only as long as the function gives nothing but 0 and 1, and one reply can show otherwise.
+    A reward of 1 means a right reply only as long as its function gives nothing but 0 and 1. `samples` must be all
+    ranks' lines of a step or an evaluation. Their `correct` fields are cleared if the run has no accuracy.
     """
     rewards = assembly.grading.rewards
     had_accuracy, found = rewards.has_accuracy, {line.pop("no_verdict") for line in samples if "no_verdict" in line}
-    rewards.no_verdicts = sorted(found.union(rewards.no_verdicts))
+    rewards.note_no_verdicts(found)
     for line in samples:
         if "correct" in line and not rewards.has_accuracy:
             line["correct"] = None
@@ -80,7 +82,7 @@ def settle_verdicts(assembly: Assembly, samples: Sequence[Line]) -> bool:
 
 
 def _by_problem(name: str, verdicts: Sequence[Sequence[float]], n: int) -> Line:
-    """An accuracy, its interval and pass@k, from those of each problem's n answers that were graded."""
+    """Return an accuracy, its interval and pass@k. `verdicts` holds those of each problem's n answers that have one."""
     shares = [statistics.fmean(graded) for graded in verdicts if graded]
     figures: Line = {name: statistics.fmean(shares), f"{name}_interval": interval(shares, n)}
     if n > 1 and name in ("accuracy", "attempt_accuracy"):

@@ -1,6 +1,6 @@
 """Starting later steps' rollouts beside this step's, under --max-staleness.
 
-Step s is sampled, whole, by the weights after step s − 1 − staleness. So what it samples does not depend on when it
+All of step s is sampled by the weights after step s − 1 − staleness. So what it samples does not depend on when it
 runs, and a checkpoint needs no unfinished rollout: only the last few weights.
 
 Problems are taken from the data's order as they are needed. So a step's further draws lie behind the first problems of
@@ -23,7 +23,8 @@ class Lookahead:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly, self._adapters, self._depth = assembly, assembly.engine.adapters, assembly.config.max_staleness
         self._started: dict[int, Rollouts] = {}
-        self.reserved: list[int] = []  # `Progress.reserved`, once the step that was taken last is done
+        self.reserved: list[int] = []  # where the problems of each later step begin in the data's order
+        self._free = 0  # the first place in that order that no step has claimed
         self._oldest = 0  # the step of the oldest weights at hand
         # The weights of 1, 2, ... steps ago, for the checkpoint. Before the first step they are the starting ones.
         self.earlier: dict[str, Tensor] = {
@@ -33,32 +34,42 @@ class Lookahead:
         }
 
     def staleness(self, step: int) -> int:
-        """By how many steps' updates the weights that sample this step are behind."""
+        """Return by how many steps the weights that sample this step lag behind the present ones."""
         return min(self._depth, step - 1 - max(self._assembly.method.follows(step), self._oldest))
 
-    def take(self, progress: Progress) -> Rollouts:
-        """The next step's rollouts, with its further draws, after starting all whose weights exist."""
+    def start_step(self, progress: Progress) -> Rollouts:
+        """Return the next step's rollouts, and start those of each later step whose weights exist already.
+
+        Nothing is sampled here. The later steps advance while the caller runs the rollouts that it gets.
+        """
         config, step = self._assembly.config, progress.step + 1
         self._oldest = progress.oldest_weights
-        places, free = list(progress.reserved), progress.drawn + len(progress.reserved) * config.problems
+        places = list(progress.reserved)
+        self._free = progress.drawn + len(places) * config.problems
         while len(places) <= self._depth:  # also beyond --steps, which a resume may raise
-            places.append(free)
-            free += config.problems
+            places.append(self._take(config.problems))
         for later in range(step, min(step + self._depth, config.steps) + 1):
             age = self.staleness(later) - (later - step)
             if later not in self._started and age >= 0:
                 problems = self._draw(places[later - step], config.problems)
                 self._started[later] = Rollouts(self._assembly, problems, "train", later, self._weights(age))
-        rollouts, self.reserved = self._started.pop(step), places[1:]
-        while count := self._assembly.method.further_problems(rollouts.trees(), rollouts.ctx):
-            rollouts.add(self._draw(free, count))
-            free += count
-        return rollouts
+        self.reserved = places[1:]
+        return self._started.pop(step)
 
-    def before_update(self) -> None:
+    def draw_further(self, count: int) -> list[Problem]:
+        """Return more problems for the present step, from behind those that are reserved for later steps."""
+        return self._draw(self._take(count), count)
+
+    def remember_weights(self) -> None:
+        """Age the earlier weights by one step, and keep the present ones. Call this just before they are updated."""
         for name, adapter in self._adapters.items():
             for age in range(self._depth, 0, -1):
                 self.earlier[_key(name, age)].copy_(self.earlier.get(_key(name, age - 1), adapter.weights))
+
+    def _take(self, count: int) -> int:
+        """Claim the next `count` problems of the data's order, and return the place of the first."""
+        self._free += count
+        return self._free - count
 
     def _draw(self, place: int, count: int) -> list[Problem]:
         return draw(self._assembly.task.train, self._assembly.config.seed, place, count)

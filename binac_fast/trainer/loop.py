@@ -21,11 +21,12 @@ from binac_fast.trainer.evaluation import evaluate, settle_verdicts
 from binac_fast.trainer.lookahead import Lookahead
 from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.signals import StopRequests
-from binac_fast.trainer.step import Step, run_step
+from binac_fast.trainer.step import run_step
+from binac_fast.trainer.step_metrics import Step
 
 
 class Trainer:
-    """Every rank runs it. Only rank 0 has a `folder`."""
+    """Every rank runs a trainer. Only that of rank 0 has a `folder` to write to."""
 
     def __init__(
         self, assembly: Assembly, folder: RunFolder | None, display: Display, origin: Origin, callbacks: Callbacks
@@ -48,10 +49,10 @@ class Trainer:
             folder, state, assembly.engine, self._moments | self._ahead.earlier, assembly.model.name
         )
         self._finished = 0  # the last step that is logged, and so can be saved
-        self._grading_failed = False  # for every reply of the last step
+        self._grading_failed = False  # whether grading failed for every reply of the last step
 
     def restore(self, checkpoint: Checkpoint, edited: list[str]) -> None:
-        """The adapters were read from it when the model was assembled. `edited` are files that changed since."""
+        """Restore all but the adapters, which `assemble` has read. `edited` lists files that have changed since."""
         state = checkpoint.state
         require_steps_left(self.config, state)
         try:
@@ -60,7 +61,7 @@ class Trainer:
             raise UserError(f"the checkpoint {checkpoint.path} has a damaged state.json: {error!r}") from None
         checkpoint.load_optimizer(self._moments, optional=self._ahead.earlier)
         self.progress = progress = state.progress
-        self.assembly.grading.rewards.no_verdicts = list(progress.no_verdicts)
+        self.assembly.grading.rewards.note_no_verdicts(progress.no_verdicts)
         progress.edited = list(dict.fromkeys(progress.edited + edited))
         if progress.idle_steps >= self.config.patience:  # resumed after stopping for that, so try as long again
             progress.idle_steps, progress.idle_counts = 0, {}
@@ -74,7 +75,7 @@ class Trainer:
         self._write(rewind)
 
     def run(self) -> None:
-        """However it ends, the last finished step is saved. That takes no other rank, which may be dead or stuck."""
+        """Train. However that ends, the last finished step is saved, without waiting for any other rank."""
         self._keep()
         with StopRequests(self._save_on_signal) as stop:
             try:
@@ -96,6 +97,7 @@ class Trainer:
             self._write(lambda folder: self.trackers.open(folder.path))
         callbacks.begin(progress)
         first = progress.step
+        wait_for_copy = self._saver.wait_for_copy if self._saver else None
         while True:
             spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
             last = (
@@ -115,7 +117,7 @@ class Trainer:
             self._obey_signal(stop)
             callbacks.before_step()
             with stop.interruptible():
-                step = run_step(self.assembly, self.optimizers, self._ahead, progress)
+                step = run_step(self.assembly, self.optimizers, self._ahead, progress, wait_for_copy)
             self._log(step)
             callbacks.after_step(progress, step.metrics)
         if not last:
@@ -123,7 +125,7 @@ class Trainer:
         callbacks.end()
 
     def verdict(self) -> list[str]:
-        """What the user must know about how the run ended. Raises if it must not pass for a success."""
+        """Return what the user must know about how the run ended, or raise if the run must not pass for a success."""
         has_accuracy = self.assembly.grading.has_accuracy
         notes, failure = verdict(self.progress, self.config.patience, self.optimizers, has_accuracy)
         if failure:
@@ -169,7 +171,10 @@ class Trainer:
         self._callbacks.after_evaluation(metrics)
 
     def _best(self, latest: Line) -> tuple[int | None, float]:
-        """Of this step and the checkpoints. All are compared anew, as the reward may have taken accuracy's place."""
+        """Return the best of this step and the saved ones, and its score.
+
+        All are compared anew, since the reward may have taken the place of the accuracy.
+        """
         assert self.folder is not None
         name = "accuracy" if "accuracy" in latest else "reward"
         saved = [step for step in checkpoints(self.folder.path) if step > self.progress.data_changed_at]

@@ -36,7 +36,7 @@ class Optimizer:
         return self.lr * schedule(self.config, step)
 
     def apply(self, normaliser: float, step: int) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        """Take a step, and return the gradient's norm before clipping. If that is not finite, no weight changes."""
         grad = self.adapter.grad
         self.world.add_up(grad)
         norm = torch.linalg.vector_norm(grad.div_(normaliser)).item()

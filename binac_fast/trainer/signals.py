@@ -50,7 +50,7 @@ class StopRequests:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work that may hang, and whose result can be dropped."""
+        """Mark work that may hang and whose result can be dropped, so that an urgent signal may interrupt it."""
         try:
             self._interruptible = True
             yield
@@ -71,7 +71,7 @@ class StopRequests:
             raise KeyboardInterrupt
 
     def _next_signal(self) -> int | None:
-        """None once the context is left."""
+        """Wait for a stop signal and return its number, or None once the context is left."""
         while number := self._reader.recv(1)[0]:
             if number in STOPS:
                 return number
@@ -96,7 +96,7 @@ class StopRequests:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without waiting for other threads, as Python would."""
+    """End the process at once. An ordinary exit would wait for other threads."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()

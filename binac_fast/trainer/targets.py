@@ -10,7 +10,7 @@ from binac_fast.model.lora import Adapter
 
 
 def target_modules(targets: Sequence[str] | None, spec: ModelSpec) -> set[str]:
-    """The full names of the modules. As in PEFT, a target is the end of a name, or a regex for all of it."""
+    """Return the targeted modules' full names. As in PEFT, a target is the end of a name, or a regex for all of it."""
     kinds = [module for packing in spec.packings.values() for module in packing.outputs]
     modules = {spec.module_name(index, kind) for index in range(spec.layers) for kind in kinds}
     if targets is None:
@@ -24,7 +24,7 @@ def target_modules(targets: Sequence[str] | None, spec: ModelSpec) -> set[str]:
 
 
 def keep_targets(adapter: Adapter, targets: Sequence[str], read_from: Path | None) -> None:
-    """Zero the other projections of a fresh adapter. One that was read must adapt these already."""
+    """Zero the other projections of a fresh adapter. A stored one must adapt exactly the targets."""
     wanted = target_modules(targets, adapter.spec)
     for name, tensor in adapter.views().items():
         module, _, factor = name.removeprefix("base_model.model.").rpartition(".lora_")

@@ -45,13 +45,13 @@ def check_against_twin(folder, engine, tolerance):
 @pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_log_probs_and_gradients(tiny_model, family, scope, backend):
     folder = tiny_model(family)
-    assert check_against_twin(folder, make_engine(folder, scope, backend), 1e-4) < 1e-4
+    assert check_against_twin(folder, make_engine(folder, scope, backend, dtype="float32"), 1e-4) < 1e-4
 
 
 @pytest.mark.parametrize("scope", SCOPES)
 def test_tight_budgets_evict_split_and_recompute(tiny_model, scope):
     folder = tiny_model("gemma2")
-    engine = make_engine(folder, scope, cache_tokens=70, micro_batch_tokens=3, rows=3)
+    engine = make_engine(folder, scope, cache_tokens=70, micro_batch_tokens=3, rows=3, dtype="float32")
     assert check_against_twin(folder, engine, 1e-4) < 1e-4
 
 
@@ -66,7 +66,7 @@ def test_bf16_on_a_gpu(tiny_model, family, scope):
 @pytest.mark.parametrize("scope", SCOPES)
 def test_off_policy_loss_with_clipping_and_kl(tiny_model, scope):
     folder, objective = tiny_model("qwen3"), Objective(utility_weight=0.5, epsilon=0.1, epsilon_high=0.3, beta=0.2)
-    engine = make_engine(folder, scope)
+    engine = make_engine(folder, scope, dtype="float32")
     replies = sample(engine, CONVERSATIONS, "critic", 6, 1.0)  # another adapter's, so the ratios are far from 1
     replies.append(replies[0])  # equal replies with opposite advantages merge as nodes, and are clipped apart
     rewards = [*ADVANTAGES, -1.0]
@@ -81,7 +81,7 @@ def test_off_policy_loss_with_clipping_and_kl(tiny_model, scope):
         ratio, kl = (logp - torch.tensor(reply.logp)).exp(), (base - logp).exp() - (base - logp) - 1
         loss += 1.5 * (0.2 * kl - torch.minimum(ratio * advantage, ratio.clamp(0.9, 1.3) * advantage)).sum()
     loss.backward()
-    assert 0 < sums["clipped"] < sums["tokens"]
-    assert sums["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert 0 < sums.metrics()["clip_ratio/region_mean"] < 1
+    assert sums.loss == pytest.approx(loss.item(), rel=1e-4)
     ours = engine.adapters["actor"].tensors(grad=True)
     assert max(relative_error(ours[name], grad) for name, grad in twin_grads(twin).items()) < 1e-4

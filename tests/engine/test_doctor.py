@@ -19,10 +19,10 @@ from binac_fast.engine.self_check.record import Record
 from binac_fast.engine.self_check.variants import VARIANTS
 from binac_fast.errors import UserError
 from binac_fast.model.backends.native import NativeBackend
+from binac_fast.model.bank import AdapterBank
 from binac_fast.model.families import describe
 from binac_fast.model.loading import Pretrained, SafetensorsWeights
 from binac_fast.model.runtime import Runtime
-from binac_fast.model.slots import AdapterSlots
 from binac_kernels.attention import tiles
 
 
@@ -140,17 +140,17 @@ def test_a_model_that_an_adapter_barely_moves_raises_no_alarm(tiny_model, monkey
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_stale_adapters_are_caught_at_a_gpus_limit(tiny_model, family, monkeypatch):
-    files, hold, first = Pretrained(str(tiny_model(family))), AdapterSlots.hold, {}
+    files, hold, first = Pretrained(str(tiny_model(family))), AdapterBank.hold, {}
     monkeypatch.setattr("binac_fast.engine.self_check.model.gap_limit", lambda dtype: gap_limit(torch.bfloat16))
     decoder = files.decoder(Runtime.on("cpu"))
-    decoder.slots.reserve(4, 2)
+    decoder.bank.reserve(4, 2)
     arguments = decoder, example_contexts(files.chat()), ["reply"], Record(key=""), World()
     assert _agreeing_model(*arguments)[1].rejected == {}
 
     def stale(adapters):
-        return hold(decoder.slots, [adapter and first.setdefault(adapter, adapter.snapshot()) for adapter in adapters])
+        return hold(decoder.bank, [adapter and first.setdefault(adapter, adapter.snapshot()) for adapter in adapters])
 
-    monkeypatch.setattr(decoder.slots, "hold", stale)
+    monkeypatch.setattr(decoder.bank, "hold", stale)
     assert "after an update" in _agreeing_model(*arguments)[1].rejected["the chosen variants"].summary
 
 
@@ -162,6 +162,7 @@ def test_a_model_that_fails_on_any_kernels_is_refused(tiny_model, monkeypatch):
 
 def test_on_a_cpu_the_projections_are_compared_with_torchs(tiny_model, monkeypatch, capsys):
     project, command = NativeBackend.project, ["doctor", "--model", str(tiny_model("gemma")), "--device", "cpu"]
+    command += ["--dtype", "float32"]  # an error of 1% is within the rounding of bf16
     assert main(command) == 0
     assert "linear: C++ (closest check" in capsys.readouterr().out
     monkeypatch.setattr(NativeBackend, "project", lambda *arguments: project(*arguments) * 1.01)

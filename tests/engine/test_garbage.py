@@ -7,7 +7,7 @@ import torch
 
 from binac_fast.engine.budgets import free_memory
 from binac_fast.engine.decode import DecodeBatch
-from tests.kernels.graphs import captured
+from binac_fast.engine.graphs import captured
 from tests.tiny import make_engine, sample, user
 
 pytestmark = pytest.mark.gpu

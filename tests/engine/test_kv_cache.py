@@ -1,14 +1,12 @@
 """The radix tree against a plain record of what each slot holds."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
-from binac_fast.engine.path import Path
-from binac_fast.model.decoder import Decoder
+from binac_fast.engine.path import TokenPath
+from binac_fast.model.packed import PackedDecoder
 from tests.tiny import CONVERSATIONS, make_engine, sample
 
 CAPACITY = 24
@@ -17,7 +15,7 @@ MOVES = st.tuples(st.sampled_from(["acquire", "release", "extend", "abandon", "c
 
 
 def empty_cache():
-    return PrefixCache(SimpleNamespace(spec=SimpleNamespace(layers=0)), CAPACITY)
+    return PrefixCache(lambda slots: [], CAPACITY)
 
 
 @settings(max_examples=300)
@@ -32,7 +30,7 @@ def test_a_hit_still_holds_its_prefix_and_no_slot_in_use_is_given_away(moves):
         contents.update({slots[depth]: path.head(depth + 1).key for depth in range(start, len(path))})
 
     for move, tokens, number in moves:
-        path = Path.of(tokens, 2, number % 2)
+        path = TokenPath.of(tokens, 2, number % 2)
         if move in ("acquire", "abandon") and (lease := cache.acquire(path, number)):
             new = lease.slots[lease.hit :].tolist()
             assert len(lease.slots) == len(path) + number == len(set(lease.slots.tolist()))
@@ -51,17 +49,17 @@ def test_a_hit_still_holds_its_prefix_and_no_slot_in_use_is_given_away(moves):
             held.clear()
         elif move != "abandon" and held:
             lease = held.pop(number % len(held))
-            longer = Path.of([*lease.path.keys, *tokens][: len(lease.slots)], 0, 0)
+            longer = TokenPath.of([*lease.path.keys, *tokens][: len(lease.slots)], 0, 0)
             write(longer, lease.slots, len(lease.path))
             cache.release(lease, longer if move == "extend" else None)
         assert cache.room == CAPACITY - len(in_use())
     for lease in held:
         cache.release(lease)
-    assert sorted(cache.acquire(Path.of([7] * CAPACITY, 0, 0)).slots) == list(range(1, CAPACITY + 1))
+    assert sorted(cache.acquire(TokenPath.of([7] * CAPACITY, 0, 0)).slots) == list(range(1, CAPACITY + 1))
 
 
 def test_the_least_recently_used_path_goes_first():
-    cache, paths = empty_cache(), [Path.of([n] * 8, 0, 0) for n in range(4)]
+    cache, paths = empty_cache(), [TokenPath.of([n] * 8, 0, 0) for n in range(4)]
     for path in (*paths[:3], paths[0], paths[3]):
         cache.release(cache.acquire(path))
     assert [cache.acquire(paths[n]).hit for n in (0, 2, 3)] == [8, 8, 8]
@@ -72,7 +70,7 @@ def test_a_prefill_that_fails_leaves_no_hit_behind(tiny_model, monkeypatch):
     engine = make_engine(tiny_model(), "reply")
     expected = sample(make_engine(tiny_model(), "reply"), CONVERSATIONS, "actor", 4, 1.0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Decoder, "__call__", lambda *_, **__: 1 / 0)
+        patch.setattr(PackedDecoder, "__call__", lambda *_, **__: 1 / 0)
         sample(engine, CONVERSATIONS, "actor", 4, 1.0)
     assert engine.cache.room == engine.cache.capacity
     assert [reply.logp for reply in sample(engine, CONVERSATIONS, "actor", 4, 1.0)] == [

@@ -8,11 +8,11 @@ import torch
 from binac_fast.engine.batches import Batches
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.kv_cache import PrefixCache
-from binac_fast.engine.path import Path
+from binac_fast.engine.path import TokenPath
 from binac_fast.engine.request import Request, run_all
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 from binac_fast.types import Completion, SamplingParams
 from tests.tiny import (
@@ -45,7 +45,7 @@ def test_replies_do_not_depend_on_batching_or_eviction(tiny_model, scope):
 
 
 def test_first_tokens_follow_the_models_distribution(tiny_model):
-    engine = make_engine(tiny_model(), "reply", rows=512)
+    engine = make_engine(tiny_model(), "reply", rows=512, dtype="float32")
     replies = sample(engine, [user("What?")] * 4000, "actor", 1, 0.4)
     with torch.no_grad():
         logits = peft_twin(tiny_model(), engine)(input_ids=torch.tensor([replies[0].context.ids])).logits[0, -1]
@@ -92,9 +92,9 @@ class MetaWeights:
 def test_the_captured_step_needs_no_values(tiny_model, family, span):
     """On the meta device a host sync or a data-dependent shape raises, as it would break a CUDA graph."""
     spec, runtime = Pretrained(str(tiny_model(family))).spec, Runtime(torch.device("meta"), torch.bfloat16)
-    decoder = Decoder(spec, MetaWeights(), runtime)
-    decoder.slots.hold([Adapter(spec, runtime, 4, 8)])
-    batch = Batches(decoder, PrefixCache(decoder.backend, 100), 3).get(8, 32, span, 64, truncates=span > 1)
+    decoder = PackedDecoder(spec, MetaWeights(), runtime)
+    decoder.bank.hold([Adapter(spec, runtime, 4, 8)])
+    batch = Batches(decoder, PrefixCache(decoder.kv_pools, 100), 3).get(8, 32, span, 64, truncates=span > 1)
     batch.load([])
     buffers = {name: value for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
     batch.step()
@@ -140,7 +140,7 @@ def mixed_requests(engine):
     ("backend", "device"), [("auto", "cpu"), ("torch", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)]
 )
 def test_one_batch_holds_rows_of_any_adapter_version_and_temperature(tiny_model, backend, device):
-    engine = make_engine(tiny_model("gemma2"), "reply", backend, device)
+    engine = make_engine(tiny_model("gemma2"), "reply", backend, device, dtype="float32" if device == "cpu" else None)
     requests = mixed_requests(engine)
     for request in requests:
         engine.sampler.submit(request)
@@ -170,7 +170,9 @@ def test_a_row_that_gives_way_to_the_learner_goes_on_with_the_same_bits(tiny_mod
         engine.sampler.advance()
         engine.sampler.make_room(330)
         assert engine.cache.room >= 330
-        engine.cache.release(engine.cache.acquire(Path.of([], 0, 0), engine.cache.room))  # evicts all that is not held
+        engine.cache.release(
+            engine.cache.acquire(TokenPath.of([], 0, 0), engine.cache.room)
+        )  # evicts all that is not held
     assert [(r.ids, r.logp) for r in requests] == [(r.ids, r.logp) for r in expected]
     assert sum(r.computed for r in requests) > 2 * sum(r.computed for r in expected)
 
@@ -179,7 +181,7 @@ def test_a_row_that_gives_way_to_the_learner_goes_on_with_the_same_bits(tiny_mod
 def test_top_k_and_top_p_keep_what_transformers_keeps_and_the_ratio_is_1(tiny_model, limits):
     from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-    engine = make_engine(tiny_model("gemma2"), "reply", rows=512)
+    engine = make_engine(tiny_model("gemma2"), "reply", rows=512, dtype="float32")
     replies = sample(engine, [user("What?")] * 1500, "actor", 1, 0.8, **limits)
     with torch.no_grad():
         logits = peft_twin(tiny_model("gemma2"), engine)(input_ids=torch.tensor([replies[0].context.ids])).logits[:, -1]

@@ -34,7 +34,7 @@ def short_probes(monkeypatch):
 def test_binac_trains_evaluates_and_solves(tiny_model, serve, tmp_path, exchange):
     server = serve(tiny_model("gemma"), logprobs_mode="processed_logprobs")
     settings = {"group_size": 2, "temperature": 0.8, "critic_temperature": 1.2, "beta": 0.1, "eval_size": 2}
-    run = train(server, tmp_path, method="binac", **settings)
+    run = train(server, tmp_path, method="binac", dtype="float32", **settings)
     assert max(line[key] for line in run.metrics for key in (GAP, f"critic/{GAP}")) < 1e-4
     assert [line["step"] for line in run.evaluations] == [0, 2]
     for name in ("actor", "critic"):
@@ -54,9 +54,9 @@ def test_binac_trains_evaluates_and_solves(tiny_model, serve, tmp_path, exchange
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_grpo_resumes_exactly_on_the_same_server(tiny_model, serve, tmp_path, staleness):
     server = serve(tiny_model())
-    whole = train(server, tmp_path / "whole", steps=3, max_staleness=staleness)
-    train(server, tmp_path / "parts", steps=1, max_staleness=staleness)
-    parts = train(server, tmp_path / "parts", steps=3, resume=True)
+    whole = train(server, tmp_path / "whole", steps=3, max_staleness=staleness, dtype="float32")
+    train(server, tmp_path / "parts", steps=1, max_staleness=staleness, dtype="float32")
+    parts = train(server, tmp_path / "parts", steps=3, resume=True, dtype="float32")
     assert all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in whole.metrics)
     torch.testing.assert_close(weights(parts), weights(whole), rtol=0, atol=0)
     names = [body["lora_name"] for body in server.bodies("load_lora_adapter")]
@@ -74,7 +74,7 @@ def test_under_staleness_the_server_holds_only_the_versions_in_use(
         return answer
 
     server.tamper = note
-    run = train(server, tmp_path, max_staleness=1, problems=1, eval_size=1, eval_every=2, **ending)
+    run = train(server, tmp_path, max_staleness=1, problems=1, eval_size=1, eval_every=2, dtype="float32", **ending)
     assert [line["staleness"] for line in run.metrics] == [0, 1, 1, 1, 1][:steps]
     assert all(line[GAP] < 1e-4 for line in run.metrics)
     assert max(held) == 3  # those of two steps and of an evaluation
@@ -92,7 +92,7 @@ def test_a_loaded_run_that_is_never_closed_cleans_up_at_exit(tiny_model, serve, 
 
 
 def test_a_bf16_server_passes_beside_an_fp32_trainer(tiny_model, serve, tmp_path):
-    run = train(serve(tiny_model(), dtype=torch.bfloat16), tmp_path)
+    run = train(serve(tiny_model(), dtype=torch.bfloat16), tmp_path, dtype="float32")
     assert all(2e-3 < line[GAP] < 0.05 for line in run.metrics)
 
 
@@ -108,7 +108,7 @@ def test_a_server_that_drifts_stops_the_run_before_the_update(tiny_model, serve,
 
     server.tamper = drift
     with pytest.raises(UserError, match=r"differ by 0.5 a token.*not applied; the rollout server"):
-        train(server, tmp_path, max_staleness=staleness)
+        train(server, tmp_path, max_staleness=staleness, dtype="float32")
     assert not server.adapters and not any(exchange.iterdir())
 
 
@@ -170,7 +170,7 @@ def test_a_server_that_skips_part_of_an_adapter_is_refused_unless_the_run_skips_
 ):
     server = serve(tiny_model(), lora_target_modules=("q_proj", "v_proj"))
     with pytest.raises(UserError, match=r"--lora-target-modules.*--target-modules"):
-        train(server, tmp_path)
+        train(server, tmp_path, dtype="float32")
     assert not server.adapters and not any(exchange.iterdir())
-    run = train(server, tmp_path, target_modules=["q_proj", "v_proj"])
+    run = train(server, tmp_path, target_modules=["q_proj", "v_proj"], dtype="float32")
     assert all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in run.metrics)

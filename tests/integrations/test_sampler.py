@@ -23,7 +23,7 @@ KEY = "sk-very-secret-123"
 
 
 def engine_on(server, url=None, rows=None):
-    engine = make_engine(server.root, "all")
+    engine = make_engine(server.root, "all", dtype="float32")
     export = partial(export_adapter, scope="all", chat=engine.chat, base_model=server.root)
     engine.sampler = VllmSampler(url or server.url, server.root, engine.chat, export, rows)
     return engine
@@ -70,7 +70,7 @@ def test_log_probs_are_the_trainers_for_the_base_and_each_adapter(tiny_model, se
 
 
 def test_greedy_replies_are_the_built_in_samplers(tiny_model, serve):
-    remote, local = engine_on(serve(tiny_model("gemma2"))), make_engine(tiny_model("gemma2"), "all")
+    remote, local = engine_on(serve(tiny_model("gemma2"))), make_engine(tiny_model("gemma2"), "all", dtype="float32")
     ours, theirs = (sample(engine, CONVERSATIONS, "actor", 8, 0.0) for engine in (remote, local))
     assert [(r.ids, r.text, r.cut_off) for r in ours] == [(r.ids, r.text, r.cut_off) for r in theirs]
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from binac_fast.engine.graphs import captured
 from binac_kernels.attention import decode, decode_attention, plan_decode, tree_attention
 from binac_kernels.attention.reference import decode_attention_reference
 from binac_kernels.forest import pack_forest
 from tests.kernels.attention_cases import assert_near, fan, poison_new_buffers, poisoned, random_sequences  # noqa: F401
-from tests.kernels.graphs import captured
 
 pytestmark = pytest.mark.usefixtures("poison_new_buffers")
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from binac_fast.engine.graphs import captured
 from binac_kernels.head import head_logits, reference, sample_tokens, token_logprobs
-from tests.kernels.graphs import captured
 from tests.kernels.head_cases import everywhere, head_inputs, poisoned_buffers  # noqa: F401
 
 ALMOST_ONE = 1 - 2**-24

@@ -33,7 +33,7 @@ def changed(folder, copy, text=None, **changes):
 
 
 def base_error(folder):
-    (reply,) = sample(make_engine(folder, "all"), CONVERSATIONS[:1], None, 8, 1.0)
+    (reply,) = sample(make_engine(folder, "all", dtype="float32"), CONVERSATIONS[:1], None, 8, 1.0)
     return relative_error(reply.logp, twin_logp(load_base(folder), reply))
 
 
@@ -102,7 +102,7 @@ def test_gemma_3s_tower_is_found_under_its_old_and_new_names(tiny_model, tmp_pat
 
 def test_long_rope_is_exact_up_to_its_switch_and_refused_beyond(tiny_model, tmp_path):
     folder = changed(tiny_model("phi3"), tmp_path / "model", original_max_position_embeddings=40)
-    engine = make_engine(folder, "all")
+    engine = make_engine(folder, "all", dtype="float32")
     context = engine.chat.encode(CONVERSATIONS[0])
     room = 40 - len(context.ids)
     full, over = (Completion([], context, list(range(10, 10 + n)), "", None) for n in (room, room + 1))

@@ -85,7 +85,7 @@ def test_a_tied_models_stored_head_is_read_as_transformers_reads_it(copied, head
     embedding = tensors.pop(loading.EMBEDDING) if head == "only" else tensors[loading.EMBEDDING]
     tensors[loading.HEAD] = embedding.flip(0) if head == "own" else embedding.clone()
     save_file(tensors, path, {"format": "pt"})
-    engine = make_engine(path.parent, "all")
+    engine = make_engine(path.parent, "all", dtype="float32")
     (reply,) = sample(engine, CONVERSATIONS[:1], None, 8, 1.0)
     assert relative_error(reply.logp, twin_logp(load_base(path.parent), reply)) < 1e-5
     assert engine.decoder.spec.tied == (head != "own")
@@ -122,7 +122,7 @@ def test_sharded_bf16_weights_widen_exactly(copied):
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="60KB")
     assert (folder / "model.safetensors.index.json").exists()
-    (reply,) = sample(make_engine(folder, "all"), CONVERSATIONS[:1], None, 8, 1.0)
+    (reply,) = sample(make_engine(folder, "all", dtype="float32"), CONVERSATIONS[:1], None, 8, 1.0)
     assert relative_error(reply.logp, twin_logp(load_base(folder), reply)) < 1e-5
 
 

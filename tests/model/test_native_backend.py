@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from binac_fast.engine.budgets import Budgets
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.engine import ModelEngine
 from binac_fast.model.backends import ModelBackend
-from binac_fast.model.backends.base import Store
+from binac_fast.model.decoder import Store
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
@@ -36,7 +36,7 @@ def load(folder, dtype):
 def test_bf16_log_probs_and_gradients(tiny_model, family, scope, micro_batch_tokens):
     """The limits are those for bf16 on a GPU."""
     files, decoder, adapters = load(tiny_model(family), "bfloat16")
-    engine = Engine(decoder, files.chat(), {"actor": adapters[0]}, scope, Budgets(4096, micro_batch_tokens, 64))
+    engine = ModelEngine(decoder, files.chat(), {"actor": adapters[0]}, scope, Budgets(4096, micro_batch_tokens, 64))
     assert check_against_twin(tiny_model(family), engine, 1e-2) < 0.1
 
 
@@ -51,7 +51,7 @@ def test_each_op_in_bf16(tiny_model, family):
 def test_one_call_decodes_as_the_ops_do(tiny_model, family, dtype):
     files, decoder, adapters = load(tiny_model(family), dtype)
     backend, rows, width = decoder.backend, 19, 23
-    held = decoder.slots.hold([*adapters, None])
+    held = decoder.bank.hold([*adapters, None])
     choices = torch.tensor(held, dtype=torch.int32)[torch.randint(3, (rows,))]
     table = torch.randperm(rows * width, dtype=torch.int32).view(rows, width)
     lengths = torch.randint(1, width + 1, (rows,), dtype=torch.int32)
@@ -80,25 +80,25 @@ def test_prefill_gives_the_bits_of_decode_however_it_is_cut(tiny_model, family, 
     rng, backend = random.Random(1), decoder.backend
     sequences = random_sequences(rng, 6, 30)
     forest = pack_forest(sequences)
-    homes = torch.randperm(len(forest))
-    choices = torch.tensor(decoder.slots.hold([None, *adapters]), dtype=torch.int32)[forest.positions // 9 % 3]
+    slots = torch.randperm(len(forest))
+    choices = torch.tensor(decoder.bank.hold([None, *adapters]), dtype=torch.int32)[forest.positions // 9 % 3]
 
     def fill_pools(compute, masks):
         pools = torch.stack([torch.stack(backend.pool(len(forest))) for _ in decoder.layers]).fill_(torch.nan)
         logits = torch.empty(len(forest), decoder.spec.vocabulary)
         for live in masks:
-            logits[live] = compute(live, Store([tuple(pool) for pool in pools], homes[live]))
+            logits[live] = compute(live, Store([tuple(pool) for pool in pools], slots[live]))
         return pools, logits
 
     def decode(live, store):
         depths, paths = forest.positions[live], [live.nonzero()[:, 0]]
         while len(paths) <= depths[0]:
             paths.insert(0, forest.parents[paths[0]])
-        table, lengths = homes[torch.stack(paths, 1)].int(), depths.int() + 1
+        table, lengths = slots[torch.stack(paths, 1)].int(), depths.int() + 1
         return decoder.decode(forest.tokens[live], lengths - 1, choices[live], store, table, lengths, None)
 
     def prefill(live, store):
-        attend = backend.prefill_attention(forest, live, homes, store.pools)
+        attend = backend.prefill_attention(forest, live, slots, store.pools)
         hidden = decoder(forest.tokens[live], forest.positions[live], attend, choices[live], store=store)
         return backend.head(decoder.head)(hidden)
 

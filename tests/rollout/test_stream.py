@@ -23,8 +23,8 @@ def rounds(monkeypatch):
     """The seeds of the requests that each round of decoding finished, and its passes."""
     seen, advance = [], Scheduler.advance
 
-    def noting(scheduler):
-        result = advance(scheduler)
+    def noting(scheduler, *rest):
+        result = advance(scheduler, *rest)
         seen.append((sorted(request.seed for request in result.finished), result.passes))
         return result
 
@@ -101,8 +101,8 @@ def test_a_users_rollout_rests_while_a_call_runs_and_decoding_does_not(tiny_mode
     engine, calling, seen, decoded = make_engine(tiny_model(), "reply"), [], set(), threading.Event()
     engine.chat.stop_ids, advance = (), Scheduler.advance
 
-    def noting(scheduler):
-        if (result := advance(scheduler)).finished and calling:
+    def noting(scheduler, *rest):
+        if (result := advance(scheduler, *rest)).finished and calling:
             decoded.set()
         return result
 

@@ -11,7 +11,7 @@ import torch
 import binac_fast
 from binac_fast.cli import main
 from binac_fast.engine import self_check
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.engine import ModelEngine
 from sim import device
 from tests.commands import as_flags, small
 from tests.tiny import load_base, twin_grads, twin_logp
@@ -48,7 +48,7 @@ class Run:
 
 def train(model, path, changes, resume_to=None):
     backwards, checked = {"actor": [], "critic": []}, set()
-    backward, agreeing_model = Engine.backward, self_check._agreeing_model
+    backward, agreeing_model = ModelEngine.backward, self_check._agreeing_model
 
     def noting(engine, update, *rest):
         sums = backward(engine, update, *rest)
@@ -63,10 +63,10 @@ def train(model, path, changes, resume_to=None):
     settings = small(model, path, lr=0.003, lora_rank=16, save_every=1, keep_checkpoints=4)
     settings |= SIZES | {"task": "numbers", "reward": [f"{__file__}:chance"]}
     dtype, staleness = changes.get("dtype", "bfloat16"), changes.get("max_staleness", 0)
-    del settings["device"], settings["dtype"]  # they must be found
+    del settings["device"]  # it must be found
     settings |= changes | {"max_staleness": staleness}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "backward", noting)
+        patch.setattr(ModelEngine, "backward", noting)
         patch.setattr(self_check, "_agreeing_model", after_the_ops)
         patch.setattr(device, "launches", {})
         patch.setattr(self_check.model, "REPLY_TOKENS", 3)  # the interpreter takes a second for each pass

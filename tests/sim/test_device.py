@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from binac_fast.engine.graphs import captured
 from sim import device
-from tests.kernels.graphs import captured
 from tests.sim import kernels
 
 pytestmark = pytest.mark.sim

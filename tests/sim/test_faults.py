@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from binac_fast.engine.graphs import captured
 from sim import device
 from sim.state import DeviceError
-from tests.kernels.graphs import captured
 from tests.sim import kernels
 from tests.sim.kernels import copy
 

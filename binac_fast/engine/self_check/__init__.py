@@ -17,8 +17,8 @@ from binac_fast.engine.self_check.record import Record
 from binac_fast.engine.self_check.variants import VARIANTS, Choice, choose_variant, first_that_agrees
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat, Context
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import Scope
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 
 __all__ = ["Kernels", "Workload", "checked_decoder", "example_contexts"]
@@ -35,7 +35,7 @@ class Kernels:
     record: Record
 
     def __str__(self) -> str:
-        """One line, which names the first fault of whatever fell back."""
+        """Describe the choices in one line, which names the first fault of each op that fell back."""
 
         def fallback(name: str, choice: Choice) -> str:
             return f"{name} on {choice.taken} ({next(iter(choice.rejected.values())).summary})"
@@ -55,7 +55,7 @@ def example_contexts(chat: ChatFormat) -> list[Context]:
 
 
 def checked_decoder(
-    load: Callable[[Runtime], Decoder],
+    load: Callable[[Runtime], PackedDecoder],
     work: Workload,
     runtime: Runtime,
     contexts: Sequence[Context],
@@ -64,10 +64,11 @@ def checked_decoder(
     *,
     earlier: Path | None = None,
     timed: bool = True,
-) -> tuple[Decoder, Kernels]:
-    """The ops are tried before `load` takes the memory. `earlier` is the record of a run that is being resumed.
+) -> tuple[PackedDecoder, Kernels]:
+    """Choose each op's variant, load the decoder on them, check it as a whole, and return it with the choices.
 
-    Only the first rank times anything, and without `timed` the tables hold.
+    The ops are tried before `load` takes the memory. `earlier` is the record of a run that is being resumed. Only the
+    first rank times anything. Without `timed`, the kernels keep their default tiles.
     """
     timed = timed and runtime.device.type == "cuda"
     record = world.by_leader(lambda: _with_tiles(Record.find(work, runtime, earlier), work, runtime, timed))
@@ -76,7 +77,7 @@ def checked_decoder(
     if runtime.device.type == "cuda":  # a CPU's kernels come as a whole
         runtime = replace(runtime, variants={op: choice.taken for op, choice in ops.items()})
     decoder = load(runtime)
-    decoder.slots.reserve(work.rank, work.slots)
+    decoder.bank.reserve(work.rank, work.adapters)
     decoder, model = _agreeing_model(decoder, contexts, scopes, record, world)
     _free_memory(runtime)
     if timed and record.cheap_rows is None:
@@ -87,11 +88,11 @@ def checked_decoder(
 
 
 def _agreeing_model(
-    decoder: Decoder, contexts: Sequence[Context], scopes: Sequence[Scope], record: Record, world: World
-) -> tuple[Decoder, Choice]:
-    """Ops that agree one by one may still fail together, or in a CUDA graph."""
+    decoder: PackedDecoder, contexts: Sequence[Context], scopes: Sequence[Scope], record: Record, world: World
+) -> tuple[PackedDecoder, Choice]:
+    """Return the fastest form of the model that passes. Ops that pass alone may fail together, or in a graph."""
     plain = decoder.plain()
-    plain.slots.reserve(decoder.slots.rank, decoder.slots.count)  # on a CPU it has weights of its own
+    plain.bank.reserve(decoder.bank.rank, decoder.bank.count)  # on a CPU it has weights of its own
     forms = ({} if decoder.runtime.backend == "torch" else {"the chosen variants": decoder}) | {"plain torch": plain}
     if decoder.runtime.device.type == "cuda":
         eager = {f"{name}, without CUDA graphs": d.on(replace(d.runtime, graphs=False)) for name, d in forms.items()}
@@ -109,15 +110,15 @@ def _agreeing_model(
 
 
 def _with_tiles(record: Record, work: Workload, runtime: Runtime, timed: bool) -> Record:
-    """If no timing succeeded, as without a C compiler, the next start tries again."""
+    """Time the tiles unless the record has them. If none runs, as without a C compiler, the next start retries."""
     if timed and not record.tiles and runtime.backend != "torch":
         record.tiles = timing.fastest_tiles(work, runtime, record)
         record.save()
     return record
 
 
-def _with_cheap_rows(kernels: Kernels, decoder: Decoder) -> Record:
-    """A fallback's costs hold for this run, and are not cached: the next start may need none."""
+def _with_cheap_rows(kernels: Kernels, decoder: PackedDecoder) -> Record:
+    """Time the decode pass. The result is not cached after a fallback, which the next start may not need."""
     record = kernels.record
     if decoder.runtime.graphs:
         with suppress(RuntimeError), record.trying("the model", kernels.model.taken):  # the default then holds

@@ -15,7 +15,7 @@ class Check:
 
     @property
     def share(self) -> float:
-        """Of the limit. A NaN is the worst of all."""
+        """The value as a share of the limit. A NaN counts as infinite."""
         if self.value == 0:
             return 0.0
         return self.value / self.limit if self.limit > 0 and math.isfinite(self.value) else math.inf

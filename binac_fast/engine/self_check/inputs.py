@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from binac_fast.model.backends import choose_backend
-from binac_fast.model.backends.base import Pool
+from binac_fast.model.decoder import Pool
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest, TreeLayout, pack_forest, tree_layout
@@ -23,19 +23,21 @@ class Workload:
 
     spec: ModelSpec
     rank: int
-    slots: int  # for adapters
+    adapters: int  # how many the bank holds
     tokens: int
 
     @classmethod
-    def filling(cls, device: torch.device, spec: ModelSpec, rank: int, slots: int) -> "Workload":
-        """Kernels split their work among the multiprocessors. This gives each as much as an update does, so that the
-        kernels' loops run as long. The last tile is part full."""
+    def filling(cls, device: torch.device, spec: ModelSpec, rank: int, adapters: int) -> "Workload":
+        """Return a workload that gives each multiprocessor as many tokens as a real update does.
+
+        The kernels' loops then run as long as in training. The last tile is only partly full.
+        """
         multiprocessors = chip(device).multiprocessors if device.type == "cuda" else 2
-        return cls(spec, rank, slots, 64 * multiprocessors + 11)
+        return cls(spec, rank, adapters, 64 * multiprocessors + 11)
 
     @property
     def rows(self) -> int:
-        """Of a decode pass."""
+        """The number of rows in a decode pass."""
         return max(LEAST_ROWS, self.tokens // 128)
 
     @property
@@ -61,7 +63,7 @@ class Tree(NamedTuple):
 
 
 class Inputs:
-    """Two of these draw the same numbers, which bf16 holds exactly, whatever their precision and kernels."""
+    """Draws random inputs. Any two instances draw the same numbers in any precision, as bf16 holds them exactly."""
 
     def __init__(self, work: Workload, runtime: Runtime) -> None:
         self.work, self.spec, self.runtime = work, work.spec, runtime
@@ -73,7 +75,7 @@ class Inputs:
         return noise.bfloat16().to(self.runtime.dtype)
 
     def tree(self, cached: bool) -> Tree:
-        """For `tree_attention`: replies to one context, which lies in the pool if it is `cached`."""
+        """Return inputs for `tree_attention`: replies to one context, which lies in the pool if it is `cached`."""
         spec, forest = self.spec, self._forest()
         live = forest.positions >= cached * self.work.context
         layout = tree_layout(forest, live, torch.arange(len(forest)), device=self.runtime.device)
@@ -81,7 +83,7 @@ class Inputs:
         return Tree(q, k, v, layout, self._pool(self.work.context) if cached else None)
 
     def decode(self) -> tuple[Tensor, Pool, Tensor, Tensor, Tensor]:
-        """The back end's `decode_attention` takes these: rows of unequal lengths, of which eight share a context."""
+        """Return inputs for `decode_attention`: rows of unequal lengths, of which every eight share a context."""
         work, spec = self.work, self.spec
         rows, width = max(3, work.tokens // 128), work.context + work.reply
         table = torch.arange(rows * width, dtype=torch.int32).view(rows, width)

@@ -15,8 +15,8 @@ from binac_fast.engine.request import Request, gap_limit, run_all
 from binac_fast.engine.scheduler import Scheduler
 from binac_fast.engine.self_check.check import Check
 from binac_fast.model.chat import Context
-from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import Adapter, Scope
+from binac_fast.model.packed import PackedDecoder
 from binac_fast.types import Completion, SamplingParams
 
 REPLY_TOKENS = 12
@@ -26,21 +26,25 @@ ROUNDING_SPREAD = 3  # a gap within this factor of those before the update is ro
 
 
 class _Endless:
+    """Ends no reply, so that each runs to its token limit."""
+
     stop_ids: tuple[int, ...] = ()
 
     def stop_length(self, ids: Sequence[int], checked: int) -> None:
         return None
 
 
-def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Context], scope: Scope) -> Iterator[Check]:
+def compare_model(
+    decoder: PackedDecoder, reference: PackedDecoder, contexts: Sequence[Context], scope: Scope
+) -> Iterator[Check]:
     contexts = [*contexts, *contexts]
     capacity = sum(len(context.ids) + REPLY_TOKENS for context in contexts)
     fast, plain = (
-        Learner(Prefill(model, PrefixCache(model.backend, capacity), capacity), scope, capacity, lambda tokens: None)
+        Learner(Prefill(model, PrefixCache(model.kv_pools, capacity), capacity), scope, capacity, lambda tokens: None)
         for model in (decoder, reference)
     )
     sampler = Scheduler(fast.prefill, _Endless(), scope, len(contexts), DRAFT_TOKENS)
-    rank, seeds, params = decoder.slots.rank, count(), SamplingParams(REPLY_TOKENS)
+    rank, seeds, params = decoder.bank.rank, count(), SamplingParams(REPLY_TOKENS)
     adapter, limit = Adapter(decoder.spec, decoder.runtime, rank, alpha=6 * rank**0.5), gap_limit(decoder.runtime.dtype)
 
     def sample(params: SamplingParams = params) -> list[Completion]:
@@ -65,4 +69,4 @@ def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Conte
     after, rounding = sample(), ROUNDING_SPREAD * max(drafted.value, undrafted.value)
     yield Check(f"sampler log-probs after an update, scope {scope}", gap(after), min(limit, max(moved / 2, rounding)))
     yield Check(f"forward log-probs, scope {scope}", gap(after, fast.score(after, adapter)), limit)
-    decoder.slots.release(adapter)
+    decoder.bank.release(adapter)

@@ -16,11 +16,11 @@ from torch import Tensor
 from binac_fast.engine.self_check.check import Check
 from binac_fast.engine.self_check.inputs import Inputs, Workload
 from binac_fast.model.backends.base import Projected
+from binac_fast.model.bank import AdapterBank
 from binac_fast.model.layer import Layer
 from binac_fast.model.loading import RandomWeights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.model.slots import AdapterSlots
 from binac_kernels import policy_loss, token_logprobs, tree_attention
 from binac_kernels.backend import Backend
 from binac_kernels.head.layout import MAX_TILE_WIDTH
@@ -54,7 +54,7 @@ def compare_op(op: str, variant: Backend, work: Workload, runtime: Runtime) -> I
 
 
 def _error(ours: Tensor, exact: Tensor) -> Tensor:
-    """Relative to the block's own size, or to the mean block's if that is larger."""
+    """Return the worst block's error, relative to that block's norm or to the mean block's if that is larger."""
 
     def by_block(values: Tensor) -> Tensor:
         squares = values.float().reshape(len(values), -1).square().sum(1)
@@ -68,7 +68,7 @@ class _Cases(Inputs):
     """Each op has a method of its name, which yields the results of one call after another."""
 
     def linear(self) -> Iterator[Results]:
-        """Its kernels are all in the backward pass."""
+        """Check the projections in training only, since their own kernels are all in the backward pass."""
         for name, reader in self._readers().items():
             yield from self._trained(name, reader)
 
@@ -103,7 +103,7 @@ class _Cases(Inputs):
             yield {f"{_attention(window)} in decode": self.backend.decode_attention(*self.decode(), window)}
 
     def head(self) -> Iterator[Results]:
-        """Up to three tiles of the vocabulary, of which the last is as wide as the model's."""
+        """Check up to three tiles of the vocabulary. The last is as wide as the real model's last."""
         words = min(self.spec.vocabulary, 2 * MAX_TILE_WIDTH + self.spec.vocabulary % MAX_TILE_WIDTH)
         weight, backend = self._head_weight(words), self.runtime.variant("head")
         scaling = {"temperature": 0.8, "softcap": self.spec.logit_softcap}
@@ -140,10 +140,10 @@ class _Cases(Inputs):
     def _layer(self) -> Layer:
         spec = replace(self.spec, windows=self.spec.windows[:1], ropes=self.spec.ropes[:1])
         layer, rank = Layer(0, RandomWeights(spec, self.runtime.device), self.backend), self.work.rank
-        self._adapters = [Adapter(spec, self.runtime, rank, rank, seed) for seed in range(self.work.slots)]
+        self._adapters = [Adapter(spec, self.runtime, rank, rank, seed) for seed in range(self.work.adapters)]
         for adapter in self._adapters:
             adapter.randomise(rank**-0.5)  # its term is about as large as the frozen one
-        AdapterSlots([layer.linears]).hold(self._adapters)  # each in the slot of its number
+        AdapterBank([layer.linears]).hold(self._adapters)  # adapter n gets index n
         return layer
 
     def _readers(self) -> dict[str, Reader]:
@@ -167,16 +167,16 @@ class _Cases(Inputs):
 
         return {"qkv": qkv, "out": out, "gate_up": lambda y, *_: {"product": backend.gate(y)}, "down": down}
 
-    def _slots(self) -> range:
-        """The last first. Where a slot's columns need not be aligned, each slot may get a kernel of its own."""
-        return range(self.work.slots)[::-1][: None if self.work.rank % 8 else 1]
+    def _indices(self) -> range:
+        """Return the bank's indices to check: the last, or all if the rank is unaligned and each may compile anew."""
+        return range(self.work.adapters)[::-1][: None if self.work.rank % 8 else 1]
 
     def _trained(self, name: str, reader: Reader) -> Iterator[Results]:
         packing, linear = self.spec.packings[name], self._layer.linears[name]
-        for slot in self._slots() if self.runtime.trains else ():
-            rows = self.work.tokens if slot == self._slots()[0] else self.work.rows
-            x, lora = self.random(rows, packing.inputs).requires_grad_(), self._adapters[slot].layers[0][name]
-            results = reader(self.backend.project(linear, x, slot), rows, None)
+        for index in self._indices() if self.runtime.trains else ():
+            rows = self.work.tokens if index == self._indices()[0] else self.work.rows
+            x, lora = self.random(rows, packing.inputs).requires_grad_(), self._adapters[index].layers[0][name]
+            results = reader(self.backend.project(linear, x, index), rows, None)
             results |= self._gradients(results, input=x, **({"residual": self._stream} if "sum" in results else {}))
             for module, (outputs, ranks) in zip(packing.outputs, lora.parts, strict=True):
                 results |= {f"dA of {module}": lora.grad_a[ranks], f"dB of {module}": lora.grad_b[outputs]}
@@ -185,8 +185,8 @@ class _Cases(Inputs):
     def _every_pass(self, name: str) -> Iterator[Results]:
         reader, rows = self._readers()[name], self.work.rows
         yield from self._trained(name, reader)
-        mixed = torch.arange(rows, dtype=torch.int32, device=self.runtime.device) % (self.work.slots + 1) - 1
-        selections = {"one": self._slots(), "none": [None], "mixed": [mixed]}
+        mixed = torch.arange(rows, dtype=torch.int32, device=self.runtime.device) % (self.work.adapters + 1) - 1
+        selections = {"one": self._indices(), "none": [None], "mixed": [mixed]}
         for label, (whose, dtype) in PASSES.items():
             for selection in selections[whose]:
                 with torch.no_grad():
@@ -195,7 +195,7 @@ class _Cases(Inputs):
                 yield _named(f"{name} in {label}", results)
 
     def _gradients(self, outputs: Results, **inputs: Tensor) -> Results:
-        """Of those inputs that require one, under random weights on the outputs."""
+        """Return the gradients of the inputs that require one, for a random weighted sum of the outputs."""
         if not (inputs := {name: x for name, x in inputs.items() if x.requires_grad}):
             return {}
         upstream = [self.random(*y.shape).to(y.dtype) for y in outputs.values()]

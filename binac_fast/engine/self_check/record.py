@@ -26,7 +26,7 @@ class Record(BaseModel):
 
     @classmethod
     def find(cls, work: Workload, runtime: Runtime, earlier: Path | None = None) -> "Record":
-        """The one in the file `earlier`, else the cache's, else an empty one. Another key's counts as absent."""
+        """Return the record in the file `earlier`, else the cached one, else an empty one. Its key must match."""
         record = cls(key=_key(work, runtime))
         stored = []
         for path in filter(None, (record.path, earlier)):
@@ -66,7 +66,7 @@ class Record(BaseModel):
 
 
 def versions(*packages: str) -> str:
-    """Of those that are installed under these names."""
+    """List the versions of those packages that are installed."""
     found = []
     for name in packages:
         with suppress(PackageNotFoundError):

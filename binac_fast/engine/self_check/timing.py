@@ -12,8 +12,7 @@ from binac_fast.engine.graphs import captured
 from binac_fast.engine.self_check.inputs import Inputs, Workload
 from binac_fast.engine.self_check.record import Record
 from binac_fast.errors import UserError
-from binac_fast.model.decoder import Decoder
-from binac_fast.model.layer import Store
+from binac_fast.model.decoder import Decoder, Store
 from binac_fast.model.runtime import Runtime
 from binac_kernels.attention.checks import MAX_HEAD_SIZE
 from binac_kernels.attention.tiles import backend_with, candidates
@@ -37,7 +36,7 @@ Launch = Callable[[str], object]  # takes the `backend`
 
 def seconds(call: Callable[[], object]) -> float:
     """The device's time for a call. It is replayed from a CUDA graph, so that the host's does not count."""
-    graph, best = captured(call, None, torch.cuda.Stream()), math.inf
+    graph, best = captured(call)[0], math.inf
     for _ in range(TRIALS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
@@ -51,7 +50,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 @torch.no_grad()
 def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str, int]:
-    """Each kernel's fastest candidate. One that fails is passed over, and so is a kernel whose table tile fails."""
+    """Return each kernel's fastest tile. A tile that fails is skipped, and so is a kernel whose default tile fails."""
     if work.spec.head_size > MAX_HEAD_SIZE:
         return {}
     deadline, inputs = time.monotonic() + BUDGET, Inputs(work, runtime)
@@ -77,18 +76,17 @@ def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str,
 
 @torch.no_grad()
 def cheap_rows(decoder: Decoder) -> int:
-    """The most rows at which drafts pay for their cost with the least gain that keeps them on."""
-    backend, device = decoder.backend, decoder.runtime.device
-    pools = [backend.pool(PASS_LENGTH) for _ in decoder.layers]
+    """Return the most rows at which a decode pass costs at most `LEAST_GAIN` times the smallest, so that drafts pay."""
+    device, pools = decoder.runtime.device, decoder.kv_pools(PASS_LENGTH)
 
     def cost(rows: int) -> float:
         """A draft's rows read the keys of the row that they continue, so here all rows share theirs."""
         table = torch.arange(PASS_LENGTH, dtype=torch.int32).repeat(rows, 1)
         lengths = torch.full((rows,), PASS_LENGTH, dtype=torch.int32)
-        table, lengths, plan = (x.to(device) for x in (table, lengths, backend.plan(table, lengths)))
+        table, lengths, plan = (x.to(device) for x in (table, lengths, decoder.plan_decode(table, lengths)))
         zeros, ones = torch.zeros_like(lengths), torch.ones(rows, device=device)
         fed = zeros.long(), lengths, zeros, Store(pools, zeros), table, lengths, plan
-        return seconds(lambda: backend.sample(decoder.decode(*fed), ones / 2, ones))
+        return seconds(lambda: decoder.sample(decoder.decode(*fed), ones / 2, ones))
 
     cheapest, most = cost(PASS_ROWS[0]), PASS_ROWS[0]
     for rows in PASS_ROWS[1:]:
@@ -99,7 +97,7 @@ def cheap_rows(decoder: Decoder) -> int:
 
 
 def _launch(kernel: str, inputs: Inputs) -> Launch:
-    """The kernel's launcher on inputs of an update's size, with as little else as can be."""
+    """Return a function that launches just this kernel, on inputs of an update's size."""
     from binac_kernels.attention import decode_triton, tree_triton
     from binac_kernels.layer.linear_triton import low_rank_backward
 

@@ -44,7 +44,7 @@ class Fault:
 @dataclass
 class Choice:
     taken: str = "torch"
-    closest: Check | None = None  # of the taken variant's checks, to its limit
+    closest: Check | None = None  # the taken variant's check that came nearest to its limit
     rejected: dict[str, Fault] = field(default_factory=dict)
 
 
@@ -71,7 +71,7 @@ def choose_variant(op: str, work: Workload, runtime: Runtime, record: Record, wo
 
 
 def first_that_agrees(variants: Iterable[str], checks: Callable[[str], list[Check]], world: World) -> Choice:
-    """A variant must pass on every rank, so that all of them take the same one."""
+    """Choose the first variant that passes its checks on every rank, so that all ranks take the same one."""
     choice = Choice()
     for variant in variants:
         closest, fault = None, None
@@ -92,6 +92,6 @@ def first_that_agrees(variants: Iterable[str], checks: Callable[[str], list[Chec
 
 
 def _causes(error: BaseException) -> str:
-    """In full: a compile error begins with a position, and its reason is at the end of the last cause."""
+    """Return the error with all its causes, since a compile error gives its reason at the end of the last one."""
     text = "".join(format_exception_only(error)).strip()
     return text if error.__cause__ is None else f"{text}\n{_causes(error.__cause__)}"

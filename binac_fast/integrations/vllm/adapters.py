@@ -25,8 +25,8 @@ class ServedAdapters:
         self.client, self._export = client, export
         self.folder = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()).expanduser().resolve()
         self._served: dict[Adapter, tuple[int, str]] = {}  # the label that the server has, and under which name
-        self.users = Counter[str]()  # requests that the server may still be working on, by name
-        self._retired: set[str] = set()  # names that go with their last user
+        self._users = Counter[str]()  # requests that the server may still be working on, by name
+        self._retired: set[str] = set()  # names to unload once their last request has ended
 
     def name(self, adapter: Adapter, retries: int = RETRIES) -> str:
         """The name under which the server has the adapter's present weights. Outdated ones are unloaded first."""
@@ -40,21 +40,30 @@ class ServedAdapters:
         if adapter in self._served:
             self._remove(self._served.pop(adapter)[1])
 
+    @property
+    def in_use(self) -> bool:
+        """Whether the server may still be working on a request."""
+        return bool(self._users)
+
+    def acquire(self, name: str) -> None:
+        """Keep this name loaded until `release` is called for it."""
+        self._users[name] += 1
+
     def release(self, name: str) -> None:
-        self.users -= Counter([name])
+        self._users -= Counter([name])
         if name in self._retired:
             self._remove(name)
 
     def clear(self) -> None:
-        """Once the server has given up all requests."""
-        self.users.clear()
+        """Unload every adapter. Call this only once the server has given up all requests."""
+        self._users.clear()
         for name in list(self._retired):
             self._remove(name)
         while self._served:
             self._remove(self._served.popitem()[1][1])
 
     def _add(self, adapter: Adapter, retries: int) -> str:
-        """The files stay while the name is in use: vLLM reads them again after evicting an adapter."""
+        """Load the adapter under a new name. Its files stay, since vLLM reads them again after evicting it."""
         name = f"binac-{uuid4().hex}"
         try:
             self._write(self.folder / name, adapter)
@@ -74,8 +83,8 @@ class ServedAdapters:
             ) from None
 
     def _remove(self, name: str) -> None:
-        """vLLM dies if a request needs an adapter that it has evicted, and the adapter's files are gone."""
-        if self.users[name]:
+        """Unload a name once no request uses it: vLLM dies if it needs an evicted adapter whose files are gone."""
+        if self._users[name]:
             self._retired.add(name)
             return
         self._retired.discard(name)

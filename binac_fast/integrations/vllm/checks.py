@@ -1,10 +1,11 @@
 """What a vLLM server must show before a run relies on it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 
 import numpy as np
 
+from binac_fast.engine.interface import Engine
 from binac_fast.engine.request import Request, run_all
 from binac_fast.integrations.vllm.adapters import FOLDER_VARIABLE
 from binac_fast.integrations.vllm.client import ServerError
@@ -13,14 +14,12 @@ from binac_fast.model.chat import Context
 from binac_fast.model.lora import Adapter
 from binac_fast.types import Completion, SamplingParams
 
-RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that vLLM's --max-lora-rank takes
 PROBE_COPIES, PROBE_TOKENS = 4, 16
-
-Score = Callable[[Sequence[Completion], Adapter], list[list[float]]]
 
 
 def require_usable(sampler: VllmSampler, probe: Adapter, longest: int, temperatures: Iterable[float]) -> None:
-    """The checks that need no weights. `probe` is a fresh adapter of the run's rank."""
+    """Make the checks that need no model weights here. `probe` is a fresh adapter of the run's rank."""
     if sampler.positions < longest:
         raise sampler.client.error(
             f"takes {sampler.positions} tokens, and a conversation may reach {longest}; "
@@ -35,8 +34,8 @@ def require_usable(sampler: VllmSampler, probe: Adapter, longest: int, temperatu
     sampler.retire(probe)
 
 
-def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence[Context], score: Score) -> None:
-    """The server's log-probs are the trainer's, with and without an adapter. Changes `probe`, which must be fresh."""
+def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence[Context], engine: Engine) -> None:
+    """Check that the server's log-probs are the engine's, with and without `probe`, a fresh adapter that is changed."""
     contexts, seeds, params = [*contexts] * PROBE_COPIES, count(), SamplingParams(PROBE_TOKENS)
 
     def draw(adapter: Adapter | None) -> list[Completion]:
@@ -44,7 +43,7 @@ def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence
             drawn = run_all(sampler, (Request(context, adapter, params, [next(seeds)]) for context in contexts))
         finally:
             sampler.clear()
-        if max(max(completion.ids) for completion in drawn) >= probe.spec.vocabulary:
+        if max(max(completion.ids) for completion in drawn) >= engine.vocabulary:
             raise sampler.client.error("has another vocabulary than the trainer's model")
         return [
             Completion([], context, c.ids, "", None, logp=c.logp) for context, c in zip(contexts, drawn, strict=True)
@@ -52,7 +51,7 @@ def require_same_policy(sampler: VllmSampler, probe: Adapter, contexts: Sequence
 
     def gap(replies: list[Completion]) -> float:
         theirs = [logp for reply in replies for logp in reply.logp or ()]
-        return float(np.abs(np.subtract(list(chain(*score(replies, probe))), theirs)).mean())
+        return float(np.abs(np.subtract(list(chain(*engine.score(replies, probe))), theirs)).mean())
 
     plain = draw(None)
     if not (found := gap(plain)) <= sampler.gap_limit:

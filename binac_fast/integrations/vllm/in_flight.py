@@ -18,7 +18,7 @@ THREAD = "rollout server"
 
 class _Loop(asyncio.SelectorEventLoop):
     async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
-        """Without asyncio's threads, which are gone when adapters are unloaded at exit."""
+        """Resolve without asyncio's threads, which are gone by the time that adapters are unloaded at exit."""
         return socket.getaddrinfo(host, port, **options)
 
 
@@ -27,7 +27,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def can_wait() -> bool:
-    """Not in a finaliser that the garbage collector runs on the loop's own thread."""
+    """Return False on the loop's own thread, where the garbage collector may run a finaliser that must not block."""
     return threading.current_thread().name != THREAD
 
 
@@ -45,7 +45,7 @@ def wait(call: Coroutine[Any, Any, T]) -> T:
 
 class InFlight(Generic[T]):
     def __init__(self, most: int) -> None:
-        self.count = 0  # of the calls whose results were not taken yet
+        self.count = 0  # the calls whose results have not been taken yet
         self._places, self._numbers = asyncio.Semaphore(most), itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: PriorityQueue[tuple[int, int, Callable[[], Awaitable[T]]]] = PriorityQueue()
@@ -58,7 +58,7 @@ class InFlight(Generic[T]):
         _loop().call_soon_threadsafe(self._spawn)
 
     def finished(self, seconds: float) -> list[T]:
-        """The results that have come, after waiting this long for the first. A call's error is raised."""
+        """Return the results that have come, after waiting this long for the first. A call's error is raised."""
         results: list[T] = []
         with suppress(Empty):
             while True:
@@ -70,7 +70,7 @@ class InFlight(Generic[T]):
         return results
 
     def cancel(self) -> None:
-        """Returns once their connections are closed, which is how a server learns to give them up."""
+        """Cancel all calls, and wait until their connections are closed, which tells the server to give them up."""
         wait(self._cancel())
         self.count, self._waiting, self._answers = 0, PriorityQueue(), SimpleQueue()
 

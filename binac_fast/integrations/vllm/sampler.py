@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from binac_fast.engine.request import Request, Round
+from binac_fast.engine.request import Request, Round, Sampler, Wait, no_wait
 from binac_fast.errors import UserError
 from binac_fast.integrations.vllm.adapters import Export, ServedAdapters
 from binac_fast.integrations.vllm.client import Choice, Client
@@ -34,8 +34,8 @@ WAIT_SECONDS = 0.05  # for a reply, in one round: graders and a request to stop 
 STOP_WINDOW = 16  # tokens searched for a stop string at a time
 
 
-class VllmSampler:
-    """`model` is the base model's Hub id or folder, and `rows` the number of requests in flight."""
+class VllmSampler(Sampler):
+    """Samples on a server. `model` is the base model's Hub id or folder, and `rows` the most requests in flight."""
 
     gap_limit = 0.2  # a bf16 server rounds its logits too, which the trainer does not
     gap_advice = "the rollout server must hold the same weights, unquantised, with no logits processors"
@@ -55,23 +55,23 @@ class VllmSampler:
             raise UserError("top_k and top_p need the built-in sampler; leave out --rollout-server")
         self.require_temperature(request.params.temperature)
         name = self.adapters.name(request.adapter) if request.adapter else self.base
-        self.adapters.users[name] += 1
+        self.adapters.acquire(name)
         self._flight.add(request.priority, partial(self._sample, name, request))
 
-    def advance(self) -> Round:
+    def advance(self, before_capture: Wait = no_wait) -> Round:
         finished = self._flight.finished(WAIT_SECONDS)
         for name, _ in finished:
             self.adapters.release(name)
         return Round([request for _, request in finished])
 
     def make_room(self, tokens: int) -> None:
-        """The server has its own cache."""
+        """Do nothing, since the server has a KV cache of its own."""
 
     def retire(self, adapter: Adapter) -> None:
         self.adapters.remove(adapter)
 
     def clear(self) -> None:
-        if self.adapters.users:
+        if self.adapters.in_use:
             self._flight.cancel()
             self.client.settle(self.base)
         self.adapters.clear()
@@ -87,7 +87,7 @@ class VllmSampler:
 
     @cached_property
     def _tempered(self) -> bool:
-        """No public route tells the mode. Processed log-probs lie half as far apart at twice the temperature."""
+        """Whether the server's log-probs follow the temperature. If so, doubling it halves their differences."""
         prompt, spreads = self.chat.encode([{"role": "user", "content": "Name a thing."}]).ids, []
         for temperature in (1.0, 2.0):
             choice = wait(self._complete(self.base, prompt, 1, temperature, seed=0, logprobs=5))
@@ -98,7 +98,7 @@ class VllmSampler:
         return spreads[1] < 0.75 * spreads[0]
 
     def _find(self, model: str) -> tuple[str, int]:
-        """The server's name for the model, and its longest sequence. A model may lie at another path there."""
+        """Return the server's name for the model and its longest sequence. The model may lie at another path there."""
         cards = [card for card in self.client.models() if card.parent is None]
         for card in cards:
             if _short(model) in (_short(card.id), _short(card.root)) and card.max_model_len:
@@ -142,7 +142,7 @@ class VllmSampler:
         return ids[:end], choice.logprobs.token_logprobs[:end], stopped
 
     def _end_of_stop_string(self, ids: list[int]) -> int | None:
-        """By the built-in sampler's rule, whatever the server's own detokeniser found."""
+        """Find where a stop string ends by the built-in sampler's rule, whatever the server's detokeniser found."""
         ends = (self.chat.stop_length(ids[: n + STOP_WINDOW], n) for n in range(0, len(ids), STOP_WINDOW))
         return next(filter(None, ends), None)
 

@@ -1,12 +1,12 @@
-"""The kernels that a decoder runs on. It chooses one set of them when it loads."""
+"""The kernels that the packed decoder runs on. It chooses one set of them when it loads."""
 
-from binac_fast.model.backends.base import Linear, ModelBackend
+from binac_fast.model.backends.base import ModelBackend
 from binac_fast.model.backends.fused import FusedBackend
 from binac_fast.model.backends.native import NativeBackend
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.runtime import Runtime
 
-__all__ = ["Linear", "ModelBackend", "choose_backend"]
+__all__ = ["ModelBackend", "choose_backend"]
 
 
 def choose_backend(spec: ModelSpec, runtime: Runtime) -> ModelBackend:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import binac_kernels as ops
-from binac_fast.model.backends.base import Angles, ModelBackend, Pool, Selection
+from binac_fast.model.backends.base import Angles, ModelBackend, Selection
+from binac_fast.model.decoder import Pool
 from binac_fast.model.lora import Lora
 from binac_kernels import LoraLinear, Projection
 
@@ -16,11 +17,11 @@ class FusedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> None:
         self.op = LoraLinear(weight, bias, splits=splits, slots=0)
 
-    def reserve(self, rank: int, slots: int) -> None:
-        self.op = LoraLinear(self.op.weight, self.op.bias, splits=self.op.splits, rank=rank, slots=slots)
+    def reserve(self, rank: int, count: int) -> None:
+        self.op = LoraLinear(self.op.weight, self.op.bias, splits=self.op.splits, rank=rank, slots=count)
 
-    def load(self, slot: int, lora: Lora) -> None:
-        self.op.load(slot, lora.a, lora.b, lora.scale, grads=(lora.grad_a, lora.grad_b))
+    def load(self, index: int, lora: Lora) -> None:
+        self.op.load(index, lora.a, lora.b, lora.scale, grads=(lora.grad_a, lora.grad_b))
 
 
 class FusedBackend(ModelBackend):
@@ -29,7 +30,7 @@ class FusedBackend(ModelBackend):
         spec = self.spec
         q, kv, widening = spec.heads * spec.head_size, spec.kv_heads * spec.head_size, 4 // self.runtime.dtype.itemsize
         normed = (4 if spec.output_norms else 2) * spec.hidden + spec.qk_norm * (q + 2 * kv)
-        # Each projection's input, each norm's, q, k and v, and gate and up.
+        # The fused ops save the input of each projection and of each norm, q, k and v, and gate and up.
         fused = 2 * spec.hidden + q + spec.intermediate + normed + q + 2 * kv + 2 * spec.intermediate
         # On torch ops the activation is kept too, and norms keep fp32.
         plain = {op for op in ("gate", "add_norm", "qkv") if self.runtime.variant(op) == "torch"}
@@ -46,7 +47,7 @@ class FusedBackend(ModelBackend):
     ) -> tuple[Tensor, Tensor]:
         return ops.add_norm(
             stream, update, weight, update_weight=update_weight,
-            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.variant("add_norm"),
+            eps=self.spec.norm_eps, offset=self.spec.norm_offset, backend=self.runtime.variant("add_norm"),
         )  # fmt: skip
 
     def qkv(
@@ -58,7 +59,7 @@ class FusedBackend(ModelBackend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return ops.qkv_rotary(
             projected, *angles, self.spec.heads, self.spec.kv_heads, weights=weights, store=store,
-            eps=self.spec.norm_eps, offset=self.norm_offset, backend=self.runtime.variant("qkv"),
+            eps=self.spec.norm_eps, offset=self.spec.norm_offset, backend=self.runtime.variant("qkv"),
         )  # fmt: skip
 
     def gate(self, projected: Projection) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from binac_fast.model.backends.base import Angles, Attend, DecoderLayer, ModelBackend, Pool, Selection, Store
+from binac_fast.model.backends.base import Angles, Attend, DecoderLayer, ModelBackend, Selection
+from binac_fast.model.decoder import Pool, Store
 from binac_fast.model.families import Activation, ModelSpec
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
@@ -18,8 +19,8 @@ from binac_kernels.head.sampling_limits import both_limits, sample_within_limits
 PROJECTIONS = "qkv", "out", "gate_up", "down"  # in the order of `cpu.pack_layer`
 
 
-class _Slot:
-    """A LoRA's working copies."""
+class _WorkingCopy:
+    """One LoRA, packed for the forward kernel and, when first needed, for the backward one."""
 
     def __init__(self, lora: Lora, dtype: torch.dtype) -> None:
         self.lora, self.dtype = lora, dtype
@@ -43,23 +44,23 @@ class NativeLinear:
             self.packed_back = cpu.pack_weight(weight.T)
         self.reserve(0, 0)
 
-    def reserve(self, rank: int, slots: int) -> None:
-        self.slots: list[_Slot] = []  # they fill in order
+    def reserve(self, rank: int, count: int) -> None:
+        self.copies: list[_WorkingCopy] = []  # the bank fills its indices in order
         self.packed_loras: list[cpu.PackedLora] = []
 
-    def load(self, slot: int, lora: Lora) -> None:
-        self.slots[slot : slot + 1] = [_Slot(lora, self.dtype)]
-        self.packed_loras = [held.packed for held in self.slots]
+    def load(self, index: int, lora: Lora) -> None:
+        self.copies[index : index + 1] = [_WorkingCopy(lora, self.dtype)]
+        self.packed_loras = [held.packed for held in self.copies]
 
     def forward(self, x: Tensor, selection: Selection) -> Tensor:
         if isinstance(selection, Tensor):
             return cpu.linear(x, self.packed, self.bias, self.packed_loras, selection)
         return cpu.linear(x, self.packed, self.bias, None if selection is None else self.packed_loras[selection])
 
-    def backward(self, grad: Tensor, x: Tensor, low: Tensor, slot: _Slot) -> Tensor:
+    def backward(self, grad: Tensor, x: Tensor, low: Tensor, held: _WorkingCopy) -> Tensor:
         """Add to the LoRA's fp32 gradients, and return the gradient of x. `low` is x @ A.T."""
-        lora = slot.lora
-        grad_x, grad_low = cpu.linear_and_low(grad, self.packed_back, None, slot.packed_back)
+        lora = held.lora
+        grad_x, grad_low = cpu.linear_and_low(grad, self.packed_back, None, held.packed_back)
         for rows, ranks in lora.parts:
             lora.grad_b[rows].add_(cpu.matmul(low[:, ranks].T, grad[:, rows]).T, alpha=lora.scale)
         cpu.matmul(grad_low.T, x, out=lora.grad_a, accumulate=True)
@@ -92,7 +93,7 @@ class NativeBackend(ModelBackend):
         if update_weight is not None:
             update = self._norm(update, update_weight)
         op = _AddNorm.apply if update.requires_grad else cpu.add_norm
-        return op(stream.float(), update, weight, self.spec.norm_eps, self.norm_offset)
+        return op(stream.float(), update, weight, self.spec.norm_eps, self.spec.norm_offset)
 
     def qkv(
         self,
@@ -130,12 +131,12 @@ class NativeBackend(ModelBackend):
         scale, softcap = self.spec.attention_scale, self.spec.attention_softcap
         return cpu.decode_attention(q, *pool, table, lengths, scale=scale, softcap=softcap, window=window)
 
-    def prefill_attention(self, forest: Forest, live: Tensor, homes: Tensor, pools: Sequence[Pool]) -> Attend:
-        """On the decode kernel, so that a token's KV is the same to the bit whichever pass computes it."""
+    def prefill_attention(self, forest: Forest, live: Tensor, slots: Tensor, pools: Sequence[Pool]) -> Attend:
+        """Use the decode kernel, so that a token's KV has the same bits whichever pass computes it."""
         spec, sequences = self.spec, torch.repeat_interleave(forest.offsets.diff())
         table = torch.zeros(len(forest.offsets) - 1, int(forest.positions.max()) + 1, dtype=torch.int32)
-        table[sequences, forest.positions[forest.nodes]] = homes[forest.nodes].int()
-        through = torch.empty_like(homes).index_put_((forest.nodes,), sequences)  # any sequence holds the node's path
+        table[sequences, forest.positions[forest.nodes]] = slots[forest.nodes].int()
+        through = torch.empty_like(slots).index_put_((forest.nodes,), sequences)  # any sequence holds the node's path
         table_rows, lengths = through[live].int(), forest.positions[live].int() + 1
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -175,14 +176,14 @@ class NativeBackend(ModelBackend):
         return sample_within_limits(cpu.sample, logits, uniform, temperatures, self.spec.logit_softcap, limits)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, self.spec.norm_eps, self.norm_offset)
+        return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, self.spec.norm_eps, self.spec.norm_offset)
 
     def _pack(self, layer: DecoderLayer) -> cpu.PackedLayer:
         spec, linears = self.spec, [layer.linears[name] for name in PROJECTIONS]
         self._packed_layers[layer] = cpu.pack_layer(
             [linear.packed for linear in linears], [linear.bias for linear in linears],
             layer.qk_norms, layer.attention_norms, layer.mlp_norms,
-            heads=spec.heads, kv_heads=spec.kv_heads, kind=spec.activation, eps=spec.norm_eps, offset=self.norm_offset,
+            heads=spec.heads, kv_heads=spec.kv_heads, kind=spec.activation, eps=spec.norm_eps, offset=spec.norm_offset,
             scale=spec.attention_scale, softcap=spec.attention_softcap, window=spec.windows[layer.index],
         )  # fmt: skip
         return self._packed_layers[layer]
@@ -190,15 +191,15 @@ class NativeBackend(ModelBackend):
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, linear: NativeLinear, slot: int) -> Tensor:
-        ctx.linear, ctx.slot = linear, linear.slots[slot]
-        y, low = cpu.linear_and_low(x, linear.packed, linear.bias, ctx.slot.packed)
+    def forward(ctx: Any, x: Tensor, linear: NativeLinear, index: int) -> Tensor:
+        ctx.linear, ctx.held = linear, linear.copies[index]
+        y, low = cpu.linear_and_low(x, linear.packed, linear.bias, ctx.held.packed)
         ctx.save_for_backward(x, low)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.linear.backward(grad, *ctx.saved_tensors, ctx.slot), None, None
+        return ctx.linear.backward(grad, *ctx.saved_tensors, ctx.held), None, None
 
 
 class _AddNorm(torch.autograd.Function):

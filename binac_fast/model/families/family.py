@@ -37,7 +37,7 @@ class Family:
 
     @classmethod
     def make_config(cls, model_type: str, /, **settings: Any) -> Any:
-        """As transformers reads a config.json with these settings."""
+        """Return the config that transformers makes of a config.json with these settings."""
         from transformers import AutoConfig
 
         return AutoConfig.for_model(model_type, **settings)
@@ -123,7 +123,7 @@ class Family:
         return {module for name in self.bias_settings if getattr(self.config, name) for module in BIASES[name]}
 
     def weight_name(self, stored: str) -> str:
-        """What a tensor of the checkpoint is called in a model that is only text."""
+        """Return the name that a tensor of the checkpoint has in a text-only model."""
         return stored
 
     def end_ids(self) -> int | list[int] | None:
@@ -131,7 +131,7 @@ class Family:
 
 
 def unsupported_settings(config: Any, known: Collection[str], ported_class: str | None = None) -> Iterator[str]:
-    """Those that are not `known` and differ from their defaults, and code of the model's own."""
+    """Yield the settings that are not `known` and differ from their defaults, and any that asks for remote code."""
     from transformers import PreTrainedConfig
 
     settings, general = config.to_dict(), PreTrainedConfig().to_dict()

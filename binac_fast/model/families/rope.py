@@ -21,7 +21,7 @@ def rope_settings(config: Any, layer_type: str) -> dict[str, Any]:
 
 
 def read_rope(config: Any, layer_type: str, head_size: int, rotary_size: int) -> Rope:
-    """Of LongRoPE, the frequencies for short sequences."""
+    """Return one type of layer's RoPE. For LongRoPE these are the frequencies for short sequences."""
     settings = rope_settings(config, layer_type)
     if settings["rope_type"] == "default":
         frequencies, gain = 1.0 / settings["rope_theta"] ** (torch.arange(0, rotary_size, 2).float() / rotary_size), 1.0

@@ -1,4 +1,4 @@
-"""All that the decoder knows of an architecture."""
+"""All that the packed decoder knows of an architecture."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,8 +54,8 @@ class ModelSpec:
     logit_softcap: float | None
     logit_divisor: float
     tied: bool
-    windows: tuple[int | None, ...]  # a layer each
-    ropes: tuple[Rope, ...]  # a layer each; layers of one type share the object
+    windows: tuple[int | None, ...]  # one for each layer; None is full attention
+    ropes: tuple[Rope, ...]  # one for each layer; layers of one type share the object
     long_rope: bool = False  # beyond `max_positions` every token's RoPE would change, so no prefix could be shared
     norm_offset: float = 0.0  # a norm scales by this plus its weight
     qk_norm: bool = False

@@ -1,6 +1,5 @@
 """What a run shows in the terminal. A model's text is printed as text: no markup, no escape codes."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from binac_fast.config import Config
 from binac_fast.config.code import short_name
 from binac_fast.errors import printable
 from binac_fast.rewards.weighted import WeightedRewards
+from binac_fast.rollout.tallies import Spent
 from binac_fast.runs.records import Line, comparable, coverage
 from binac_fast.runs.start import Start, kl_references
 from binac_fast.runs.state import Progress, checkpoints
@@ -35,7 +35,7 @@ STEP_FIELDS = {
 class Display:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bar = Bar(self._console, Counter())
+        self._bar = Bar(self._console, Spent())
         self._run: tuple[Config, Progress] | None = None  # while it trains
         self._errors: set[str] = set()
         self._rewards: WeightedRewards | None = None
@@ -66,7 +66,7 @@ class Display:
         self._explain_accuracy()
 
     def source(self, start: Start) -> None:
-        """Whose answers follow, since a command chooses the run itself when none is named."""
+        """Say which adapters will answer, since a command chooses the run itself when none is named."""
         folders = start.path or ", ".join(dict.fromkeys(str(folder) for folder in start.adapters.values() if folder))
         self.say(f"Adapters from {folders}" if folders else "No adapters: the untrained model")
         self.changes(start)
@@ -103,7 +103,7 @@ class Display:
 
     @contextmanager
     def watching(self, assembly: Assembly) -> Iterator[None]:
-        """The bar, for an evaluation without training."""
+        """Show the bar during an evaluation that is not part of training."""
         self._bar = Bar(self._console, assembly.stream.spent)
         self.evaluating(0)
         self._bar.start()
@@ -193,7 +193,7 @@ def _accuracy_note(rewards: WeightedRewards) -> str:
 
 
 def _position(config: Config, progress: Progress) -> tuple[float, str]:
-    """The share of the run that is done, and the same in words, by whichever limit is nearer."""
+    """Return the share of the run that is done, as a number and in words, by whichever limit is nearer."""
     step, tokens, budget = progress.step, progress.generated_tokens, config.token_budget
     planned = progress.planned_steps_done(config)
     done = planned / max(config.steps, 1)

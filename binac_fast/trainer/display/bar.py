@@ -1,7 +1,6 @@
 """The line at the foot of the terminal: what the run is doing now. It redraws itself while the run is busy."""
 
 import time
-from collections import Counter
 from datetime import timedelta
 
 from rich.console import Console
@@ -10,10 +9,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from binac_fast.rollout.tallies import Spent
+
 
 class Bar:
-    def __init__(self, console: Console, spent: Counter[str]) -> None:
-        """`spent` is the stream's, whose count of replies rises while rollouts run."""
+    def __init__(self, console: Console, spent: Spent) -> None:
+        """`spent` is the stream's running tally, from which the bar reads the number of replies."""
         self._spent = spent
         self.show("starting")
         self._live = Live(console=console, get_renderable=self._line, transient=True, refresh_per_second=2)
@@ -28,11 +29,11 @@ class Bar:
 
     def show(self, doing: str, done: float | None = None, seconds_left: float | None = None) -> None:
         """`done` is a share. Without one the bar pulses."""
-        self._state = doing, done, seconds_left, self._spent["replies"], time.monotonic()
+        self._state = doing, done, seconds_left, self._spent.replies, time.monotonic()
 
     def _line(self) -> Table:
         doing, done, left, before, began = self._state
-        elapsed, replies = time.monotonic() - began, self._spent["replies"] - before
+        elapsed, replies = time.monotonic() - began, self._spent.replies - before
         text = f"{doing}: " + f"{replies:,} replies in " * bool(replies) + f"{elapsed:.0f} s"
         if left and left >= elapsed + 1:
             text += f"; about {timedelta(seconds=round(left - elapsed))} left"

@@ -6,7 +6,7 @@ from binac_fast.runs.records import Line
 
 
 def passages(turns: Sequence[Line]) -> Iterator[tuple[str, str]]:
-    """A heading and a text each."""
+    """Give a heading and a text for each part of the conversation."""
     yield "Problem", turns[0]["messages"][-1]["content"]
     for turn in turns:
         notes = [f"reward {turn['reward']:g}"] if turn["reward"] is not None else []
@@ -17,7 +17,7 @@ def passages(turns: Sequence[Line]) -> Iterator[tuple[str, str]]:
 
 
 def example(samples: Sequence[Line]) -> tuple[str, list[Line]]:
-    """One of the longest chains of turns, and how it was picked."""
+    """Pick one of the longest chains of turns, and say how it was picked."""
     chains: dict[str, list[Line]] = {}
     for sample in samples:
         chains[sample["id"]] = [*chains.get(sample["parent"], []), sample]

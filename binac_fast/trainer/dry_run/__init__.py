@@ -13,11 +13,12 @@ from binac_fast.runs.folder import require_unused
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.tasks import draw
-from binac_fast.trainer.assembly import prepare, read_task
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run.memory import memory_lines
 from binac_fast.trainer.dry_run.rewards import reward_lines
 from binac_fast.trainer.dry_run.stand_in import prompts, stand_in_assembly
+from binac_fast.trainer.preparation import prepare
+from binac_fast.trainer.problems import read_task
 
 
 def show_dry_run(given: Mapping[str, Any], out: Path | None, gpu_memory: float | None, display: Display) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from binac_fast.engine.budgets import GIB, activation_bytes, free_memory, kv_bytes, plan_budgets, weight_bytes
+from binac_fast.engine.budgets import GIB, activation_bytes, free_memory, kv_bytes, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.model.runtime import Runtime
-from binac_fast.trainer.assembly import Prepared, adapter_bytes, held_back
+from binac_fast.trainer.memory import adapter_bytes, budgets_for, held_back
+from binac_fast.trainer.preparation import Prepared
 
-DRIVER = GIB  # of a GPU's nominal size, for the driver and the CUDA context
+DRIVER = GIB  # the part of a GPU's nominal memory that the driver and the CUDA context take
 
 
 def memory_lines(prepared: Prepared, gpu_memory: float | None) -> Iterator[str]:
@@ -22,15 +23,7 @@ def memory_lines(prepared: Prepared, gpu_memory: float | None) -> Iterator[str]:
     }
     if (fixed := sum(parts.values())) >= free:
         raise UserError(f"the model and its adapters need {fixed / GIB:.1f} GiB, and {free / GIB:.1f} are {where}")
-    budgets = plan_budgets(
-        spec,
-        runtime,
-        free - fixed,
-        longest,
-        cache_tokens=config.cache_tokens,
-        micro_batch_tokens=config.micro_batch_tokens,
-        decode_rows=config.decode_rows,
-    )
+    budgets = budgets_for(config, spec, runtime, free - fixed, longest)
     saved, recomputed = activation_bytes(spec, runtime)
     activations = max(budgets.micro_batch_tokens * saved, longest * recomputed)
     parts[f"KV cache, {budgets.cache_tokens:,} tokens"] = budgets.cache_tokens * kv_bytes(spec, runtime)

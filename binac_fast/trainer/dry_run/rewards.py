@@ -9,7 +9,8 @@ from binac_fast.model.reply import THINK
 from binac_fast.problem import Grade, Problem
 from binac_fast.rewards.columns import ends_in_thought
 from binac_fast.rollout import RolloutContext
-from binac_fast.trainer.assembly import Assembly, read_task
+from binac_fast.trainer.assembly import Assembly
+from binac_fast.trainer.problems import read_task
 from binac_fast.trainer.rollouts import Rollouts
 from binac_fast.types import Tree
 
@@ -44,7 +45,7 @@ def _row(config: Config, problem: Problem) -> Mapping[str, Any]:
 
 
 def _gold_replies(columns: Mapping[str, Any]) -> list[str]:
-    """In each of the forms that rewards commonly ask for."""
+    """Return the gold answer as a reply, in each of the forms that rewards commonly ask for."""
     answer = columns.get("answer")
     if answer is None and isinstance(verl := columns.get("reward_model"), Mapping):
         answer = verl.get("ground_truth")

@@ -1,0 +1,151 @@
+"""The decoder of the Llama-shaped families, which packs projections that share an input into one GEMM."""
+
+from copy import copy
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from binac_fast.model.backends import choose_backend
+from binac_fast.model.backends.base import Angles, Attend
+from binac_fast.model.bank import AdapterBank
+from binac_fast.model.decoder import Decoder, Pool, Store
+from binac_fast.model.families import ModelSpec
+from binac_fast.model.layer import Layer, Weights
+from binac_fast.model.lora import Adapter
+from binac_fast.model.runtime import Runtime
+from binac_kernels import Forest
+from binac_kernels.transfer import upload
+
+
+class PackedDecoder(Decoder):
+    """Runs the architecture that a `ModelSpec` describes, on a back end of fused ops."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, runtime: Runtime) -> None:
+        self.spec, self.runtime, self._weights = spec, runtime, weights
+        self.logit_softcap, self.max_positions = spec.logit_softcap, spec.max_positions
+        self.backend = choose_backend(spec, runtime)
+
+        def table(name: str) -> Tensor:
+            return weights.read(name, spec.vocabulary, spec.hidden).to(runtime.device, runtime.dtype, copy=True)
+
+        self.embedding = table("model.embed_tokens.weight")
+        self.head = self.embedding if spec.tied else table("lm_head.weight")
+        self._logits = self.backend.head(self.head)
+        self.first_norm = self.backend.constant(weights.read("model.layers.0.input_layernorm.weight", spec.hidden))
+        self.layers = [Layer(index, weights, self.backend) for index in range(spec.layers)]
+        self.bank = AdapterBank([layer.linears for layer in self.layers])
+        self._ropes = {rope: rope.to(runtime.device) for rope in set(spec.ropes)}
+        self._embedding_scale = spec.embedding_scale
+        if spec.rounds_embedding_scale:
+            self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=runtime.dtype).item()
+
+    def require_length(self, tokens: int) -> None:
+        self.spec.require_same_rope(tokens)
+
+    def kv_pools(self, slots: int) -> list[Pool]:
+        return [self.backend.pool(slots) for _ in self.layers]
+
+    def prefill(
+        self, forest: Forest, live: Tensor, slots: Tensor, pools: list[Pool], adapter: Adapter | Tensor | None
+    ) -> None:
+        device = self.runtime.device
+        if isinstance(adapter, Tensor):
+            adapter = upload(adapter, device)
+        columns = np.stack([forest.tokens.numpy(), forest.positions.numpy(), slots.numpy()])[:, live.numpy()]
+        tokens, positions, targets = upload(torch.from_numpy(np.ascontiguousarray(columns)), device)  # in one copy
+        attend = self.backend.prefill_attention(forest, live, slots, pools)
+        self(tokens, positions, attend, adapter, store=Store(pools, targets), keep=targets[:0])
+
+    def hidden_states(
+        self,
+        forest: Forest,
+        live: Tensor,
+        slots: Tensor,
+        pools: list[Pool],
+        adapter: Adapter | None,
+        keep: Tensor,
+        recompute: bool = False,
+    ) -> Tensor:
+        attend = self.backend.tree_attention(forest, live, slots, pools)
+        indices = forest.tokens[live], forest.positions[live], keep
+        tokens, positions, keep = (upload(index, self.runtime.device) for index in indices)
+        return self(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        adapter: Adapter | Tensor | None,
+        *,
+        store: Store | None = None,
+        keep: Tensor | None = None,
+        recompute: bool = False,
+    ) -> Tensor:
+        """Run T tokens through all layers, and return the head's input for the rows in `keep`, or for all of them.
+
+        `attend` decides what each token attends to. `adapter` may be an int32 [T] of indices in the bank, if the pass
+        keeps all rows or none.
+        """
+        selection = self.bank.hold([adapter])[0] if isinstance(adapter, Adapter) else adapter
+        stream, x = self._embed(tokens, isinstance(adapter, Adapter) and torch.is_grad_enabled())
+        for layer, angles in zip(self.layers, self._layer_angles(positions), strict=True):
+            run = partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False) if recompute else layer
+            rows = keep if layer is self.layers[-1] else None
+            stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows)
+        return self._for_head(x)
+
+    def plan_decode(self, table: Tensor, lengths: Tensor) -> Tensor:
+        return self.backend.plan(table, lengths)
+
+    def decode(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        adapters: Tensor,
+        store: Store,
+        table: Tensor,
+        lengths: Tensor,
+        plan: Tensor,
+    ) -> Tensor:
+        (stream, x), angles = self._embed(tokens, False), self._layer_angles(positions)
+        x = self.backend.decode(self.layers, stream, x, angles, adapters, store, table, lengths, plan)
+        return self._logits(self._for_head(x))
+
+    def sample(
+        self, logits: Tensor, uniform: Tensor, temperatures: Tensor,
+        top_k: Tensor | None = None, top_p: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        return self.backend.sample(logits, uniform, temperatures, top_k, top_p)
+
+    def plain(self) -> "PackedDecoder":
+        """Return the same model on plain torch ops."""
+        return self.on(replace(self.runtime, backend="torch", variants={}))
+
+    def on(self, runtime: Runtime) -> "PackedDecoder":
+        """Return the same model on other kernels. It shares the weights if both back ends lay them out alike."""
+        backend = choose_backend(self.spec, runtime)
+        if type(backend) is not type(self.backend):
+            return PackedDecoder(self.spec, self._weights, runtime)
+        twin = copy(self)
+        twin.runtime, twin.backend = runtime, backend
+        return twin
+
+    def _embed(self, tokens: Tensor, requires_grad: bool) -> tuple[Tensor, Tensor]:
+        """Return the first layer's residual stream and its norm, each [T, H]."""
+        stream = self.embedding[tokens]
+        if self._embedding_scale != 1:
+            stream *= self._embedding_scale
+        return self.backend.add_norm(stream.requires_grad_(requires_grad), None, self.first_norm, None)
+
+    def _for_head(self, x: Tensor) -> Tensor:
+        """The head has no bias, so dividing its input divides the logits."""
+        return x if self.spec.logit_divisor == 1 else x / self.spec.logit_divisor
+
+    def _layer_angles(self, positions: Tensor) -> list[Angles]:
+        angles = {rope: on_device.angles(positions) for rope, on_device in self._ropes.items()}
+        return [angles[rope] for rope in self.spec.ropes]
