@@ -39,7 +39,7 @@ COMPARE = Command(
     ),
     _arguments,
     uses=EVERY_USE,
-    unlisted=("method", "seed", "resume"),
+    unlisted=("method", "seed", "resume", "out"),
     note="Every flag of `binac train` is taken, and outranks the recipes. "
     "--out is the comparison's folder, runs/compare unless given.",
 )

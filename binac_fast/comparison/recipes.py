@@ -15,7 +15,7 @@ from binac_fast.runs.settings import given_settings, read_given
 from binac_fast.runs.start import Start, fresh
 from binac_fast.runs.state import checkpoints, read_state
 from binac_fast.runs.stored import storable
-from binac_fast.trainer.assembly import read_task
+from binac_fast.trainer.problems import read_task
 
 DEFAULTS = {"keep_checkpoints": 1}  # checkpoints are most of a run's size, and a comparison has many runs
 
@@ -47,7 +47,7 @@ def plan(files: Sequence[Path], shared: Mapping[str, Any], seeds: range, out: Pa
         of_others = set().union(*known.values()) - known[file]
         settings = overlaid(own[file], {name: value for name, value in shared.items() if name not in of_others})
         with naming(file):
-            start = fresh(given_settings(None, {name: v for name, v in settings.items() if name != "callbacks"}))
+            start = fresh(given_settings(None, settings))
         recipes.append(Recipe(file, settings, start, {seed: out / file.stem / run_name(seed) for seed in seeds}))
         _require_unchanged(recipes[-1])
     if not all(is_finished(run) for recipe in recipes for run in recipe.runs.values()):

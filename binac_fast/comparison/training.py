@@ -76,52 +76,55 @@ def train_unfinished(recipes: Sequence[Recipe], jobs: int, quiet: bool, say: Cal
         if is_finished(job.folder):
             accept(job)
     say(f"{len(waiting)} of {len(every)} runs are left to train.")
-    try:
-        with closing(_in_turn(waiting, quiet) if jobs == 1 else _side_by_side(waiting, jobs)) as finished:
-            for done, job in enumerate(finished, 1):
-                result = accept(job)
-                last = result.evaluations[-1]
-                scores = f"{last['attempt_accuracy']:.3f}" + f", revised {last['accuracy']:.3f}" * result.revises
-                say(one_line(f"{job.folder} has accuracy {scores} ({done} of {len(waiting)})."))
-    except KeyboardInterrupt as stop:
-        raise Interrupted(stop.signal if isinstance(stop, Interrupted) else signal.SIGINT, STOPPED) from None
+    with StopRequests(lambda: STOPPED) as stop:
+        try:
+            with closing(_in_turn(waiting, quiet, stop) if jobs == 1 else _side_by_side(waiting, jobs, stop)) as ended:
+                for done, job in enumerate(ended, 1):
+                    result = accept(job)
+                    last = result.evaluations[-1]
+                    scores = f"{last['attempt_accuracy']:.3f}" + f", revised {last['accuracy']:.3f}" * result.revises
+                    say(one_line(f"{job.folder} has accuracy {scores} ({done} of {len(waiting)})."))
+        except KeyboardInterrupt:
+            raise Interrupted(stop.received or signal.SIGINT, STOPPED) from None
 
 
-def _in_turn(waiting: Sequence[Job], quiet: bool) -> Generator[Job, None, None]:
-    for job in waiting:
-        job.train(quiet)
+def _in_turn(jobs: Sequence[Job], quiet: bool, stop: StopRequests) -> Generator[Job, None, None]:
+    for job in jobs:
+        if stop.received:  # a run that is in its last evaluation when the signal comes ends normally
+            raise KeyboardInterrupt
+        with stop.interruptible():
+            job.train(quiet)
         yield job
 
 
-def _side_by_side(jobs: Sequence[Job], at_once: int) -> Generator[Job, None, None]:
+def _side_by_side(jobs: Sequence[Job], at_once: int, stop: StopRequests) -> Generator[Job, None, None]:
     """Yield each job as it finishes. After a failure or a signal, the runs that are under way save and stop."""
     forks = multiprocessing.get_context("forkserver")  # its server does the imports once, and touches no GPU
     forks.set_forkserver_preload([__name__, "torch._dynamo"])
     threads = max(1, torch.get_num_threads() // at_once)
     waiting = deque(jobs)
     running: dict[int, tuple[BaseProcess, Job]] = {}
-    with StopRequests(lambda: STOPPED) as stop:
-        try:
-            while waiting or running:
-                for place in range(at_once):
-                    if waiting and place not in running:
-                        job = waiting.popleft()
-                        started = forks.Process(target=_work, args=(job, place, threads))
-                        started.start()
-                        running[place] = started, job
-                wait([process.sentinel for process, _ in running.values()], SIGNAL_POLL_SECONDS)
-                if number := stop.received:
-                    raise Interrupted(number, STOPPED)
-                for place in [place for place, (process, _) in running.items() if process.exitcode is not None]:
-                    process, job = running.pop(place)
-                    if process.exitcode:
-                        raise UserError(f"{job.folder} ended with status {process.exitcode}")
-                    yield job
-        finally:
-            for process, _ in running.values():
-                process.terminate()
-            for process, _ in running.values():
-                process.join()
+    try:
+        while waiting or running:
+            for place in range(at_once):
+                if waiting and place not in running:
+                    job = waiting.popleft()
+                    started = forks.Process(target=_work, args=(job, place, threads))
+                    started.start()
+                    running[place] = started, job
+            wait([process.sentinel for process, _ in running.values()], SIGNAL_POLL_SECONDS)
+            if stop.received:
+                raise KeyboardInterrupt
+            for place in [place for place, (process, _) in running.items() if process.exitcode is not None]:
+                process, job = running.pop(place)
+                if process.exitcode:
+                    raise UserError(f"{job.folder} ended with status {process.exitcode}")
+                yield job
+    finally:
+        for process, _ in running.values():
+            process.terminate()
+        for process, _ in running.values():
+            process.join()
 
 
 def _work(job: Job, gpu: int, threads: int) -> None:

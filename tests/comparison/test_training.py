@@ -3,11 +3,12 @@
 import json
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
 import binac_fast
-from binac_fast import UserError
+from binac_fast import UserError, api
 from binac_fast.cli import main
 from binac_fast.config import read_settings
 from binac_fast.runs.folder import read_log
@@ -36,7 +37,7 @@ def written(out):
     return {path: path.stat().st_mtime_ns for path in out.glob("*/*/*")}
 
 
-def test_it_trains_continues_and_refuses_a_changed_recipe(recipes, tmp_path, capsys):
+def test_it_trains_continues_and_refuses_a_changed_recipe(recipes, tmp_path, monkeypatch, capsys):
     out = tmp_path / "out"
     command = ["compare", *map(str, recipes), "--out", str(out), "--first-seed", "7", "--seeds", "2", "--eval-controls"]
 
@@ -44,8 +45,9 @@ def test_it_trains_continues_and_refuses_a_changed_recipe(recipes, tmp_path, cap
         def on_step_end(self, args, state, control, **_):
             signal.raise_signal(signal.SIGINT)
 
-    with pytest.raises(KeyboardInterrupt, match="the same command continues"):
-        binac_fast.compare(recipes[1], out=out, first_seed=7, eval_controls=True, quiet=True, callbacks=[Interrupt()])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="the same command continues"):
+        patch.setattr(api, "train", partial(api.train, callbacks=[Interrupt()]))
+        binac_fast.compare(recipes[1], out=out, first_seed=7, eval_controls=True, quiet=True)
     assert len(read_log(out / "binac/seed-7", "metrics")) == 1
     with pytest.raises(UserError, match="before its end"):
         binac_fast.compare(out / "binac/seed-7", out=tmp_path / "tables")
@@ -72,6 +74,16 @@ def test_it_trains_continues_and_refuses_a_changed_recipe(recipes, tmp_path, cap
     with pytest.raises(UserError, match="the file that --reward names was edited"):
         binac_fast.compare(recipes[1], out=out, first_seed=7, eval_controls=True)
     assert written(out) == before
+
+
+def test_a_signal_that_comes_as_a_run_ends_starts_no_other(recipes, tmp_path, monkeypatch):
+    class Interrupt:
+        def on_train_end(self, args, state, control, **_):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(api, "train", partial(api.train, callbacks=[Interrupt()]))
+    assert main(["compare", str(recipes[0]), "--steps", "1", "--out", str(tmp_path / "out")]) == 128 + signal.SIGTERM
+    assert [path.name for path in tmp_path.glob("out/grpo/*")] == ["seed-1"]
 
 
 def test_a_run_that_earns_nothing_is_a_result(recipes, tmp_path):
