@@ -1,12 +1,12 @@
-"""What tasks, rewards and methods hand to each other."""
+"""A problem and its grade, which tasks, rewards and methods hand to each other."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-# Turns as transformers takes them. So that a conversation is one value, the first turn may carry the template's
-# `tools`, and the last a `prefill`: the start of the reply to it. A first turn whose content equals its `raw` is
-# fed as it is, with no template round it; a method that rewords it thereby makes it an ordinary turn.
+# A conversation as transformers takes it, with three optional keys of our own. The first turn may carry `tools` for
+# the chat template. The last may carry a `prefill`, the text with which the reply starts. A first turn whose content
+# equals its `raw` is fed with no chat template; once a method rewords the content, it is an ordinary turn again.
 Messages = list[dict[str, Any]]
 
 
@@ -14,10 +14,10 @@ Messages = list[dict[str, Any]]
 class Problem:
     prompt: str | Messages  # a string is one user turn; a final assistant turn is the start of the reply
     columns: Mapping[str, Any] = field(default_factory=dict)  # keywords for the reward; no model ever reads them
-    environment: type | None = None  # the `Environment` in which it is played; None: one reply, which is graded
-    examples: Sequence[dict[str, str]] = ()  # worked turns that the model reads first; no reward ever does
+    environment: type | None = None  # the `Environment` in which it is played, or None for a single graded reply
+    examples: Sequence[dict[str, str]] = ()  # worked turns before the prompt; reward functions do not see them
     tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas, for the chat template
-    raw: bool = False  # a string prompt is the model's whole context, and goes through no chat template
+    raw: bool = False  # if set, a string prompt is the model's whole context, with no chat template
 
     @property
     def messages(self) -> Messages:
@@ -36,10 +36,10 @@ class Problem:
 @dataclass(frozen=True)
 class Grade:
     reward: float | None  # None: no function applied or the grader failed, so the reply is not trained on
-    correct: bool | None = None  # what accuracy counts; None: not known
+    correct: bool | None = None  # whether accuracy counts the reply as right, or None if that is not known
     parsed: bool = True  # False: the reply holds no answer that the grader could find
     error: str = ""  # why a grader failed or timed out
     feedback: str = ""  # a reward function's own words, which may reveal the verdict
-    verdict: str = ""  # a built-in grader's words, which do
-    scores: Mapping[str, float] = field(default_factory=dict)  # of each function that applied, by its name
-    no_verdict: str = ""  # the function that accuracy follows, if it gives numbers that do not say which reply is right
+    verdict: str = ""  # a built-in grader's words, which always reveal the verdict
+    scores: Mapping[str, float] = field(default_factory=dict)  # each reward function's value, by its name
+    no_verdict: str = ""  # the name of the function that accuracy follows, if its value does not say right or wrong

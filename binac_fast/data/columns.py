@@ -1,4 +1,4 @@
-"""Which of a table's columns plays which role."""
+"""Finding the column that plays a role, such as the prompt or the answer."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,9 @@ from binac_fast.errors import UserError
 
 @dataclass(frozen=True)
 class Role:
-    names: tuple[str, ...]  # the usual ones; two of them in one table are ambiguous
+    """The names under which a role's column is looked for."""
+
+    names: tuple[str, ...]  # the usual names; two of them in one table are ambiguous
     fallbacks: tuple[str, ...] = ()  # looked for only when none of `names` is there
     required: bool = True
     nested: str | None = None  # a key inside a column's objects, as a last resort
@@ -25,7 +27,7 @@ def chosen_columns(config: Config) -> dict[str, str]:
 
 
 def find_column(table: Table, role: str, usual: Role, chosen: str | None) -> str | None:
-    """The column for `role`. `chosen` is the user's --column: a name, a+b, alternatives a,b or "" for none."""
+    """Return the column for `role`. `chosen` is its --column value: a name, a+b, alternatives a,b, or "" for none."""
     if chosen is not None:
         return _chosen_column(table, role, chosen) if chosen or usual.required else None
     found = candidates(table, usual)
@@ -56,7 +58,7 @@ def candidates(table: Table, usual: Role) -> list[str]:
 
 
 def cell(row: Row, column: str) -> Any:
-    """The row's value, or None. Dots reach into objects, and a+b joins texts as paragraphs."""
+    """Return the row's value in a column, or None. Dots reach into objects, and a+b joins texts as paragraphs."""
     if column in row.values:
         return row.values[column]
     if "+" in column:
@@ -69,7 +71,7 @@ def cell(row: Row, column: str) -> Any:
 
 
 def _joined(row: Row, columns: list[str]) -> str:
-    """Each text of a list is a paragraph. An empty cell is skipped, but without its question the prompt is missing."""
+    """Join cells and their lists' items as paragraphs. Empty cells are skipped, but an empty question gives no text."""
     paragraphs = []
     for column in columns:
         items = value if isinstance(value := cell(row, column), list) else [value]
@@ -91,7 +93,7 @@ def _chosen_column(table: Table, role: str, chosen: str) -> str:
 
 
 def _spelling(table: Table, name: str) -> str:
-    """The table's own spelling of a column's name; empty if it has no such column."""
+    """Return the table's own spelling of a column's name, or "" if it has no such column."""
     if name in table.columns or any(cell(row, name) is not None for row in table.rows):
         return name
     alike = candidates(table, Role((plain(name),)))

@@ -27,7 +27,7 @@ def csv_rows(text: str, name: str) -> Iterator[Row]:
 def tsv_rows(text: str, name: str) -> Iterator[Row]:
     """Quotes are text, unless the file is quoted as a spreadsheet or pandas would have quoted it."""
     lines = [line.split("\t") for line in text.split("\n") if line.strip()]
-    # Where rows are not whole, a quoted cell holds a line break or a tab. In one column only an open quote shows that.
+    # Lines of unequal width mean that a quoted cell holds a line break or a tab. With one column, an open quote does.
     whole_rows = len(set(map(len, lines))) == 1 and not (len(lines[0]) == 1 and _OPEN_QUOTE.search(text))
     needed = all(_NEEDED_QUOTES.fullmatch(cell) for cells in lines for cell in cells if '"' in cell)
     return _rows(text, name, "\t", quoted=not whole_rows or needed or '"' in lines[0][-1])
@@ -64,7 +64,7 @@ def _rows(text: str, name: str, separator: str, quoted: bool = True) -> Iterator
 
 
 def _records(text: str, name: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    """The records that hold anything, each with its first line. Cells are trimmed only if the header's are padded."""
+    """Yield each non-empty record with its line number. Cells are trimmed only if the header's are padded."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT))
     padded = any(cell != cell.strip() for cell in text.lstrip("\n").partition("\n")[0].split(separator))
     reader = csv.reader(

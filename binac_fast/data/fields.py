@@ -1,4 +1,4 @@
-"""From a table's rows to their fields by role, and the parts of a prompt that any task's rows may have."""
+"""Reading each row's values by role, and adding its system turn and tools to the prompt."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,11 +11,11 @@ from binac_fast.data.values import is_empty, structured
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 
-CONVERSATIONS = ("messages", "conversation", "conversations")  # whole ones, as for supervised training
+CONVERSATIONS = ("messages", "conversation", "conversations")  # columns that hold a prompt with its reply
 PROMPT = Role(("prompt", "question", "problem", "query", "instruction", "input"), ("text", *CONVERSATIONS))
 SYSTEM = Role(("system", "system_prompt", "system_message"), required=False)
 TOOLS = Role(("tools",), required=False)
-# Columns that usually hold a part of the problem. Options in columns of their own are known by the second.
+# Columns that usually hold a part of the problem. A column for option B shows that each option has its own.
 _TEXTS = ("body", "context", "passage", "paragraph", "story", "article", "document", "premise", "table", "history")
 _FACTS = (*_TEXTS, *(f"{name}s" for name in _TEXTS), "text", "background", "scenario", "narrative", "facts")
 _CHOICES = ("choices", "options", "b", "option_b", "optionb", "choice_b", "choiceb", "option_2", "option2", "opb")
@@ -24,7 +24,7 @@ Fields = dict[str, Any]  # role -> one row's value; a role that has no column is
 
 
 def find_columns(table: Table, roles: Mapping[str, Role], chosen: Mapping[str, str]) -> dict[str, str]:
-    """The column of each role that has one. `chosen` holds the user's --column."""
+    """Return the column of each role that has one. `chosen` holds the user's --column."""
     columns: dict[str, str] = {}
     for role, usual in {**roles, "system": SYSTEM}.items():
         replied = role == "answer" and plain(columns["prompt"]) in CONVERSATIONS
@@ -40,7 +40,7 @@ def find_columns(table: Table, roles: Mapping[str, Role], chosen: Mapping[str, s
 
 
 def read_fields(table: Table, columns: Mapping[str, str]) -> list[Fields]:
-    """A whole conversation's last reply is never sent. It is the answer, unless a column holds that."""
+    """Read each row by role. A conversation's last reply is cut off, and is the answer if there is no other."""
     records = [{role: cell(row, column) for role, column in columns.items()} for row in table.rows]
     for fields in records if plain(columns["prompt"]) in CONVERSATIONS else ():
         try:
@@ -64,7 +64,7 @@ def with_system_and_tools(problem: Problem, fields: Fields) -> Problem:
 
 
 def _require_in_prompt(table: Table, column: str, prompt: str) -> None:
-    """A column that usually holds a part of the problem is not left out unless the user says so."""
+    """Refuse the table if this column, which usually holds a part of the problem, has text that the prompt lacks."""
     for row in table.rows:
         value, asked = structured(cell(row, column)), structured(cell(row, prompt))
         turns = [turn for turn in asked if isinstance(turn, dict)] if holds_messages(asked) else [{"": asked}]

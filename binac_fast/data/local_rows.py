@@ -1,4 +1,4 @@
-"""A file, or a folder of files of one kind, to rows."""
+"""Reading the rows of a file, or of a folder of files of one kind."""
 
 import bz2
 import gzip
@@ -6,7 +6,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -22,7 +22,7 @@ OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".
 
 
 def kind_of(name: str) -> str:
-    """The suffix that tells the format: .jsonl for both a.jsonl and a.jsonl.gz."""
+    """Return the suffix that shows the format, which is .jsonl for both a.jsonl and a.jsonl.gz."""
     path = PurePath(name.lower())
     inner = PurePath(path.stem).suffix
     return inner if path.suffix in OPENERS and inner in TEXT_READERS else path.suffix
@@ -35,15 +35,10 @@ def path_rows(path: Path, default_split: str) -> Iterator[Row]:
     files = _files_under(path) if path.is_dir() else [path]
     if unknown := [file for file in files if kind_of(file.name) not in SUFFIXES]:
         raise UserError(f"{unknown[0]}: not a kind of file that can be read; save it as one of {', '.join(SUFFIXES)}")
-    yield from file_rows(files, str(path))
-
-
-def file_rows(files: Sequence[Path], source: str, label: str | None = None) -> Iterator[Row]:
-    """`label` stands for the files' own names in a row's origin."""
-    check_size(source, size=sum(file.stat().st_size for file in files))
+    check_size(str(path), size=sum(file.stat().st_size for file in files))
     for file in files:
         kind = kind_of(file.name)
-        yield from parquet_rows(file) if kind == ".parquet" else TEXT_READERS[kind](read_text(file), label or str(file))
+        yield from parquet_rows(file) if kind == ".parquet" else TEXT_READERS[kind](read_text(file), str(file))
 
 
 def read_text(path: Path) -> str:

@@ -10,7 +10,7 @@ from binac_fast.errors import UserError
 
 
 def object_table(data: Any, name: str, default_split: str) -> Table:
-    """A bad row of a list is refused. One of a Dataset, which is mostly a published one, is dropped and counted."""
+    """A bad row of a list is refused. A bad row of a Dataset, often a published one, is dropped and counted."""
     if _is(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         if len(data) > 1:
             raise UserError(f"{name} has the splits {', '.join(data)}; give one, as in {name}[{default_split!r}]")
@@ -44,5 +44,5 @@ def _with_lists(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is(data: Any, library: str, *kinds: str) -> bool:
-    """Without importing the library, as whoever made the object has."""
+    """Check an object's class without importing its library, which is loaded already if the object is from it."""
     return library in sys.modules and isinstance(data, tuple(getattr(sys.modules[library], kind) for kind in kinds))

@@ -10,11 +10,13 @@ from binac_fast.problem import Problem
 
 
 def draw(problems: Sequence[Problem], seed: int, start: int, count: int) -> list[Problem]:
+    """Return `count` problems from position `start` of the endless sequence of shuffled epochs."""
     places = (divmod(position, len(problems)) for position in range(start, start + count))
     return [problems[_order(len(problems), seed, epoch)[offset]] for epoch, offset in places]
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:
+    """Hash the problems in their order, so that a resumed run can tell whether its data has changed."""
     digest = hashlib.sha256()
     for problem in problems:
         digest.update(ascii((problem.messages, sorted(_repeatable(dict(problem.columns)).items()))).encode())
@@ -22,7 +24,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
 
 
 def _repeatable(value: Any) -> Any:
-    """A set, or an object that prints its address, would print differently in the next process."""
+    """Replace sets, and objects that print their address, by values that print alike in every process."""
     if type(value) is dict:
         return {key: _repeatable(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -34,6 +36,6 @@ def _repeatable(value: Any) -> Any:
 
 @lru_cache(maxsize=2)
 def _order(size: int, seed: int, epoch: int) -> list[int]:
-    import numpy as np  # not above: --help reads the tasks' defaults
+    import numpy as np  # imported late, since --help imports this module
 
     return np.random.default_rng([seed, epoch]).permutation(size).tolist()

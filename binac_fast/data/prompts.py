@@ -1,4 +1,4 @@
-"""A cell as a prompt, in text or in messages, or as the tools that go with one."""
+"""Reading a cell as a prompt, which is text or messages, or as the tools that go with a prompt."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from binac_fast.problem import Messages
 ROLES = ("system", "user", "assistant", "tool")
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")  # that templates read of a turn
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")  # chat templates read these
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 # A problem may quote these marks. A rendered chat starts with a turn's mark and goes on to the reply's, or it ends
 # where a reply begins.
@@ -23,7 +23,7 @@ _REPLY_TURN = re.compile(
 
 
 def as_prompt(value: Any, raw: bool = False) -> str | Messages:
-    """A prompt of a data set. Only a string that will be fed `raw` may have been through a chat template."""
+    """Read a cell as a prompt. Text that has been through a chat template is refused, unless it is a `raw` string."""
     if not holds_messages(value):
         text = as_written(value, "prompt")
         return text if raw else _untemplated(text)
@@ -39,7 +39,7 @@ def holds_messages(value: Any) -> bool:
 
 
 def as_messages(value: Any) -> Messages:
-    """A conversation to reply to, whatever its turns say. A final assistant turn is the start of the reply."""
+    """Read a conversation that the model can reply to. A final assistant turn is the start of that reply."""
     messages = as_turns(value)
     if messages and messages[-1] == {"role": "assistant", "content": ""}:
         messages.pop()
@@ -52,13 +52,13 @@ def as_messages(value: Any) -> Messages:
 
 
 def as_turns(value: Any) -> Messages:
-    """Turns in OpenAI's or ShareGPT's spelling, as transformers takes them."""
+    """Convert turns in OpenAI's or ShareGPT's spelling to the form that transformers takes."""
     items = as_list(value, "prompt")
     return [_message(structured(item), last=number == len(items)) for number, item in enumerate(items, 1)]
 
 
 def as_tools(value: Any) -> list[dict[str, Any]]:
-    """The JSON schemas in a `tools` cell. Mere names or other text are no concern of the chat template."""
+    """Return the JSON schemas in a `tools` cell. A cell with only names or other text has none."""
     found = structured(value)
     items = [structured(item) for item in found] if isinstance(found, list) else [found]
     if not any(isinstance(item, dict) or str(item).lstrip().startswith(("[{", "{")) for item in items):

@@ -1,4 +1,4 @@
-"""What every reader returns, and how much of it there may be."""
+"""The table of rows that every reader returns, and the limits on its size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from binac_fast.errors import UserError
 
 MAX_BYTES = 2**30
 MAX_ROWS = 1_000_000
-# A source may exceed the two limits above this many times over if its distinct rows do not. Some repeat each problem
-# for as many epochs.
+# A source may exceed the two limits above this many times over if its distinct rows do not. Some published sets
+# repeat each problem once for every epoch.
 MAX_EXCESS = 4
 MAX_COLUMNS = 256
 MAX_TEXT = 1_000_000  # characters in one value
 UNNAMED = "Unnamed: 0"  # a first column that has no name, as pandas and datasets call it
-_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__", UNNAMED}  # copies of a problem differ in them
+_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid", "__index_level_0__", UNNAMED}  # ignored when rows are compared
 
 
 class Row(NamedTuple):
@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class RowError(Exception):
-    """What is wrong with one row. Whoever catches it knows the row's origin."""
+    """A fault in one row. The caller that catches it adds the row's file and line."""
 
 
 class Unusable(RowError):
@@ -41,21 +41,21 @@ class TypedFloat(float):
 
 
 class DecimalComma(str):
-    """A cell such as 1,250 from a spreadsheet whose locale may write 1.250 that way."""
+    """A cell such as 1,250 in a CSV with semicolons, where the comma may be a decimal point."""
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
     rows: list[Row]
-    columns: list[str]  # of all rows together; a JSON row may lack some
+    columns: list[str]  # every column that any row has
     editable: bool  # False for the Hub, where the user cannot mend a bad row
     repeats: int = 0  # rows left out as copies, to stay within the limits
     in_memory: bool = False  # given as a Python object, as to TRL
 
 
 def collect(name: str, rows: Iterable[Row], *, editable: bool, in_memory: bool = False) -> Table:
-    """All rows if they are within the limits, else one of each."""
+    """Gather rows into a table. If they exceed the limits, only one copy of each distinct row is kept."""
     kept: list[Row] = []
     distinct: dict[int, Row] = {}
     columns: dict[str, Any] = {}
@@ -80,7 +80,7 @@ def collect(name: str, rows: Iterable[Row], *, editable: bool, in_memory: bool =
 
 
 def check_source(name: str, *, rows: int = 0, size: int = 0) -> None:
-    """Of rows that are read a few at a time, and may turn out to be copies."""
+    """Check a source's size before its repeated rows are removed, when it may be `MAX_EXCESS` times the limit."""
     check_size(name, rows=rows / MAX_EXCESS, size=size / MAX_EXCESS)
 
 

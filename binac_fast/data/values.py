@@ -1,4 +1,4 @@
-"""A cell as text or a list. Anything that would have to be guessed is a RowError."""
+"""Reading a cell as text or as a list. An ambiguous value raises a RowError."""
 
 import ast
 import math
@@ -20,7 +20,7 @@ def is_empty(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text or a number, without the white space around it."""
+    """Return text or a number as a string, without the white space around it."""
     return as_written(value, what).strip()
 
 
@@ -49,7 +49,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def structured(value: Any) -> Any:
-    """The list or object that a CSV cell spells, in JSON or as pandas writes it; any other value as it is."""
+    """Parse a cell that spells a list or an object, in JSON or as pandas writes it. Other values stay as they are."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     with suppress(ValueError, RecursionError):

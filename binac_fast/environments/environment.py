@@ -9,23 +9,23 @@ from binac_fast.problem import Messages, Problem
 
 @dataclass(frozen=True)
 class Outcome:
-    observation: str = ""  # the next user turn; after the last action, only the critic's target is written from it
+    observation: str = ""  # the next user turn; after the last action, only the critic's training reads it
     reward: float = 0.0
     done: bool = False
-    success: bool | None = None  # read when done; None: the episode's rewards sum to 1 or more
+    success: bool | None = None  # read when done; if None, an episode succeeds when its rewards sum to 1 or more
 
 
 class Environment(ABC):
-    """An instance is made, without arguments, for each episode. All are called on one thread, one at a time."""
+    """A game. Each episode gets a new instance, made without arguments. All instances are called on one thread."""
 
     @classmethod
     def instructions(cls) -> str:
-        """A system turn to put before each problem."""
+        """Return the text of a system turn to put before each problem."""
         return ""
 
     @classmethod
     def problems(cls) -> Iterable[Problem]:
-        """The problems, where no --data gives them. They must be the same on every call."""
+        """Return the problems to play if --data is not given. They must be the same on every call."""
         return ()
 
     @abstractmethod

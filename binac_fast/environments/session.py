@@ -1,4 +1,4 @@
-"""Calling a user's environment: its faults become one-line errors."""
+"""Calling a user's environment, and turning its faults into one-line errors."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -25,7 +25,7 @@ def blaming(kind: type) -> Iterator[None]:
 
 
 class Session:
-    """One episode's environment. Where `step` gives a conversation, `answer` takes the model's reply to it."""
+    """Runs one episode's environment. If `step` returns a conversation, pass the judge's reply to it to `answer`."""
 
     def __init__(self, kind: type[Environment]) -> None:
         self.kind = kind

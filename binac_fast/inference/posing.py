@@ -76,7 +76,7 @@ class Poser:
         return self._played(self._form.around(replace(problem, raw=self.raw)))
 
     def _worded(self, question: str) -> Problem:
-        """A question that has the task's words around it does not get them twice."""
+        """Pose a question in the task's words, first removing those words if the caller has included them."""
         before, after = self._wording
         if question.startswith(before) and question.endswith(after):
             question = question.removeprefix(before).removesuffix(after)

@@ -58,13 +58,6 @@ class TaskOptions(Config):
     eval_size: Size = MAX_ROWS
 
     def __init__(self, data: str | None = None, eval_data: str | None = None, **settings: Any) -> None:
-        if "own_reward" in settings:  # BRIDGE
-            settings["column"] = [f"{k}={v}" for k, v in settings.pop("columns").items()]  # BRIDGE
-            settings["reward"] = ["judge"] * settings.pop("own_reward")  # BRIDGE
-            settings["resume"] = not settings.pop("training")  # BRIDGE
-            super().__init__(data=data, eval_data=eval_data, **settings)  # BRIDGE
-            object.__setattr__(self, "_bridge", True)  # BRIDGE
-            return  # BRIDGE
         super().__init__(data=data, eval_data=eval_data, **settings)
 
 
@@ -83,7 +76,6 @@ def task_class(name: str, objects: Objects = NO_OBJECTS) -> type[TaskDefinition]
 
 def load_task(name: str, config: Config, *, training: bool = True) -> Task:
     """Read or generate a task's problems. Without `training`, only those of the evaluation are returned."""
-    training = training and not (vars(config).get("_bridge") and config.resume)  # BRIDGE
     kind = task_class(name, config.objects)
     if (config.data or config.eval_data) and not issubclass(kind, DataTask):
         raise UserError(f"the task {short_name(name)} is generated and reads no --data or --eval-data")
@@ -107,9 +99,3 @@ def pose(name: str, question: str) -> Problem:
 def is_multi_turn(name: str) -> bool:
     """Whether the task's problems are played in an environment. A user's game is the task `interactive`."""
     return not is_own(name) and task_class(name).multi_turn
-
-
-with_own_task = lambda config: config  # noqa  # BRIDGE
-own_task = lambda name: type("Own", (), {"kind": task_class(name)})  # noqa  # BRIDGE
-task_defaults = lambda name, device, method, objects=NO_OBJECTS: task_class(name, objects).defaults_for(device, method)  # noqa  # BRIDGE
-diagnoser = lambda name, unsafe: task_class(name)(Config(unsafe_code=unsafe)).diagnoser(free_questions=True)  # noqa  # BRIDGE

@@ -110,6 +110,3 @@ def _option_columns(fields: Fields) -> list[Any]:
     while cells and is_empty(cells[-1]):
         cells.pop()
     return cells
-
-
-LAYOUT = Choice(None)  # BRIDGE

@@ -1,4 +1,4 @@
-"""The bare gold answer, from a cell that holds it alone or at the end of a worked solution."""
+"""Extracting the gold answer from a cell that holds it alone or at the end of a worked solution."""
 
 import math
 import re
@@ -26,6 +26,7 @@ _DAMAGE = {
     r"#(?:N/A|[A-Z/0]+[!?]|#{2,})": "is a spreadsheet error",
     r"[-+]?\d{1,3}(?:[\s'’]\d{3})+(?:[.,]\d+)?|[-+\d. ]*[¼-¾⅐-⅞０-９]": "needs plain digits, as in 25000 or 1/2",
 }
+_ROUNDED_INTEGER = re.compile(r"-?\d\.\d{14,}e\+\d+")  # what Arrow and pandas make of an integer beyond 64 bits
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
 _SENTENCE_WORDS = 4
 # A bare answer has no use for these characters, so each is a command whose backslash JSON took for an escape.
@@ -38,6 +39,8 @@ def gold_answer(value: Any) -> str:
         value = listed[0]
     if value in (math.inf, -math.inf):
         raise RowError("the answer is not a finite number; write infinity as \\infty")
+    if type(value) is float and _ROUNDED_INTEGER.fullmatch(repr(value)):
+        raise Unusable(f"the answer {value} was stored as a float, which has lost its last digits")
     text = (str(value) if isinstance(value, dict) else as_written(value, "answer")).rstrip()
     if text.isascii() and text.isdecimal():
         return text

@@ -32,6 +32,3 @@ class Gpqa(Choice):
         # The order depends on the texts alone, so it does not reveal which option is the correct one.
         shuffled = sorted(options, key=lambda option: hashlib.sha256(key + option.encode()).digest())
         return Entry(self.lettered(question, shuffled, shuffled.index(options[0])), key)
-
-
-LAYOUT = Gpqa(None)  # BRIDGE

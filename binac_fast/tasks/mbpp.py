@@ -137,6 +137,3 @@ def _checked(setup: str, tests: list[str]) -> dict[str, Any]:
 def _setup(fields: Fields) -> str:
     imports = [] if is_empty(fields.get("imports")) else as_list(fields["imports"], "list of imports")
     return "\n".join(as_text(code, "set-up code") for code in [*imports, fields.get("setup")] if not is_empty(code))
-
-
-LAYOUT = Mbpp(None)  # BRIDGE

@@ -1,5 +1,7 @@
 """The real `datasets` library, with Hub ids pointing at local folders."""
 
+from functools import partial
+
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,13 +11,21 @@ import yaml
 class LocalHub:
     def __init__(self, root, monkeypatch):
         self.root = root
-        load = datasets.load_dataset_builder
         monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", root / "cache")
-        monkeypatch.setattr(
-            datasets,
-            "load_dataset_builder",
-            lambda path, name: load(str(root / "hub" / path), name, cache_dir=str(root / "cache")),
+        self.online = True
+        for function in ("load_dataset_builder", "load_dataset"):
+            monkeypatch.setattr(datasets, function, partial(self._call, getattr(datasets, function)))
+
+    def _call(self, function, path, name, **options):
+        path = str(self.root / "hub" / path) if self.online else path
+        return function(path, name, cache_dir=str(self.root / "cache"), **options)
+
+    def disconnect(self, repository):
+        """From now on ids reach `datasets` as they are, offline. The cache gets the name that a real download has."""
+        self.online = False
+        (self.root / "cache" / repository.partition("/")[2]).rename(
+            self.root / "cache" / repository.replace("/", "___")
         )
 
     def publish(self, repository, configs, suffix="csv", **card):

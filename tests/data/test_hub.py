@@ -3,6 +3,7 @@ import pytest
 
 from binac_fast.data import read_table
 from binac_fast.errors import UserError
+from binac_fast.tasks import TaskOptions, load_task
 from tests.data.local_hub import LocalHub
 
 
@@ -34,22 +35,28 @@ def test_a_csv_on_the_hub_stays_as_typed(hub):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json"])
-def test_json_on_the_hub_stays_as_typed(hub, suffix):
-    text = '{"q": 1.10}\n{"q": 5}\n{"q": "2020-01-01"}\n{"q": 12345678901234567890123}\n'
+def test_json_on_the_hub_keeps_its_values(hub, suffix):
+    text = '{"q": 1.10}\n{"q": 5}\n{"q": "2020-01-01"}\n'
     hub.publish("me/json", {"default": {"train": text}}, suffix)
-    assert list(map(str, questions("me/json"))) == ["1.10", "5", "2020-01-01", "12345678901234567890123"]
+    assert questions("me/json") == [1.1, 5, "2020-01-01"]
 
 
-def test_text_files_that_were_loaded_once_load_offline(hub, monkeypatch):
-    def offline(path, name):
-        raise ConnectionError(f"Couldn't reach '{path}' on the Hub")
+@pytest.mark.parametrize("other", ["5", '"x"'])
+def test_a_json_integer_that_arrow_cannot_hold_becomes_no_wrong_answer(hub, other):
+    text = "".join(f'{{"question": "q", "answer": {answer}}}\n' for answer in (other, "12345678901234567890123"))
+    hub.publish("me/big", {"default": {"train": text}}, "jsonl")
+    with pytest.raises(UserError, match=r"(?i)lost its last digits|too big|big integer"):  # by pyarrow's version
+        load_task("custom", TaskOptions("me/big"))
 
-    hub.publish("me/csv", {"x": {"train": "q\n007\n"}, "y": {"train": "q\nNA\n"}})
-    online = read_table("me/csv:x:train")
-    monkeypatch.setattr(datasets, "load_dataset_builder", offline)
-    assert read_table("me/csv:x:train") == online
-    with pytest.raises(UserError, match="Couldn't reach"):
-        questions("me/csv:y:train")
+
+@pytest.mark.parametrize(("suffix", "text"), [("csv", "q\n007\n"), ("jsonl", '{"q": "007"}\n')])
+def test_text_files_that_were_loaded_once_load_offline(hub, suffix, text):
+    hub.publish("me/text", {"x": {"train": text}, "y": {"train": text}}, suffix)
+    online = read_table("me/text:x:train")
+    hub.disconnect("me/text")
+    assert read_table("me/text:x:train") == online and online.rows[0].values == {"q": "007"}
+    with pytest.raises(UserError, match="cannot load me/text"):
+        questions("me/text:y:train")
 
 
 def test_a_set_that_says_it_is_too_large_is_not_downloaded(hub, tmp_path):

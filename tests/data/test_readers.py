@@ -54,6 +54,7 @@ def values(found):
         pytest.param("a.json.bz2", bz2.compress(JSONL.encode()), id="bz2"),
         pytest.param("a.CSV.xz", lzma.compress(("\ufeff" + CSV.replace("\n", "\r\n")).encode()), id="xz"),
         ("a.json", json.dumps(CLEAN, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in CLEAN)),  # as jq prints it
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content):
@@ -82,10 +83,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
         ("a.jsonl", JSONL + "7\n", "line 3: a row must be an object"),
         ("a.jsonl", '{"q": ' + "[" * 50_000, "line 1: "),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("a.json", '[{"q": 1},\n{"q": 2},\n]', "line 3, item 3: not valid JSON"),
-        ("a.json", '[{"q": 1}\n{"q": 2}]', "line 2: not valid JSON"),
-        ("a.json", '[{"q": 1}', "expected ',' or ']'"),
-        ("a.json", '[{"q": 1}]\n[{"q": 2}]', "line 2: more text after the array"),
+        ("a.json", '[{"q": 1},\n{"q": 2},\n]', "not valid JSON: .*line [23], column"),
+        ("a.json", '[{"q": 1}\n{"q": 2}]', "not valid JSON: .*line 2, column 1"),
+        ("a.json", '[{"q": 1}', "Expecting ',' delimiter"),
+        ("a.json", '[{"q": 1}]\n[{"q": 2}]', "Extra data .line 2"),
+        ("a.json", '[{"q": 1}, 7]', "item 2: a row must be an object"),
         ("a.parquet", CSV, "not a readable Parquet file"),
         ("a.jsonl.gz", JSONL, "Not a gzipped file"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "ended before"),

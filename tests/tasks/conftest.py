@@ -21,7 +21,8 @@ def write(tmp_path):
 def load_one(write):
     """The task whose evaluation set is the whole of one file."""
 
-    def load(task, content, name="data.jsonl", **options):
-        return load_task(task, TaskOptions(eval_data=write(content, name), training=False, **options))
+    def load(task, content, name="data.jsonl", columns=(), own_reward=False, **settings):
+        settings |= {"column": [f"{role}={columns[role]}" for role in columns], "reward": ["judge"] * own_reward}
+        return load_task(task, TaskOptions(eval_data=write(content, name), **settings), training=False)
 
     return load

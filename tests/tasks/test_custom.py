@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -129,7 +128,7 @@ def test_columns_are_found_refused_or_mapped(load_one):
 def test_an_own_reward_gets_every_other_column_untouched(write):
     data = write([{"prompt": "a", "answer": [1, 2], "n": 7}, {"prompt": "b", "answer": "x #### 1", "tag": "t"}])
     held = write([{"question": "c", "label": 1, "target": 2}], "eval.jsonl")
-    task = load_task("custom", TaskOptions(data, held, own_reward=True))
+    task = load_task("custom", TaskOptions(data, held, reward=["judge"]))
     blank = dict.fromkeys(["answer", "n", "tag", "label", "target"])
     assert [problem.columns for problem in task.train + task.test] == [
         blank | {"answer": [1, 2], "n": 7},
@@ -154,9 +153,9 @@ def test_a_list_of_one_answer_is_that_answer(load_one, cell, gold):
 def test_verls_parquet_needs_no_column_flag(tmp_path):
     row = {"data_source": "gsm8k", "prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}}
     pq.write_table(pa.Table.from_pylist([row | {"extra_info": {"index": 0}}]), tmp_path / "a.parquet")
-    options = TaskOptions(eval_data=str(tmp_path / "a.parquet"), training=False)
-    assert load_task("custom", options).test == [Problem(CHAT, {"answer": "4"})]
-    (problem,) = load_task("custom", replace(options, own_reward=True)).test
+    source = str(tmp_path / "a.parquet")
+    assert load_task("custom", TaskOptions(eval_data=source), training=False).test == [Problem(CHAT, {"answer": "4"})]
+    (problem,) = load_task("custom", TaskOptions(eval_data=source, reward=["judge"]), training=False).test
     assert problem.columns == {"data_source": "gsm8k", "reward_model": row["reward_model"], "extra_info": {"index": 0}}
 
 
@@ -185,7 +184,7 @@ def test_tools_and_tool_turns_are_kept(write, tmp_path, form, own_reward):
         row["prompt"][2]["tool_calls"][0]["function"]["arguments"] = '{"a": 2}'
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     source = str(tmp_path / "a.parquet") if form == "parquet" else write([row])
-    (problem,) = load_task("custom", TaskOptions(eval_data=source, training=False, own_reward=own_reward)).test
+    (problem,) = load_task("custom", TaskOptions(eval_data=source, reward=["judge"] * own_reward), training=False).test
     assert problem.messages == [turns[0] | {"tools": tools}, *turns[1:]]
 
 

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from binac_fast.data import RowError
 from binac_fast.errors import UserError
+from binac_fast.tasks.gold import gold_answer
 
 GOOD = [{"prompt": f"What is {n} + 1?", "answer": n + 1} for n in range(19)]
 PLACEHOLDERS = [
@@ -55,3 +57,9 @@ def test_a_short_answer_is_kept(load_one, gold):
 def test_a_lost_backslash_is_refused(load_one, gold):
     with pytest.raises(UserError, match="lost its backslash"):
         load_one("custom", [{"prompt": "What?", "answer": gold}])
+
+
+def test_a_float_that_has_lost_an_integers_digits_is_no_answer():
+    assert gold_answer(6.022e23) == "6.022e+23"
+    with pytest.raises(RowError, match="lost its last digits"):
+        gold_answer(float(12345678901234567890123))

@@ -40,7 +40,7 @@ def test_the_gold_answer_changes_no_prompt_and_there_are_no_diagnostics(load_one
 
 
 def test_the_commands_checker_knows_the_device_and_not_the_answer():
-    task = load_task("commands", TaskOptions(training=False))
+    task = load_task("commands", TaskOptions(), training=False)
     lamps = [problem for problem in task.test if "lamp" in problem.prompt]
     assert len({problem.columns["answer"].split()[0] for problem in lamps}) == 4
     blind = [replace(problem, columns={}) for problem in lamps]

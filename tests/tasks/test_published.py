@@ -40,7 +40,7 @@ def test_gsm8k_defaults_and_a_mapping_that_is_only_for_the_users_file(hub, write
     splits = {split: [{"question": split, "answer": "So.\n#### 18"}] for split in ("train", "test")}
     hub.publish("openai/gsm8k", {"main": splits, "socratic": splits})
     assert load_task("gsm8k", TaskOptions()).test[0].columns == {"answer": "18"}
-    options = TaskOptions(eval_data=write([{"q": "mine", "answer": 1}]), columns={"prompt": "q"})
+    options = TaskOptions(eval_data=write([{"q": "mine", "answer": 1}]), column=["prompt=q"])
     assert sizes(load_task("gsm8k", options)) == (1, 1, 0)
 
 
@@ -129,7 +129,7 @@ def test_boxed_answers_equal_math500s_own(public_data, load_one):
 
 def test_mmlus_indices_become_letters_that_grade(public_data):
     path = public_data / "science_mc/mmlu_science_test.jsonl"
-    task = load_task("choice", TaskOptions(eval_data=str(path), training=False))
+    task = load_task("choice", TaskOptions(eval_data=str(path)), training=False)
     published = [(row["question"].strip(), "ABCD"[row["answer"]]) for row in lines(path)]
     assert sorted((p.prompt.rpartition("\n\nA. ")[0], p.columns["answer"]) for p in task.test) == sorted(published)
     replies = [f"Answer: {problem.columns['answer']}" for problem in task.test]

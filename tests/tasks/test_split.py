@@ -21,7 +21,7 @@ def test_the_held_out_share_depends_on_the_problems_alone(write):
     for size in (0, 5, 1000):
         task = load_task("custom", TaskOptions(shuffled, eval_size=size))
         assert prompts(task.train) == prompts(whole.train) and task.test == whole.test[:size]
-    evaluation = load_task("custom", TaskOptions(shuffled, training=False))
+    evaluation = load_task("custom", TaskOptions(shuffled), training=False)
     assert (evaluation.train, evaluation.test) == ([], whole.test)
 
 

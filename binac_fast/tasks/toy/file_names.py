@@ -70,7 +70,7 @@ class FileNames(GeneratedTask):
 
 
 def folder(request: str) -> list[str]:
-    """List the request's folder in random order. Its last word names one of the files, and no two share an extension."""
+    """List the request's folder in random order. Its last word names one file, and no two share an extension."""
     rng, name = random.Random(request), _name(request)
     names = [name, *rng.sample([other for other in NAMES if other != name], LISTED - 1)]
     rng.shuffle(names)

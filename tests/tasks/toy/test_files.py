@@ -5,7 +5,7 @@ import pytest
 
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task
-from binac_fast.tasks.toy.files import check, file_reward, folder
+from binac_fast.tasks.toy.file_names import check, file_reward, folder
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ def test_evaluation_problems_are_never_trained_on_even_reordered(name):
     task = load_task(name, TaskOptions())
     assert len(task.train) > len(task.test) >= 160
     assert not set(map(essence, task.train)) & set(map(essence, task.test))
-    assert load_task(name, TaskOptions(eval_size=20, training=False)).test == task.test[:20]
+    assert load_task(name, TaskOptions(eval_size=20), training=False).test == task.test[:20]
 
 
 @pytest.mark.parametrize("name", ["numbers", "largest"])
@@ -59,5 +59,5 @@ def test_the_secret_is_in_the_diagnostics_alone_and_guessing_several_digits_earn
 
 @pytest.mark.parametrize("name", ["commands", "files", "largest", "numbers", "reverse", "reverse_shown"])
 def test_a_free_question_gets_the_worked_turns_of_training(name):
-    (problem,) = load_task(name, TaskOptions(eval_size=1, training=False)).test
+    (problem,) = load_task(name, TaskOptions(eval_size=1), training=False).test
     assert pose(name, problem.prompt).messages == problem.messages
