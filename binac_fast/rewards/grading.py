@@ -34,7 +34,6 @@ class Grading:
         functions = [_function(name, config) for name in config.reward] or [reward]
         chosen = _chosen(config, names)
         self.rewards = WeightedRewards(functions, config.reward_weights, names, chosen, config.accuracy_threshold)
-        self.rewards.state = type("State", (), {})()  # TEMPORARY
         self._judge = _connect(config)
         self.asks_judge, self.asks_critiques = "judge" in config.reward, config.judge_critiques
         self.has_diagnostics, self.has_endpoint = diagnose is not None, self._judge is not None
@@ -53,10 +52,6 @@ class Grading:
     def outage(self) -> str:
         """Why the judge's endpoint is no longer asked, or "". It is not raised, as all ranks must stop together."""
         return self._judge.outage if self._judge else ""
-
-    @outage.setter  # TEMPORARY
-    def outage(self, _: str) -> None:
-        self.retry_judge()
 
     def retry_judge(self) -> None:
         """Ask the judge's endpoint again in spite of an earlier outage."""
