@@ -27,7 +27,12 @@ def huge(completions, **_):
 def small(model, out, reward="varied", **changes):
     sizes = {"steps": 2, "problems": 2, "max_new_tokens": 5, "max_feedback_tokens": 3, "eval_size": 4, "lora_rank": 4}
     common = {"model": str(model), "out": str(out), "reward": [f"{__file__}:{reward}"], "device": "cpu"}
-    return common | {"dtype": "float32", "accuracy_threshold": 1} | sizes | changes
+    return common | {"accuracy_threshold": 1} | sizes | changes
+
+
+def quick(model, out, reward="varied", **changes):
+    """`small` on a short file of questions. Generating and measuring the default task takes half of a small run."""
+    return small(model, out, reward, **{"data": str(ROOT / "tests/questions.csv")} | changes)
 
 
 def as_flags(settings):

@@ -2,7 +2,6 @@ import functools
 import multiprocessing
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,13 +88,6 @@ def everything_takes_equally_long_on_the_simulated_device():
     with pytest.MonkeyPatch.context() as patch:
         if sim.device.installed:
             patch.setattr("binac_fast.engine.self_check.timing.seconds", lambda call: 1.0)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def the_default_precision_is_the_same_on_every_cpu():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("binac_fast.model.runtime.cpu", SimpleNamespace(has_bfloat16=lambda: False))
         yield
 
 

@@ -132,7 +132,7 @@ def greedy(folder, messages, tokens):
 
 
 def test_an_environment_asks_the_base_model(train, tiny_model, tmp_path):
-    _, samples = train(method="grpo", env=f"{tmp_path}/asking.py:Asking", judge_max_tokens=5)
+    _, samples = train(method="grpo", env=f"{tmp_path}/asking.py:Asking", judge_max_tokens=5, dtype="float32")
     assert len(samples) == 4
     for line in samples:
         assert line["observation"].strip() == greedy(tiny_model(), user(line["messages"][0]["content"]), 5)
@@ -140,7 +140,7 @@ def test_an_environment_asks_the_base_model(train, tiny_model, tmp_path):
 
 def test_the_base_model_writes_the_critiques_and_a_reply_of_its_without_a_verdict_is_an_error(train, tiny_model):
     options = {"reward": ["judge"], "judge_critiques": True, "critique_template": "{diagnostics}", "revisions": 1}
-    metrics, samples = train(problems=1, judge_max_tokens=5, **options)
+    metrics, samples = train(problems=1, judge_max_tokens=5, dtype="float32", **options)
     judge = Judge(lambda conversations: [greedy(tiny_model(), messages, 5) for messages in conversations])
     for line in samples:
         if line["role"] == "feedback":

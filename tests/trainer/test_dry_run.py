@@ -14,7 +14,7 @@ from binac_fast.engine.budgets import GIB, weight_bytes
 from binac_fast.engine.ranks import World
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
-from binac_fast.trainer import assembly
+from binac_fast.trainer import assembly, problems
 from binac_fast.trainer.dry_run import memory
 from tests.commands import as_flags, small
 
@@ -166,7 +166,7 @@ def test_the_plan_is_the_one_that_training_makes(dry, tiny_model, monkeypatch):
     settings, free = {"device": "cpu", "max_staleness": 1, "lora_rank": 64}, 40 << 20
     config = make_config(settings | {"model": str(tiny_model())})
     monkeypatch.setattr(assembly, "free_memory", lambda _: free)
-    with closing(assembly.assemble(config, assembly.read_task(config, training=True), World(), {})) as real:
+    with closing(assembly.assemble(config, problems.read_task(config, training=True), World(), {})) as real:
         held = weight_bytes(real.model.spec, real.engine.decoder.runtime)
         held += sum(adapter.weights.nbytes + adapter.grad.nbytes for adapter in real.engine.adapters.values())
     monkeypatch.setattr(memory, "free_memory", lambda _: free + held)

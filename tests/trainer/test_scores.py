@@ -14,7 +14,7 @@ from binac_fast.cli import main
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.state import checkpoints
 from binac_fast.trainer.loop import Trainer
-from tests.commands import as_flags, small
+from tests.commands import as_flags, quick
 
 REWARDS = """
 def format(completions):
@@ -66,7 +66,7 @@ def settings(tiny_model, tmp_path):
 
     def make(*names, **changes):
         rewards = [name if name == "judge" else f"{tmp_path}/rw.py:{name}" for name in names]
-        return small(tiny_model(), tmp_path / "run", method="grpo", group_size=4, **changes) | {"reward": rewards}
+        return quick(tiny_model(), tmp_path / "run", method="grpo", group_size=4, **changes) | {"reward": rewards}
 
     return make
 

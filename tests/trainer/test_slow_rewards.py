@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from types import SimpleNamespace
 
 from bench.inputs import random_reward
 from bench.paced import ProcessorClock, paced_binac
@@ -49,6 +48,6 @@ def test_a_rewards_speed_changes_no_sample_call_or_round(monkeypatch):
 def test_an_update_waits_for_the_copy_of_the_step_before():
     with paced_binac(TREES, 1, ProcessorClock()) as (ours, _):
         actor, seen = ours.engine.adapters["actor"], []
-        label, actor.copied = actor.label, SimpleNamespace(synchronize=lambda: seen.append(actor.label))
-        ours.step()
+        label = actor.label
+        ours.step(before_update=lambda: seen.append(actor.label))
     assert seen == [label] != [actor.label]

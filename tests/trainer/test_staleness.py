@@ -75,15 +75,15 @@ def test_a_resume_is_exact_when_rows_give_up_their_cache_to_the_update(train, tm
     [(0, 2, [0, 0, 0, 1, 2]), (1, 2, [0, 1, 1, 2, 2]), (2, 1, [0, 1, 1, 1, 1]), (1, 0, [0, 1, 0, 0, 0])],
 )
 def test_the_staleness_may_change_on_a_resume(train, tmp_path, monkeypatch, before, after, logged):
-    take, present, sampling = Lookahead.take, [], []
+    start_step, present, sampling = Lookahead.start_step, [], []
 
     def noting(self, progress):
-        rollouts = take(self, progress)
+        rollouts = start_step(self, progress)
         present.append(self._adapters["actor"].weights.clone())
         sampling.append(rollouts.weights["actor"].weights.clone())
         return rollouts
 
-    monkeypatch.setattr(Lookahead, "take", noting)
+    monkeypatch.setattr(Lookahead, "start_step", noting)
     train(tmp_path / "whole", method="grpo", group_size=4, steps=2, max_staleness=before)
     settings = {"method": "grpo", "group_size": 4, "max_staleness": after, "resume": True}
     whole = train(tmp_path / "whole", **settings)

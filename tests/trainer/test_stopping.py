@@ -18,7 +18,7 @@ from binac_fast.engine.scheduler import Scheduler
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.state import checkpoints
 from binac_fast.trainer import signals, step
-from tests.commands import small, varied
+from tests.commands import quick, varied
 from tests.runs.test_resume import exit_code, outcome
 
 HOOKS = []  # what the reward does in the third step
@@ -35,7 +35,7 @@ def job(tiny_model, tmp_path_factory):
     """Settings for a folder, and their outcome undisturbed."""
 
     def settings(out, **changes):
-        return small(tiny_model(), out, steps=4, problems=1, eval_size=1, **changes) | {
+        return quick(tiny_model(), out, steps=4, problems=1, eval_size=1, **changes) | {
             "reward": [f"{reward}:troubled"]
         }
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from binac_fast.runs.folder import read_log
-from tests.commands import ROOT, TRAIN, as_flags, small
+from tests.commands import ROOT, TRAIN, as_flags, quick
 from tests.runs.test_resume import outcome
 from tests.tiny import relative_error
 from tests.trainer.two_ranks import METHODS, compared
@@ -85,7 +85,7 @@ def test_a_rank_may_have_no_problem(job, run):
 
 def test_a_dead_rank_ends_the_other(tiny_model, tmp_path, env):
     """Started by hand, as on two machines: no launcher is there to stop the survivor."""
-    command = [*TRAIN, *as_flags(small(tiny_model(), tmp_path, steps=10**6, lr=1e-6))]
+    command = [*TRAIN, *as_flags(quick(tiny_model(), tmp_path, steps=10**6, lr=1e-6))]
     ranks = [
         subprocess.Popen(
             command,

@@ -13,8 +13,8 @@ from binac_fast.cli import main
 from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.scheduler import Scheduler
 from binac_fast.runs.folder import read_log
-from tests.commands import TRAIN, as_flags, small
-from tests.tiny import load_base, relative_error
+from tests.commands import TRAIN, as_flags, quick, small
+from tests.tiny import load_base, relative_error, save_model
 
 
 def weights(run, name="actor"):
@@ -35,7 +35,6 @@ def test_the_command_trains_and_leaves_the_documented_files(tiny_model, tmp_path
     metrics, evaluations, samples = (read_log(tmp_path, log) for log in ("metrics", "eval", "samples"))
     assert [line["step"] for line in metrics] == [1, 2]
     assert {"step_time", "reward", "loss", "grad_norm", "entropy", "critic/grad_norm"} <= metrics[0].keys()
-    assert metrics[1]["sampling/sampling_logp_difference/mean"] < 1e-5
     assert [line["step"] for line in evaluations] == [0, 2]
     assert {"accuracy", "attempt_accuracy"} <= evaluations[0].keys()
     first = [line for line in samples if (line["step"], line["split"]) == (1, "train")]
@@ -49,37 +48,41 @@ def test_the_command_trains_and_leaves_the_documented_files(tiny_model, tmp_path
         binac_fast.load_peft(load_base(tiny_model("gemma")), tmp_path / "adapters" / name)
 
 
+def test_in_fp32_the_sampler_and_the_trainer_agree_after_an_update(tiny_model, tmp_path):
+    run = binac_fast.train(**quick(tiny_model("gemma"), tmp_path, eval_size=0, dtype="float32"))
+    assert run.metrics[1]["sampling/sampling_logp_difference/mean"] < 1e-5
+
+
 @pytest.mark.parametrize("method", ["binac", "grpo"])
 def test_a_tiny_model_learns_what_is_rewarded(tiny_model, tmp_path, method):
     (tmp_path / "letters.py").write_text(
         "def letters(completions, **_):\n    return [sum(map(str.islower, c)) / max(len(c), 1) for c in completions]"
     )
-    settings = small(tiny_model(), tmp_path / "run", method=method, steps=25, lr=0.01, eval_size=0)
+    settings = quick(tiny_model(), tmp_path / "run", method=method, steps=25, lr=0.01, eval_size=0)
     run = binac_fast.train(**settings | {"reward": [f"{tmp_path}/letters.py:letters"]})
     assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.3
     assert run.evaluations == []
 
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
-def test_a_whole_step_through_the_triton_kernels(tiny_model, tmp_path, triton_device, scope):
+def test_a_whole_step_through_the_triton_kernels(tmp_path, triton_device, scope):
+    """The interpreter's time grows with the tokens and the heads, and it copies the whole KV cache at each launch."""
+    model = save_model(tmp_path / "model", "gemma2", num_attention_heads=2, num_key_value_heads=1)
+    sizes = {"steps": 1, "problems": 1, "max_new_tokens": 3, "max_feedback_tokens": 2, "eval_size": 0, "revisions": 1}
+    texts = {
+        "data": [{"prompt": f"{n}?"} for n in range(4)],
+        "critique_template": "?",
+        "revision_template": "{feedback}",
+    }
+    # In bf16 the two runs might sample different replies.
+    common = sizes | texts | {"adapter_scope": scope, "device": triton_device.type, "dtype": "float32"}
     moments = {}
     for kernels in ("torch", "triton"):
-        sizes = {
-            "steps": 1,
-            "problems": 1,
-            "max_new_tokens": 3,
-            "max_feedback_tokens": 2,
-            "eval_size": 0,
-            "revisions": 1,
-        }
-        short = {"critique_template": "Hm?", "revision_template": "{feedback}", "device": triton_device.type}
-        settings = small(
-            tiny_model("gemma2"), tmp_path / kernels, kernels=kernels, adapter_scope=scope, **sizes | short
-        )
-        run = binac_fast.train(**settings)  # in fp32, or the two runs might sample different replies
+        run = binac_fast.train(**small(model, tmp_path / kernels, kernels=kernels, **common))
         assert run.metrics[0]["grad_norm"] > 0
         moments[kernels] = load_file(run.path / "checkpoints/step-000001/optimizer.safetensors")
     for name in ("actor.exp_avg", "critic.exp_avg"):
+        assert moments["torch"][name].any()
         assert relative_error(moments["triton"][name], moments["torch"][name]) < 1e-4
 
 
@@ -87,21 +90,21 @@ def test_a_run_without_any_advantage_stops_and_names_the_shares(tiny_model, tmp_
     with pytest.raises(
         UserError, match=r"no reply had an advantage in the last 3 steps.*% of the replies were cut off"
     ):
-        binac_fast.train(**small(tiny_model(), tmp_path / "long", "constant", steps=50, patience=3))
+        binac_fast.train(**quick(tiny_model(), tmp_path / "long", "constant", steps=50, patience=3))
     assert len(read_log(tmp_path / "long", "metrics")) == 3
     with pytest.raises(UserError, match="0% unparsed"):
-        binac_fast.train(**small(tiny_model(), tmp_path / "short", "constant", steps=5))
+        binac_fast.train(**quick(tiny_model(), tmp_path / "short", "constant", steps=5))
 
 
 def test_a_run_that_gets_everything_right_stops_as_a_success(tiny_model, tmp_path, capsys):
     assert (
-        len(binac_fast.train(**small(tiny_model(), tmp_path, "right_once_trained", steps=9, patience=2)).metrics) == 3
+        len(binac_fast.train(**quick(tiny_model(), tmp_path, "right_once_trained", steps=9, patience=2)).metrics) == 3
     )
     assert "every reply of the last 2 steps was right" in capsys.readouterr().out
 
 
 def test_a_critic_that_never_got_a_gradient_is_reported(tiny_model, tmp_path, capsys):
-    binac_fast.train(**small(tiny_model(), tmp_path, critic_every=5))
+    binac_fast.train(**quick(tiny_model(), tmp_path, critic_every=5))
     assert "The critic never got a gradient" in capsys.readouterr().out
     assert moved(tmp_path)
     assert not moved(tmp_path, "critic")
@@ -109,7 +112,7 @@ def test_a_critic_that_never_got_a_gradient_is_reported(tiny_model, tmp_path, ca
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model, tmp_path):
     with pytest.raises(UserError, match="not finite"):
-        binac_fast.train(**small(tiny_model(), tmp_path, "huge", steps=9, save_every=1))
+        binac_fast.train(**quick(tiny_model(), tmp_path, "huge", steps=9, save_every=1))
     assert read_log(tmp_path, "metrics")[0]["grad_norm"] is None
     assert not moved(tmp_path)
 
@@ -135,7 +138,7 @@ def sample_one_version_behind(monkeypatch):
 @pytest.mark.parametrize(("fault", "method"), [(ignore_the_adapters, "binac"), (sample_one_version_behind, "grpo")])
 def test_a_sampler_on_stale_weights_stops_the_run(tiny_model, tmp_path, monkeypatch, fault, method, staleness):
     fault(monkeypatch)
-    settings = small(tiny_model(), tmp_path, method=method, lr=0.01, steps=4, eval_size=0, max_staleness=staleness)
+    settings = quick(tiny_model(), tmp_path, method=method, lr=0.01, steps=4, eval_size=0, max_staleness=staleness)
     with pytest.raises(UserError, match=r"log-probs differ.*--kernels torch"):
         binac_fast.train(**settings)
     assert len(read_log(tmp_path, "metrics")) == 1 + staleness  # the steps sampled by the starting weights
@@ -153,7 +156,7 @@ def test_long_problems_are_skipped_and_long_feedback_is_shortened(tiny_model, tm
         "eval_data": tmp_path / "held.jsonl",
         "reward": [f"{tmp_path}/wordy.py:wordy"],
     }
-    run = binac_fast.train(**small(tiny_model(), tmp_path / "run", max_diagnostic_tokens=10) | files)
+    run = binac_fast.train(**quick(tiny_model(), tmp_path / "run", max_diagnostic_tokens=10) | files)
     assert "left out: 1 training problems over 512 tokens" in capsys.readouterr().out
     assert run.metrics[0]["shortened"] >= 4
     request = next(s for s in read_log(run.path, "samples") if (s["split"], s["role"]) == ("train", "feedback"))
@@ -162,8 +165,8 @@ def test_long_problems_are_skipped_and_long_feedback_is_shortened(tiny_model, tm
 
 
 def test_training_starts_from_an_adapter_with_its_rank_and_scope(tiny_model, tmp_path):
-    first = binac_fast.train(**small(tiny_model(), tmp_path / "first", method="grpo"))
-    settings = small(tiny_model(), tmp_path / "second", steps=0, init_adapter=first.path / "adapters/actor")
+    first = binac_fast.train(**quick(tiny_model(), tmp_path / "first", method="grpo"))
+    settings = quick(tiny_model(), tmp_path / "second", steps=0, init_adapter=first.path / "adapters/actor")
     del settings["lora_rank"]
     second = binac_fast.train(**settings)
     assert all(torch.equal(tensor, weights(second.path)[name]) for name, tensor in weights(first.path).items())
