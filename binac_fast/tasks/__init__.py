@@ -1,6 +1,7 @@
 """The built-in tasks by name, and the loading of any task's problems."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from binac_fast.config import NO_OBJECTS, Config, Objects, Size
@@ -96,6 +97,7 @@ def pose(name: str, question: str) -> Problem:
     return kind(kind.Config()).pose(question)
 
 
+@cache
 def is_multi_turn(name: str) -> bool:
     """Whether the task's problems are played in an environment. A user's game is the task `interactive`."""
     return not is_own(name) and task_class(name).multi_turn

@@ -8,7 +8,7 @@ import pytest
 from binac_fast import UserError
 from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task, pose
-from binac_fast.trainer.assembly import read_task
+from binac_fast.trainer.problems import read_task
 from tests.commands import ROOT
 from tests.environments.scripted import observations, play, play_all, success
 

@@ -5,7 +5,7 @@ import pytest
 from binac_fast.data.prompts import as_messages
 from binac_fast.errors import UserError
 from binac_fast.runs.settings import make_config
-from binac_fast.trainer.assembly import read_task
+from binac_fast.trainer.problems import read_task
 from tests.tiny import user
 
 SVAMP = {"ID": "1", "Body": "Ann has 3 cats.", "Question": "How many?", "Answer": 3}
