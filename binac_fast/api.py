@@ -22,12 +22,13 @@ from binac_fast.runs.settings import given_settings
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.trainer import evaluation
-from binac_fast.trainer.assembly import assemble, read_task
+from binac_fast.trainer.assembly import assemble
 from binac_fast.trainer.callbacks import Callbacks, checked_callbacks
 from binac_fast.trainer.changed_data import resumed_task, without_seen
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run import show_dry_run
 from binac_fast.trainer.loop import Trainer
+from binac_fast.trainer.problems import read_task
 
 Location = str | os.PathLike[str]
 

@@ -106,7 +106,7 @@ class Solver:
         flood = sum(len(message["content"] or "") for message in messages) > LONGEST_TOKEN * limit
         if flood or (size := engine.chat.length(messages)) > limit:
             raise TooLong(f"the prompt is over {limit} tokens, which is the run's --max-prompt-tokens")
-        room = min(engine.decoder.spec.max_positions, engine.sampler.positions)
+        room = engine.longest_conversation
         if (longest := config.longest(size, self._template_length)) > room:
             raise TooLong(
                 f"a prompt of {size} tokens, with replies of up to {config.max_new_tokens}, may reach {longest} "

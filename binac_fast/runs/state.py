@@ -48,6 +48,11 @@ class Progress:
         """
         return min([self.drawn, *self.reserved]) // config.problems if config.epochs else self.step
 
+    def is_over(self, config: Config) -> bool:
+        """Return whether training has reached its steps, its token budget or its patience."""
+        spent = config.token_budget is not None and self.generated_tokens >= config.token_budget
+        return spent or self.planned_steps_done(config) >= config.steps or self.idle_steps >= config.patience
+
     def spent(self) -> dict[str, float]:
         """What training has cost so far, under the logs' names."""
         times = {"train_time": self.seconds, "processor_time": self.processor_seconds}

@@ -20,7 +20,7 @@ from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.runs.stored import storable
 from binac_fast.tasks import fingerprint, wording
-from binac_fast.trainer.assembly import read_task
+from binac_fast.trainer.problems import read_task
 from tests import commands
 from tests.api.scripts import SYSTEM, rows, settings, weights
 from tests.commands import varied
