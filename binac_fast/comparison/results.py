@@ -11,7 +11,7 @@ from binac_fast.problem import Messages
 from binac_fast.runs.folder import logged_samples
 from binac_fast.runs.records import Line
 from binac_fast.runs.report.figures import Logs, finite
-from binac_fast.runs.state import Progress, checkpoints, read_progress, read_state
+from binac_fast.runs.state import checkpoints, read_progress, read_state
 
 TOKENS, ENDPOINT_TOKENS = "generated_tokens", "critic_endpoint_tokens"
 CLOCKS = {"wall": "train_time", "processor": "processor_time"}
@@ -106,17 +106,12 @@ def is_finished(folder: Path) -> bool:
     if not (saved := checkpoints(folder)):
         return False
     progress, settings = read_progress(saved[max(saved)])
-    return progress.evaluated == progress.step and _is_over(progress, Config.model_construct(**settings))
+    return progress.evaluated == progress.step and progress.is_over(Config.model_construct(**settings))
 
 
 def question(messages: Messages) -> str:
     """Return a problem's last user turn. Arms may put different instructions and worked examples before it."""
     return next((turn["content"] for turn in reversed(messages) if turn["role"] == "user"), "")
-
-
-def _is_over(progress: Progress, config: Config) -> bool:
-    spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
-    return spent or progress.planned_steps_done(config) >= config.steps or progress.idle_steps >= config.patience
 
 
 def _costs(logs: Logs, last_step: int) -> list[Line]:
