@@ -69,11 +69,9 @@ def test_a_whole_step_through_the_triton_kernels(tmp_path, triton_device, scope)
     """The interpreter's time grows with the tokens and the heads, and it copies the whole KV cache at each launch."""
     model = save_model(tmp_path / "model", "gemma2", num_attention_heads=2, num_key_value_heads=1)
     sizes = {"steps": 1, "problems": 1, "max_new_tokens": 3, "max_feedback_tokens": 2, "eval_size": 0, "revisions": 1}
-    texts = {
-        "data": [{"prompt": f"{n}?"} for n in range(4)],
-        "critique_template": "?",
-        "revision_template": "{feedback}",
-    }
+    sizes |= {"cache_tokens": 1024, "max_diagnostic_tokens": 1}
+    texts = {"critique_template": "?", "revision_template": "{feedback}"}
+    texts |= {"data": [{"prompt": f"{n}?"} for n in range(4)]}
     # In bf16 the two runs might sample different replies.
     common = sizes | texts | {"adapter_scope": scope, "device": triton_device.type, "dtype": "float32"}
     moments = {}
