@@ -19,7 +19,7 @@ from bench.ledger.counts import Counts, Launch, Rates
 from bench.ledger.device import META, meta_device
 from bench.ledger.ledger import floors, ledger
 from bench.ledger.model import meta_passes
-from bench.ledger.passes import ADAPTER_SLOTS, Sizes
+from bench.ledger.passes import ADAPTERS, Sizes
 from bench.ledger.tables import by_op, summary
 from bench.workloads import Trees
 from binac_fast.cli.doctor import small_config
@@ -250,10 +250,10 @@ def test_the_record_holds_top_p_to_8_more_launches_and_a_tenth_more_bytes(model)
     assert plain["bytes"] < truncated["bytes"] <= 1.1 * plain["bytes"]
 
 
-def test_the_passes_have_the_default_runs_adapter_slots():
+def test_the_passes_have_the_default_runs_number_of_adapters():
     with patch.object(torch.cuda, "is_available", lambda: True):
         config = make_config({"device": "cuda"})
-    assert 2 * (1 + config.max_staleness) == ADAPTER_SLOTS  # each version of an actor and a critic
+    assert 2 * (1 + config.max_staleness) == ADAPTERS  # each version of an actor and a critic
 
 
 def default_budgets(model, card_gib):

@@ -9,7 +9,7 @@ from bench.floors import Work
 from bench.ledger.counts import H100, Counts, Rates
 from bench.ledger.device import meta_device
 from bench.ledger.model import meta_passes
-from bench.ledger.passes import ADAPTER_SLOTS, Sizes
+from bench.ledger.passes import ADAPTERS, Sizes
 from bench.ledger.step import whole_step
 from bench.workloads import GPU
 from binac_fast.model.families import ModelSpec
@@ -78,7 +78,7 @@ def ledger(
     attention = next(launch for launch in counts["small batch"].launches if launch.op == DECODE_ATTENTION)
     result["decode"] |= {
         "rows": sizes.decode_rows,
-        "adapter_slots": ADAPTER_SLOTS,
+        "adapter_slots": ADAPTERS,
         "launches_per_layer": len(counts["three layers"].launches) - len(counts["two layers"].launches),
         "attention_programs_at_batch_8": attention.programs,
     }

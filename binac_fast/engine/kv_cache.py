@@ -37,7 +37,6 @@ class PrefixCache:
     def __init__(self, make_pools: Callable[[int], list[Pool]], capacity: int) -> None:
         self.capacity = capacity
         self.pools = make_pools(capacity + 1)  # the further slot is SCRATCH
-        self.layers = self.pools  # TRANSITION
         self._stack = np.empty(capacity, np.int32)  # its first `_free` entries are the empty slots
         self._untouched = 0  # how many entries are still as `clear` wrote them, and need no writing again
         self.clear()

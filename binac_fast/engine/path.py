@@ -46,6 +46,3 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 def pack_paths(paths: Sequence[TokenPath]) -> Forest:
     return pack_forest([p.keys & (1 << TOKEN_BITS) - 1 for p in paths], [p.keys >> TOKEN_BITS for p in paths])
-
-
-Path = TokenPath  # TRANSITION

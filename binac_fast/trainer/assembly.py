@@ -28,7 +28,6 @@ from binac_fast.runs.export import StoredAdapter, export_adapter
 from binac_fast.tasks import Task
 from binac_fast.trainer.memory import budgets_for, held_back, require_room_for_adapters
 from binac_fast.trainer.preparation import Folders, prepare
-from binac_fast.trainer.problems import read_task as read_task  # TRANSITION
 from binac_fast.trainer.targets import keep_targets
 
 

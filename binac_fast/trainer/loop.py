@@ -99,10 +99,7 @@ class Trainer:
         first = progress.step
         wait_for_copy = self._saver.wait_for_copy if self._saver else None
         while True:
-            spent = config.token_budget is not None and progress.generated_tokens >= config.token_budget
-            last = (
-                spent or progress.planned_steps_done(config) >= config.steps or progress.idle_steps >= config.patience
-            )
+            last = progress.is_over(config)
             told = callbacks.asks("should_training_stop")
             due = callbacks.asks("should_evaluate") or last or told or self._evaluation_due()
             if evaluating := due and bool(self.assembly.task.test) and progress.evaluated != progress.step:

@@ -31,6 +31,7 @@ class StopRequests:
 
     def __enter__(self) -> "StopRequests":
         if threading.current_thread() is threading.main_thread():
+            self.received = _active[-1].received if _active else None  # nested contexts share a request
             self._reader, self._writer = socket.socketpair()
             self._reader.setblocking(True)
             self._writer.setblocking(False)
@@ -47,6 +48,8 @@ class StopRequests:
             self._writer.send(b"\0")
             self._watcher.join()
             self._release()
+            if _active:
+                _active[-1].received = _active[-1].received or self.received
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
