@@ -37,7 +37,7 @@ class Mbpp(TableTask):
     eval_source = "google-research-datasets/mbpp:full:test"
 
     @property
-    def reward(self) -> Callable[..., Any]:  # type: ignore[override]
+    def reward(self) -> Callable[..., Any]:
         return partial(code_reward, unsafe=self.config.unsafe_code)
 
     def build_task(self, training: bool) -> Task:
