@@ -165,10 +165,10 @@ def test_the_manuals_loss_has_sapos_gradient_under_weights_that_have_moved(tiny_
 def test_the_manuals_binac_changes_the_scores_and_a_subclass_the_prompts(manual):
     class Terse(find_code(f"{manual}:Cautious", "method")):
         def critique_request(self, problem, answer, diagnostics, ctx):
-            return [user(f"Check {answer.text}")]
+            return user(f"Check {answer.text}")
 
         def revision_request(self, problem, answer, feedback, ctx):
-            return [user(f"Mend by {feedback}")]
+            return user(f"Mend by {feedback}")
 
     given = {"group_size": 1, "critique_on": "all", "distill_weight": 0, "utility": "gain", "harm_cost": 3}
     rewards = scripted([0.5, 1.0, 0.0, 0.75, 0.5])

@@ -85,7 +85,7 @@ def test_loss_and_gradient_are_the_formulas(tiny_model, scope, ratio):
     u = u / torch.tensor(right.logp).exp() if ratio == "importance" else u
     gain += (2 / 3 * u / (u + 0.05)).sum()
     tokens = len(right.ids) + sum(len(reply.ids) for reply, _ in on_policy)
-    assert assert_same_update(engine, update, twin, -gain / tokens)["clipped"] > 0
+    assert assert_same_update(engine, update, twin, -gain / tokens).metrics()["clip_ratio/region_mean"] > 0
     assert rollout.metrics["frac_injected"] == [1, 0, 0, 0]
     assert rollout.metrics["frac_all_failed"] == [1, 0, 0, 1]
 

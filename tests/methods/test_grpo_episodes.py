@@ -87,7 +87,8 @@ def test_loss_and_gradient_are_the_formulas(tiny_model, scope, loss_type, scalin
         if not (masking and LONGEST in lengths)
     ]
     by_type = {"grpo": sum(row.mean() for row in rows) / 6, "dr_grpo": torch.cat(rows).sum() / (6 * LONGEST)}
-    assert assert_same_update(engine, update, twin, -by_type.get(loss_type, torch.cat(rows).mean()))["clipped"] > 0
+    sums = assert_same_update(engine, update, twin, -by_type.get(loss_type, torch.cat(rows).mean()))
+    assert sums.metrics()["clip_ratio/region_mean"] > 0
 
 
 def test_the_metrics_count_episodes_and_leave_out_one_that_failed(tiny_model):

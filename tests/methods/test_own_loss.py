@@ -49,7 +49,7 @@ def test_the_function_gets_every_example_and_its_gradient_is_pefts(tiny_model, e
 
 
 def test_the_optional_parameters_hold_the_samplers_the_references_and_the_teachers_log_probs(engine, replies):
-    elsewhere, given = engine.chat.encode([user("Again?")]), {}
+    elsewhere, given = engine.chat.encode(user("Again?")), {}
     teachers = [replace(replies[0], context=elsewhere, adapter="critic"), replace(replies[1], adapter=None), None]
     replies = [replace(replies[0], logp=[-1.0] * len(replies[0].ids)), replies[1], replace(replies[2], logp=None)]
     examples = [Example(reply, 1.0, teacher=teacher) for reply, teacher in zip(replies, teachers, strict=True)]
