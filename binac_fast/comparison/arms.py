@@ -19,7 +19,8 @@ class Arm:
     runs: Sequence[Result]
 
     def __post_init__(self) -> None:
-        first, seen = self.runs[0], {}
+        first = self.runs[0]
+        seen: dict[int, Result] = {}
         for run in self.runs:
             if (twin := seen.setdefault(run.seed, run)) is not run:
                 raise UserError(f"{twin.logs.folder} and {run.logs.folder} have the same settings and seed; give one")

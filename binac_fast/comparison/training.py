@@ -34,9 +34,10 @@ class Job:
     device: str
 
     def train(self, quiet: bool) -> None:
+        settings: dict[str, Any] = self.settings | {"out": self.folder, "resume": self.folder.is_dir()}
         with naming(self.folder):
             try:
-                api.train(**self.settings | {"out": self.folder, "resume": self.folder.is_dir(), "quiet": quiet})
+                api.train(quiet=quiet, **settings)
             except UserError:
                 if not is_finished(self.folder):  # a run that learned nothing ends in an error, and is a result
                     raise
