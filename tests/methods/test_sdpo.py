@@ -155,7 +155,7 @@ def test_feedback_alone_trains_the_actor_and_the_teacher_follows_it(tiny_model, 
         ({"reprompt_template": "{prompt}{solution}"}, "--reprompt-template must hold {feedback}"),
         ({"use_successful_as_teacher": False, "include_environment_feedback": False}, "the teacher needs"),
         ({"task": "guess"}, "--method sdpo plays one"),
-        ({"distillation_mode": "topk_logits"}, "SDPO distils on the sampled tokens only"),
+        ({"distillation_mode": "topk_logits"}, "unknown setting 'distillation_mode'"),
     ],
 )
 def test_what_it_cannot_do_is_refused(settings, message):
