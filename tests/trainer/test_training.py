@@ -58,7 +58,7 @@ def test_a_tiny_model_learns_what_is_rewarded(tiny_model, tmp_path, method):
     (tmp_path / "letters.py").write_text(
         "def letters(completions, **_):\n    return [sum(map(str.islower, c)) / max(len(c), 1) for c in completions]"
     )
-    settings = quick(tiny_model(), tmp_path / "run", method=method, steps=25, lr=0.01, eval_size=0)
+    settings = quick(tiny_model(), tmp_path / "run", method=method, steps=50, problems=4, lr=0.01, eval_size=0)
     run = binac_fast.train(**settings | {"reward": [f"{tmp_path}/letters.py:letters"]})
     assert run.metrics[-1]["reward"] > run.metrics[0]["reward"] + 0.3
     assert run.evaluations == []
@@ -66,7 +66,7 @@ def test_a_tiny_model_learns_what_is_rewarded(tiny_model, tmp_path, method):
 
 @pytest.mark.parametrize("scope", ["reply", "all"])
 def test_a_whole_step_through_the_triton_kernels(tmp_path, triton_device, scope):
-    """The interpreter's time grows with the tokens and the heads, and it copies the whole KV cache at each launch."""
+    """The interpreter's time grows with the tokens and the heads, and these kernels zero the whole KV cache first."""
     model = save_model(tmp_path / "model", "gemma2", num_attention_heads=2, num_key_value_heads=1)
     sizes = {"steps": 1, "problems": 1, "max_new_tokens": 3, "max_feedback_tokens": 2, "eval_size": 0, "revisions": 1}
     sizes |= {"cache_tokens": 1024, "max_diagnostic_tokens": 1}
