@@ -12,7 +12,7 @@ import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.inference import hub
-from binac_fast.runs import files
+from binac_fast.runs import disk
 from tests.commands import ROOT, small
 from tests.inference.oracle import SYSTEM, peft_model
 from tests.tiny import CHATML, load_base, relative_error, user
@@ -177,7 +177,7 @@ def test_the_card_and_a_saved_evaluation_say_what_the_score_leaves_out(tiny_mode
 
 @pytest.mark.parametrize("copied", [0, 1])
 def test_a_disk_that_fills_during_a_checkpoints_copy_costs_no_step(tiny_model, tmp_path, monkeypatch, copied):
-    run, write, written = tmp_path / "run", files.write_bytes, []
+    run, write, written = tmp_path / "run", disk.write_bytes, []
 
     def filling(path, content):
         is_copy = path.suffix == ".safetensors" and path.is_relative_to(run / "adapters")
@@ -188,7 +188,7 @@ def test_a_disk_that_fills_during_a_checkpoints_copy_costs_no_step(tiny_model, t
         write(path, content)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(files, "write_bytes", filling)
+        patch.setattr(disk, "write_bytes", filling)
         binac_fast.train(**small(tiny_model(), run, steps=2, eval_size=1))
     assert export(run, tmp_path / "mine") == 0
     assert "weights of step 2." in (tmp_path / "mine/README.md").read_text()
