@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from binac_fast.engine.budgets import Budgets
-from binac_fast.engine.engine import Engine
+from binac_fast.engine.engine import ModelEngine
 from binac_fast.engine.ranks import World
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
@@ -161,7 +161,7 @@ def make_engine(
         for seed, name in enumerate(["actor", "critic"])
     }
     budgets = Budgets(cache_tokens, micro_batch_tokens, rows)
-    return Engine(files.decoder(runtime), files.chat(), adapters, scope, budgets, draft_tokens=drafts)
+    return ModelEngine(files.decoder(runtime), files.chat(), adapters, scope, budgets, draft_tokens=drafts)
 
 
 def run(engine, function, grading=None, mode="train", step=1, seed=0):
@@ -183,7 +183,7 @@ def sample(engine, conversations, adapter, max_tokens, temperature, seed=0, **li
 
 
 def score(engine, completions, adapter):
-    return engine.learner.score(completions, adapter and engine.adapters[adapter])
+    return engine.score(completions, adapter and engine.adapters[adapter])
 
 
 def load_base(folder):
