@@ -18,7 +18,7 @@ from binac_fast.runs.disk import write_json, writing
 from binac_fast.runs.folder import TIMINGS, RunFolder, latest_run, read_log, require_unused
 from binac_fast.runs.records import Line
 from binac_fast.runs.report import leave_report
-from binac_fast.runs.settings import given_settings
+from binac_fast.runs.settings import given_settings, normalised
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.trainer import evaluation
@@ -186,6 +186,11 @@ def opened(run: Location | None, config: Location | None, settings: Mapping[str,
     """Open a run to answer questions. Nothing trains here, so `temperature` is taken to mean `eval_temperature`."""
     if "temperature" in (settings := dict(settings)):
         settings.setdefault("eval_temperature", settings.pop("temperature"))
+    if normalised(settings).get("reward"):
+        raise UserError(
+            "an answer to a free question is not graded, so --reward has no effect here; "
+            "to give the critic diagnostics, use --checker FILE.py:FUNC"
+        )
     return _opened(run, _given_for_use(config, settings), reads_data=False)
 
 

@@ -15,6 +15,17 @@ class UserError(Exception):
         return one_line(super().__str__())
 
 
+class PartFailed(UserError):
+    """The run's judge, critic or checker failed. `binac serve` reports this as its own error, not as a bad request."""
+
+    def __init__(self, part: str, message: str) -> None:
+        super().__init__(message)
+        self.part = part
+
+    def __reduce__(self) -> tuple[type["PartFailed"], tuple[str, str]]:
+        return PartFailed, (self.part, str(self))
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """`modules` are those of the extra that are about to be imported; by default the one of its name."""
     if missing := [name for name in modules or [extra] if not find_spec(name)]:

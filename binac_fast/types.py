@@ -47,6 +47,7 @@ class Completion:
     grade: Grade | None = None
     observation: str = ""  # what an environment answered
     diagnostics: str = ""  # what `Method.diagnose` found
+    missing: str = ""  # why this turn is only an empty stand-in: a call of --critic-url failed
 
     @property
     def sampled_text(self) -> str:

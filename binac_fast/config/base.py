@@ -87,6 +87,15 @@ class Config(BaseModel):
         code=True,
         common=True,
     )
+    checker: str | None = _problems(
+        None,
+        "FILE.py:FUNC, where FUNC(prompt, reply) returns the diagnostics; it replaces the task's, and sees no answer",
+        code=True,
+        public=False,
+        of_task=False,
+        use="answering",
+        common=True,
+    )
     env: str | None = _problems(
         None,
         "FILE.py:CLASS, a multi-turn environment of your own; implies --task interactive",
@@ -102,8 +111,9 @@ class Config(BaseModel):
     )
     reward_feedback: Literal["train", "always", "never"] = _problems(
         "train",
-        "when a reward's feedback text joins the diagnostics; always suits text that reveals no verdict",
+        "when a reward's feedback text joins the diagnostics; for Bi-NAC, --checker implies never",
         of_task=False,
+        use="answering",
     )
 
     judge_url: str | None = _judge(

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from binac_fast.config import marked, short_name
 from binac_fast.config.code import is_own
-from binac_fast.inference.opening import GRADERS, needed_graders, no_verdicts, saved_step
+from binac_fast.inference.opening import ASKED_FIRST, needed_graders, no_verdicts, saved_step, scored_with_reward_text
 from binac_fast.inference.posing import Poser
 from binac_fast.methods.fcp.config import FcpConfig
 from binac_fast.methods.fcp.method import Fcp, conditioned
@@ -147,9 +147,16 @@ def _notes(start: Start, base: str) -> list[str]:
         if is_own(value := getattr(config, setting)):
             notes.append(f"It needs the code of `{short_name(value)}`, which is not included: give it as `{setting}=`.")
     answering = config.model_copy(update={"reward": []})
-    if needed_graders(withheld, answering, grades=False):
+    needed = needed_graders(withheld, answering, grades=False)
+    if "checker" in needed:
+        notes.append("It needs the checker that it was trained with, which is not included: give it as `checker=`.")
+    if "critic_url" in needed:
+        notes.append("Its critic ran on a server: give `critic_url=` and `critic_model=`.")
+    if scored_with_reward_text(start):
+        notes.append("Its critic read the reward's text, in these scores too: give a `checker=` that writes that text.")
+    if {"judge_url", "judge_model"}.intersection(needed):
         notes.append("It needs the judge that it was trained with: give `judge_url=` and `judge_model=`.")
-    if own := ", ".join(f"`{name}=`" for name in withheld if name not in GRADERS):
+    if own := ", ".join(f"`{name}=`" for name in withheld if name not in ASKED_FIRST):
         notes.append(f"These settings of that code are private, and are asked for when it reads them: {own}.")
     return notes
 

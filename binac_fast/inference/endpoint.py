@@ -13,9 +13,8 @@ from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from binac_fast.errors import UserError
+from binac_fast.errors import PartFailed, UserError
 from binac_fast.inference.batcher import Batcher, Question
-from binac_fast.inference.context import JudgeError
 from binac_fast.inference.protocol import Json, Refusal, completion, events, read_request
 from binac_fast.inference.solver import TooLong, Turns
 
@@ -102,9 +101,9 @@ def _result(answered: "asyncio.Future[Sequence[Turns]]") -> Sequence[Turns]:
         return answered.result()
     except TooLong as error:
         raise Refusal(400, str(error), "messages", "context_length_exceeded") from None
-    except JudgeError as error:
+    except PartFailed as error:
         logging.getLogger(__name__).error("%s", error)
-        raise Refusal(502, "the run's judge failed; see the server's log") from None
+        raise Refusal(502, f"the run's {error.part} failed; see the server's log") from None
     except UserError as error:
         raise Refusal(400, str(error), "messages") from None
     except Exception:

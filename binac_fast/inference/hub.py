@@ -19,7 +19,7 @@ from binac_fast.config.public import WITHHELD, public_names, shown_settings
 from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
-from binac_fast.inference.opening import GRADERS, METHOD_FILE, method_state, withholding
+from binac_fast.inference.opening import ASKED_FIRST, METHOD_FILE, method_state, withholding
 from binac_fast.methods import method_class
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.loading import Pretrained
@@ -116,7 +116,7 @@ def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list
         if name not in kind.model_fields or not marks_of(kind)[name].needed:
             return False
         default = kind.model_fields[name].get_default(call_default_factory=True, validated_data={})
-        return name in (*GRADERS, *start.withheld) or getattr(start.config, name) != default
+        return name in (*ASKED_FIRST, *start.withheld) or getattr(start.config, name) != default
 
     code = marked(kind, code=True)
     shown = shown_settings(start.stored, public_names(kind), code)
@@ -124,7 +124,8 @@ def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list
     shown_code = [name for name in code if isinstance(shown.get(name), str) and shown[name] != WITHHELD]
     contents = {name: digests for name, digests in start.origin.contents.items() if name in shown_code}
     write_json(folder / "config.json", settings)
-    write_json(folder / "origin.json", asdict(Origin(identify(model), contents, start.origin.form)))
+    origin = Origin(identify(model), contents, start.origin.form, prompt_type=start.origin.prompt_type)
+    write_json(folder / "origin.json", asdict(origin))
     return [name for name, value in settings.items() if value == WITHHELD]
 
 

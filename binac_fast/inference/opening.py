@@ -11,10 +11,13 @@ from typing import Any
 from pydantic import create_model
 
 from binac_fast.config import Config, flag
+from binac_fast.config.code import is_own
 from binac_fast.config.public import WITHHELD
 from binac_fast.errors import UserError
 from binac_fast.methods.base import Method
+from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.problem import Messages
+from binac_fast.rewards.checker import WITHOUT
 from binac_fast.runs.adapter_files import WEIGHTS
 from binac_fast.runs.disk import read_json
 from binac_fast.runs.folder import logged_samples
@@ -22,13 +25,20 @@ from binac_fast.runs.form import PromptForm, asks_for_code
 from binac_fast.runs.origin import edited, same_model
 from binac_fast.runs.start import Start
 from binac_fast.runs.state import checkpoints
-from binac_fast.runs.stored import adapter_folders, last_state, open_trained, run_of, same_task
+from binac_fast.runs.stored import SERVED_MODELS, adapter_folders, last_state, open_trained, run_of, same_task
 from binac_fast.tasks import is_multi_turn
 
 METHOD_FILE = "method.json"  # an export's copy of the method's state
-# Whether a command needs these is known beforehand, so an export that lacks them asks before any weights are loaded.
 GRADERS = ("reward", "judge_url", "judge_model")
-HINTS = {"reward": "`--reward task` is the task's own grader", "judge_url": "`--judge-url none` is the base model"}
+ADVISERS = ("checker", "critic_url", "critic_model")  # every answer depends on them
+# Whether a command needs these is known beforehand, so an export that lacks them asks before any weights are loaded.
+ASKED_FIRST = (*GRADERS, *ADVISERS)
+HINTS = {
+    "reward": "`--reward task` is the task's own grader",
+    "judge_url": "`--judge-url none` is the base model",
+    "checker": WITHOUT,
+    "critic_url": "`--critic-url none` is the base model",
+}
 
 
 def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
@@ -42,21 +52,21 @@ def trained(path: Path, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     withheld = {name for name in type(config).model_fields if stored.get(name) == WITHHELD}
     if reads_data:  # an earlier version's export does not say whether the run had graders of its own
         withheld |= set(GRADERS) - stored.keys()
-    withheld -= {*given, "judge_model"} if "judge_url" in given else set(given)
+    withheld -= {*given, *(model for url, model in SERVED_MODELS.items() if url in given)}
     form, lost = origin.form, False
     if not same_task(config.task, stored, origin):
         form, withheld = None, withheld - {"reward"}
     elif not (form and (form.unanimous or "data" not in stored)):  # an export has no log to check it against
         form = _borne_out(form, run_of(path))
         lost = not reads_data and origin.form not in (None, replace(form, unanimous=False))
-    origin, adapters = replace(origin, form=form), adapter_folders(path, config)
+    origin, adapters = replace(origin, form=form), adapter_folders(path, config, stored)
     start = Start(config, origin, adapters, path=path, edited=changes, stored=stored, state=state, lost_turns=lost)
     return withholding(start, withheld)
 
 
 def withholding(start: Start, names: Collection[str]) -> Start:
-    """Mark these settings as left out. Except for the `GRADERS`, reading one from the config then raises an error."""
-    own = set(names) - set(GRADERS)
+    """Mark these settings as left out. Unless it is `ASKED_FIRST`, reading one from the config then raises an error."""
+    own = set(names) - set(ASKED_FIRST)
     return replace(start, config=_refusing(start.config, own) if own else start.config, withheld=sorted(names))
 
 
@@ -66,14 +76,30 @@ def asks_judge(config: Config) -> bool:
 
 
 def needed_graders(withheld: list[str], config: Config, *, grades: bool) -> list[str]:
-    """Return the `GRADERS` that the export leaves out and that this use would call on."""
+    """Return those of `ASKED_FIRST` that the export leaves out and that this use would call on."""
     used = ["reward"] * (grades and not is_multi_turn(config.task)) + ["judge_url", "judge_model"] * asks_judge(config)
-    return [name for name in used if name in withheld]
+    return [name for name in (*used, *ADVISERS) if name in withheld]
 
 
 def require_graders(start: Start, config: Config, *, grades: bool) -> None:
     if lacking := needed_graders(start.withheld, config, grades=grades):
         raise _left_out(lacking)
+
+
+def scored_with_reward_text(start: Start) -> bool:
+    """Whether the critic read a reward function's text in the run's evaluations. An answer has no reward."""
+    config = start.config
+    own_reward = "reward" in start.withheld or any(map(is_own, config.reward or [config.task]))
+    return isinstance(config, BinacConfig) and config.reward_feedback == "always" and own_reward
+
+
+def require_scored_diagnostics(start: Start) -> None:
+    if scored_with_reward_text(start):
+        raise UserError(
+            "with --reward-feedback always, this run was scored with a critic that read the reward's text, and a free "
+            "question has no reward; give --checker FILE.py:FUNC to write that text, or --reward-feedback never to "
+            "answer without it"
+        )
 
 
 def no_verdicts(start: Start) -> list[str]:

@@ -13,7 +13,7 @@ from binac_fast.config import Config
 from binac_fast.engine.ranks import World
 from binac_fast.errors import UserError
 from binac_fast.inference.context import SolveContext
-from binac_fast.inference.opening import asks_judge, require_graders, restore_method
+from binac_fast.inference.opening import asks_judge, require_graders, require_scored_diagnostics, restore_method
 from binac_fast.inference.posing import Poser, Prompt
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout.context import Mode
@@ -48,6 +48,8 @@ class Solver:
         config, self.poser = start.config, Poser(start)
         ungraded = config.model_copy(update=UNGRADED)
         require_graders(start, ungraded, grades=False)
+        require_scored_diagnostics(start)
+        self._prompt_type = start.origin.prompt_type
         self.config = ungraded if asks_judge(ungraded) else ungraded.model_copy(update={"judge_url": None})
         task = Task([], [], diagnose=self.poser.definition.diagnoser(free_questions=True))
         self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)
@@ -157,7 +159,10 @@ class Solver:
     async def _rollout(self, problem: Problem, sampling: Sampling) -> Turns:
         parts, method = self._assembly, copy(self._assembly.method)
         method.config = self._config(sampling)
-        ctx = SolveContext(parts.stream, self._lane, parts.grading, parts.world, parts.engine.adapters, "solve", 0)
+        ctx = SolveContext(
+            parts.stream, self._lane, parts.grading, parts.world, parts.engine.adapters, "solve", 0,
+            prompt_type=self._prompt_type,
+        )  # fmt: skip
         tree = await method.rollout(problem, ctx)
         if not (isinstance(tree, Tree) and tree.turns):
             raise UserError(f"{type(method).__name__}.rollout must return a Tree with its turns")

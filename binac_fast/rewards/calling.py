@@ -40,7 +40,7 @@ class Caller:
         keywords = self.keywords(problems, replies, reply_ids, shared)
         try:
             with FailureWatch() as watch:
-                results = _finished(self._function(**keywords))
+                results = finished(self._function(**keywords))
         except UserError:
             raise
         except (Exception, SystemExit) as error:
@@ -128,7 +128,7 @@ def own_copy(value: T, name: str) -> T:
         raise UserError(f"{name} cannot be copied for each reply ({error}); keep that object out of the data") from None
 
 
-def _finished(results: Any) -> Any:
+def finished(results: Any) -> Any:
     """Wait for the results if the function is async."""
     if not inspect.isawaitable(results):
         return results

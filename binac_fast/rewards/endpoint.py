@@ -1,15 +1,16 @@
 """A client for any server that speaks OpenAI's chat completions."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, NamedTuple
 
 from binac_fast.errors import UserError
 from binac_fast.integrations.http import check_url, open_client, read_key
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
-from binac_fast.rewards.score import Failure, Results, encodable, with_failures
+from binac_fast.rewards.score import Failure, Results, encodable
 
 PATIENCE = 8  # unanswered calls in a row, after which the rest of a batch is not sent
 # A server would read these spellings as the tokens that end a turn. A zero-width space keeps them text.
@@ -17,6 +18,18 @@ _CONTROL_TOKEN = re.compile(
     r"<(?=[|｜]|/?s>|[be]os>|\w{1,20}\|>|(?:start|end)_of_\w+>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])"
 )
 _UNSUPPORTED = re.compile("unsupported|not support", re.I)
+_OWN_KEYS = ("prefill", "raw", "tools")  # of `Messages`, which no server knows
+
+
+class Query(NamedTuple):
+    messages: Messages
+    temperature: float = 0
+    seed: int | None = None
+
+
+class Answer(NamedTuple):
+    reply: str | Failure
+    tokens: int | None = None  # how many the server says that it generated
 
 
 class CutOff(str):
@@ -56,23 +69,26 @@ class Endpoint:
         self._lost_in_thought = 0  # replies in a row that ran out of tokens
         client = open_client(url, read_key(self._key_variable))
         self._client = client.with_options(timeout=timeout, max_retries=retries)
-        self._sampling: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0}
+        self._refused: frozenset[str] = frozenset()  # the sampling parameters that the server does not take
 
     def __call__(self, conversations: list[Messages]) -> Results[str]:
+        return Results(answer.reply for answer in self.complete(list(map(Query, conversations))))
+
+    def complete(self, queries: Sequence[Query]) -> list[Answer]:
         unanswered: list[Failure] = []
 
-        def ask(turns: Messages) -> str | Failure:
+        def ask(query: Query) -> Answer:
             if len(unanswered) >= PATIENCE:
-                return Failure(unanswered[0].reason)
-            reply = self._ask(self._client, turns)
-            if isinstance(reply, _Unanswered):
-                unanswered.append(reply)
+                return Answer(Failure(unanswered[0].reason))
+            answer = self._ask(self._client, query)
+            if isinstance(answer.reply, _Unanswered):
+                unanswered.append(answer.reply)
             elif len(unanswered) < PATIENCE:
                 unanswered[:] = []
-            return reply
+            return answer
 
         with ThreadPool(self.concurrency) as threads:  # an executor would make a stop wait for the calls that hang
-            return Results(threads.imap(ask, conversations))
+            return list(threads.imap(ask, queries))
 
     def check(self) -> None:
         """Raise UserError unless the server answers one small request at the first try."""
@@ -100,15 +116,20 @@ class Endpoint:
         return f"the {self._role} {self.model} at {self.url} is not usable: {reason}"
 
     def _probe(self, client: Any) -> str:
-        reply = self._ask(client, [{"role": "user", "content": "Say yes."}])
+        reply = self._ask(client, Query([{"role": "user", "content": "Say yes."}])).reply
         return reply.reason if isinstance(reply, Failure) else ""
 
-    def _ask(self, client: Any, turns: Messages) -> str | Failure:
+    def _ask(self, client: Any, query: Query) -> Answer:
+        result = self._send(client, query._replace(messages=list(map(_as_sent, query.messages))))
+        return Answer(result) if isinstance(result, Failure) else result
+
+    def _send(self, client: Any, query: Query) -> Answer | Failure:
         import openai
 
-        messages = [turn | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", turn["content"])} for turn in turns]
         try:
-            return self._read(self._create(client, messages).choices[0])
+            response = self._create(client, query)
+            tokens = getattr(response.usage, "completion_tokens", None)
+            return Answer(self._read(response.choices[0]), tokens if isinstance(tokens, int) else None)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The body is left out: servers quote parts of the key in it.
             return _Unanswered(f"HTTP {error.status_code}: the server refused the key in {self._key_variable}")
@@ -124,20 +145,22 @@ class Endpoint:
         except (openai.APIError, AttributeError, LookupError, TypeError, ValueError):
             return Failure("the server's answer is not a chat completion")
 
-    def _create(self, client: Any, messages: Messages) -> Any:
+    def _create(self, client: Any, query: Query) -> Any:
         """OpenAI's reasoning models refuse `max_tokens` and any temperature, and say so one at a time."""
         import openai
 
-        sampling = self._sampling
+        wanted = {"max_tokens": self.max_tokens, "temperature": query.temperature, "seed": query.seed}
+        refused = self._refused
         while True:
+            sampling = {name: value for name, value in wanted.items() if value is not None and name not in refused}
+            renamed = {"max_completion_tokens": self.max_tokens} if "max_tokens" in refused else {}
             try:
-                return client.chat.completions.create(model=self.model, messages=messages, **sampling)
+                return client.chat.completions.create(model=self.model, messages=query.messages, **sampling, **renamed)
             except openai.BadRequestError as error:
-                refused = [name for name in sampling.keys() & {"max_tokens", "temperature"} if name in error.message]
-                if not refused or not _UNSUPPORTED.search(error.message):
+                named = {name for name in sampling if name in error.message}
+                if not named or not _UNSUPPORTED.search(error.message):
                     raise
-                renamed = {"max_completion_tokens": self.max_tokens} if "max_tokens" in refused else {}
-                sampling = self._sampling = {k: v for k, v in sampling.items() if k not in refused} | renamed
+                refused = self._refused = refused | named
 
     def _read(self, choice: Any) -> str | Failure:
         text = encodable(self._redact(choice.message.content or ""))
@@ -150,6 +173,11 @@ class Endpoint:
         return text.replace(key, "[key]") if len(key) >= 8 else text  # local servers take dummies such as "a"
 
 
+def _as_sent(turn: dict[str, Any]) -> dict[str, Any]:
+    sent = {key: value for key, value in turn.items() if key not in _OWN_KEYS}
+    return sent | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", turn.get("content") or "")}
+
+
 class Connection:
     """A run's use of an endpoint. It checks the server at the start, and stops asking once the server is down."""
 
@@ -159,11 +187,14 @@ class Connection:
         self.outage = ""  # why the server is no longer asked
 
     def ask(self, conversations: list[Messages]) -> list[str | Failure | None]:
+        return [answer.reply for answer in self.complete(list(map(Query, conversations)))]
+
+    def complete(self, queries: Sequence[Query]) -> list[Answer]:
         if self.outage:
-            return [Failure(self.outage)] * len(conversations)
-        replies = self._endpoint(conversations)
-        self.outage = self._endpoint.outage(replies)
-        return with_failures(replies)
+            return [Answer(Failure(self.outage))] * len(queries)
+        answers = self._endpoint.complete(queries)
+        self.outage = self._endpoint.outage(Results(answer.reply for answer in answers))
+        return answers
 
     def retry(self) -> None:
         """Forget the outage, so that the next call reaches the server."""

@@ -1,4 +1,4 @@
-"""A run's sources of rewards and diagnostics: the task's grader, the user's functions, and the judge."""
+"""A run's sources of rewards and diagnostics: the task, the user's functions, the judge and a remote critic."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -7,9 +7,12 @@ from typing import Any, Self
 
 from binac_fast.config import Config
 from binac_fast.config.code import is_object, short_name
+from binac_fast.config.critic import RemoteCriticConfig
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards.calling import Caller, RewardFunction, own_copy
+from binac_fast.rewards.checker import Checker
 from binac_fast.rewards.code import code_reward, require_sandbox
+from binac_fast.rewards.critic import RemoteCritic
 from binac_fast.rewards.endpoint import Connection, Endpoint
 from binac_fast.rewards.judge import Requests, critique_requests, verdict_requests
 from binac_fast.rewards.loading import load_reward
@@ -28,13 +31,17 @@ class Grading:
     """
 
     def __init__(self, config: Config, reward: RewardFunction, diagnose: Diagnose | None) -> None:
-        """`reward` and `diagnose` come from the task. Any `--reward` takes the place of `reward`."""
+        """`reward` and `diagnose` come from the task. `--reward` and `--checker` take their places."""
         self.config, self._diagnose = config, diagnose
         names = _names(config.reward)
         functions = [_function(name, config) for name in config.reward] or [reward]
         chosen = _chosen(config, names)
         self.rewards = WeightedRewards(functions, config.reward_weights, names, chosen, config.accuracy_threshold)
+        self.checker = None if config.checker is None else Checker(config.checker, config.objects)
         self._judge = _connect(config)
+        self.critic = None
+        if isinstance(config, RemoteCriticConfig) and config.critic_url is not None:
+            self.critic = RemoteCritic(config)
         self.asks_judge, self.asks_critiques = "judge" in config.reward, config.judge_critiques
         self.has_diagnostics, self.has_endpoint = diagnose is not None, self._judge is not None
 
@@ -50,13 +57,13 @@ class Grading:
 
     @property
     def outage(self) -> str:
-        """Why the judge's endpoint is no longer asked, or "". It is not raised, as all ranks must stop together."""
-        return self._judge.outage if self._judge else ""
+        """Why an endpoint is no longer asked, or "". It is not raised, as all ranks must stop together."""
+        return next((server.outage for server in (self._judge, self.critic) if server and server.outage), "")
 
-    def retry_judge(self) -> None:
-        """Ask the judge's endpoint again in spite of an earlier outage."""
-        if self._judge:
-            self._judge.retry()
+    def retry_endpoints(self) -> None:
+        """Ask the judge's and the critic's endpoints again in spite of an earlier outage."""
+        for server in filter(None, (self._judge, self.critic)):
+            server.retry()
 
     def outcome(self, reward: float, total: float, success: bool | None) -> Grade:
         """The grade of an action that earned `reward`, in an episode that has earned `total`."""
@@ -91,8 +98,13 @@ class Grading:
         problems = [own_copy(problem, "a problem") for problem, _ in items]
         return with_failures(self._diagnose(problems, [text for _, text in items]))
 
+    def check(self, items: Sequence[tuple[str | Messages, str]]) -> list[str]:
+        """Return the checker's diagnostics for each pair of a prompt and a reply."""
+        assert self.checker is not None
+        return self.checker([prompt for prompt, _ in items], [text for _, text in items])
+
     def notes(self, found: Note, grade: Grade | None, critique: Note, training: bool, verdicts: bool) -> list[str]:
-        """The distinct notes on one reply, from the task's diagnostics, its grade and the judge's critique."""
+        """The distinct notes on one reply, from its diagnostics, its grade and the judge's critique."""
         grade = grade or Grade(None)
         verdict = verdicts and self.config.reward_feedback != "never" and grade.verdict
         notes = found, verdict, self._uses_feedback(training) and grade.feedback, critique

@@ -49,7 +49,7 @@ def verdict_requests(prompts: Texts, completions: Texts, answer: Sequence[Any] |
     conversations, labels = [], []
     for reply, prompt, reference in table:
         if reply.strip():
-            sections = {"task": _transcript(prompt), "response": reply}
+            sections = {"task": transcript(prompt), "response": reply}
             standard = "does the task correctly and well"
             if reference is not None:
                 sections["reference"], standard = str(reference), "agrees with the reference answer"
@@ -67,7 +67,7 @@ def verdict_requests(prompts: Texts, completions: Texts, answer: Sequence[Any] |
 
 def critique_requests(prompts: Texts, completions: Texts) -> Requests[str]:
     table = rows(completions, prompts=prompts)
-    conversations = [_request({"task": _transcript(prompt), "response": reply}, _CRITIQUE) for reply, prompt in table]
+    conversations = [_request({"task": transcript(prompt), "response": reply}, _CRITIQUE) for reply, prompt in table]
     return conversations, lambda replies: [_spoken(reply) for reply, _ in zip(replies, table, strict=True)]
 
 
@@ -82,7 +82,7 @@ def _spoken(reply: str | Failure | None) -> str | Failure:
     return CutOff(text) if isinstance(reply, CutOff) else text
 
 
-def _transcript(prompt: str | Messages) -> str:
+def transcript(prompt: str | Messages) -> str:
     return prompt if isinstance(prompt, str) else "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 

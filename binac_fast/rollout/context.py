@@ -16,6 +16,7 @@ from binac_fast.engine.request import Request
 from binac_fast.errors import UserError
 from binac_fast.model.lora import Adapter
 from binac_fast.problem import Grade, Messages, Problem
+from binac_fast.rewards.endpoint import Answer, CutOff, Query
 from binac_fast.rewards.grading import Grading
 from binac_fast.rewards.score import Failure
 from binac_fast.rollout.jobs import Lane
@@ -94,6 +95,29 @@ class RolloutContext:
             )  # fmt: skip
         return completions
 
+    async def ask_critic(
+        self, messages: Messages, params: SamplingParams, n: int = 1, *, parent: Completion | None = None
+    ) -> list[Completion]:
+        """Get `n` feedbacks from --critic-url, each cut to `params.max_tokens` of this model's tokens.
+
+        Each is a request with a seed of its own. Where a call fails, the feedback is empty and `missing` says why.
+        """
+        seeds = self.rng().integers(2**31, size=n).tolist()
+        answers = await self._ask_critic([Query(messages, params.temperature, seed) for seed in seeds])
+        context, feedbacks = replace(self._chat.encode(messages), opening=""), []
+        for reply, tokens in answers:
+            feedback = Completion(messages, context, (), "", None, role="feedback", parent=parent)
+            if isinstance(reply, Failure):
+                feedback.missing = reply.reason
+                self.errors[reply.reason] += 1
+            else:
+                feedback.text = self.shorten(reply, params.max_tokens)
+                feedback.ids = self._chat.encode_reply(feedback.text)
+                feedback.cut_off = isinstance(reply, CutOff) or feedback.text != reply
+            self.counts.critic_endpoint += len(feedback.ids) if tokens is None else tokens
+            feedbacks.append(feedback)
+        return feedbacks
+
     async def logprobs(self, completion: Completion, adapter: str | None) -> list[float]:
         """Return the log-prob of each of the reply's tokens. Scoring waits until the step has nothing to sample."""
         item = completion, self._adapter(adapter)
@@ -135,6 +159,11 @@ class RolloutContext:
         """Whether `diagnose` may repeat a reward function's own words, and so needs graded replies."""
         return self.mode != "solve" and self._grading.gives_feedback(self.training)
 
+    @property
+    def withholds_reward_feedback(self) -> bool:
+        """Whether `diagnose` may repeat a reward function's own words in training, but not here."""
+        return self._grading.gives_feedback(training=True) and not self.rewards_give_feedback
+
     async def grade(self, problem: Problem, group: Sequence[Completion], *, urgent: bool = False) -> None:
         """Set each reply's `grade`, except in `solve`. A reward function gets the group in one call.
 
@@ -158,12 +187,16 @@ class RolloutContext:
         grading, texts = self._grading, [completion.full_text for completion in group]
         found: Sequence[str | Failure | None] = [None] * len(group)
         critiques = found
-        if grading.has_diagnostics and group:
+        if grading.checker and group:
+            found = await self._slow_job(grading.check, [(self._checked_prompt(problem), text) for text in texts])
+        elif grading.has_diagnostics and group:
             found = await self._job(grading.diagnose, [(problem, text) for text in texts], True)
         if grading.asks_critiques:
             conversations, read = grading.critique_requests(problem, texts)
             critiques = read(await self.ask_judge(conversations))
         self.errors.update(note.reason for note in (*found, *critiques) if isinstance(note, Failure))
+        if self.training and not verdicts and grading.config.reward_feedback == "train":
+            self.counts.reward_notes += sum(bool(c.grade and c.grade.feedback) for c in group)
         rows = zip(found, group, critiques, strict=True)
         return [grading.notes(own, c.grade, critique, self.training, verdicts) for own, c, critique in rows]
 
@@ -216,6 +249,18 @@ class RolloutContext:
 
     def _job(self, function: Any, items: Sequence[Any], urgent: bool, kind: Any = None) -> Awaitable[list[Any]]:
         return self._stream.call(self._lane, "urgent" if urgent else "patient", function, items, kind)
+
+    def _slow_job(self, function: Any, items: Sequence[Any]) -> Awaitable[list[Any]]:
+        """Ask for results that the rollout needs in order to go on. They take the graders' turn, as such grades do."""
+        return self._stream.call(self._lane, "slow", function, items)
+
+    def _checked_prompt(self, problem: Problem) -> str | Messages:
+        return problem.prompt
+
+    async def _ask_critic(self, queries: Sequence[Query]) -> list[Answer]:
+        if self._grading.critic is None:
+            raise UserError("the method asks a critic on a server, so give --critic-url and --critic-model")
+        return await self._slow_job(self._grading.critic.complete, queries)
 
     def _score(self, items: list[tuple[Completion, Adapter | None]]) -> list[list[float]]:
         before = self._engine.prefilled

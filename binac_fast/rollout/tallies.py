@@ -33,3 +33,5 @@ class Counts(_Tally):
     context: int = 0  # context tokens, counted in full for each reply
     prefilled: int = 0  # context tokens that had to be computed, because the KV cache lacked them
     shortened: int = 0  # texts that `RolloutContext.shorten` cut
+    critic_endpoint: int = 0  # reply tokens of the critic at --critic-url, which `generated` does not count
+    reward_notes: int = 0  # diagnostics that hold a reward's text, which the method will lack outside training

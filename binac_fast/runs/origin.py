@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import xxhash
@@ -18,6 +18,8 @@ from binac_fast.model.loading import Pretrained
 from binac_fast.runs.adapter_files import WEIGHTS
 from binac_fast.runs.disk import tensor_names
 from binac_fast.runs.form import PromptForm
+
+PromptType = Literal["string", "messages"] | None  # of a run's prompts; None if they differ, or it is not known
 
 MODEL_FILES = (
     "config.json",
@@ -45,6 +47,7 @@ class Origin:
     signatures: list[str] = field(default_factory=list)  # see trust.py
     sizes: dict[str, int] = field(default_factory=dict)  # the numbers of training and evaluation problems
     public: list[str] = field(default_factory=list)  # the settings that a report may show
+    prompt_type: PromptType = None
 
 
 def identify(model: Pretrained) -> ModelIdentity:

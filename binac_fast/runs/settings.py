@@ -13,11 +13,16 @@ from binac_fast.config.file import ALTERNATIVES, overlaid
 from binac_fast.config.trl import RENAMED
 from binac_fast.errors import UserError
 from binac_fast.methods import METHODS, config_class, method_class
+from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.runs.objects import split_objects
 from binac_fast.tasks import is_multi_turn, task_class
 
 # By setting, the word that stands for no value, since a flag cannot be given an empty one.
-EMPTY: dict[str, Any] = {"report_to": (["none"], []), "reward": (["task"], []), "judge_url": ("none", None)}
+EMPTY: dict[str, Any] = {
+    "report_to": (["none"], []),
+    "reward": (["task"], []),
+    **dict.fromkeys(("judge_url", "critic_url", "checker"), ("none", None)),
+}
 
 
 class Given(NamedTuple):
@@ -97,6 +102,9 @@ def default_settings(given: Mapping[str, Any], device: str, objects: Objects = N
     kind = settings_class(method, task, objects)
     defaults = (kind.CPU if device == "cpu" else {}) | task_class(task, objects).defaults_for(device, method)
     defaults = {name: value for name, value in defaults.items() if name in kind.model_fields}
+    if issubclass(kind, BinacConfig):
+        defaults |= {"critic": "frozen"} if given.get("critic_url") else {}
+        defaults |= {"reward_feedback": "never"} if given.get("checker") else {}
     if given.get("rollout_server"):
         # A server's default log-probs are right at temperature 1 only, which is every method's general default.
         defaults = {name: value for name, value in defaults.items() if not name.endswith("temperature")}
@@ -146,6 +154,9 @@ def _implied_task(given: Mapping[str, Any], device: str, objects: Objects) -> st
 def _require_playable(task: str, given: Mapping[str, Any], objects: Objects) -> None:
     if given.get("env") and task != "interactive":
         raise UserError(f"--env goes with --task interactive, not {task}; give its problems with --data")
+    if given.get("checker") and (_method(given) == "grpo" or is_multi_turn(task)):
+        reader = f"the task {task}" if is_multi_turn(task) else "--method grpo"
+        raise UserError(f"{reader} takes no --checker, since nothing would read its diagnostics")
     if not is_multi_turn(task):
         return
     if not method_class(method := _method(given), objects).multi_turn:

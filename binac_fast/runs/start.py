@@ -10,7 +10,7 @@ from binac_fast.config.public import public_names
 from binac_fast.model.loading import Pretrained
 from binac_fast.runs.checkpoint import Checkpoint, State
 from binac_fast.runs.form import PromptForm
-from binac_fast.runs.origin import Origin, adapter_contents, code_contents, edited, identify, same_model
+from binac_fast.runs.origin import Origin, PromptType, adapter_contents, code_contents, edited, identify, same_model
 from binac_fast.runs.stored import fresh_config, resumable, resumed_config
 from binac_fast.runs.trust import signatures
 from binac_fast.tasks import Task
@@ -36,7 +36,9 @@ class Start:
         identity, form = self.origin.model or identify(model), PromptForm.of([*task.train, *task.test])
         sizes = {"training": len(task.train), "evaluation": len(task.test)}
         public = sorted(public_names(type(self.config)))
-        return Origin(identity, self.origin.contents, form, signatures(self.config, run), sizes, public)
+        types: set[PromptType] = {"string" if isinstance(p.prompt, str) else "messages" for p in task.train}
+        prompt_type = types.pop() if len(types) == 1 else None
+        return Origin(identity, self.origin.contents, form, signatures(self.config, run), sizes, public, prompt_type)
 
 
 def fresh(given: Mapping[str, Any]) -> Start:

@@ -26,6 +26,7 @@ class Progress:
     reserved: list[int] = field(default_factory=list)  # where the next steps' first problems lie in the data's order
     oldest_weights: int = 0  # the earliest step whose weights may still sample; older ones were not checkpointed
     generated_tokens: int = 0
+    critic_endpoint_tokens: int | None = None  # generated at --critic-url; None in a run without one
     seconds: float = 0.0  # spent in training steps
     processor_seconds: float = 0.0  # spent in training steps, by all threads of all ranks
     evaluated: int | None = None  # the step of the last evaluation
@@ -56,7 +57,8 @@ class Progress:
     def spent(self) -> dict[str, float]:
         """What training has cost so far, under the logs' names."""
         times = {"train_time": self.seconds, "processor_time": self.processor_seconds}
-        return {"generated_tokens": self.generated_tokens} | times
+        tokens = {"generated_tokens": self.generated_tokens, "critic_endpoint_tokens": self.critic_endpoint_tokens}
+        return {name: count for name, count in tokens.items() if count is not None} | times
 
 
 class Damaged(UserError):

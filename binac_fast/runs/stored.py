@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from binac_fast.config import Config, Objects, expanded, flag, marked, marks_of, short_name
 from binac_fast.config.code import is_object, is_own
+from binac_fast.config.critic import RemoteCriticConfig
 from binac_fast.config.fields import listed
 from binac_fast.config.file import overlaid
 from binac_fast.config.public import WITHHELD
@@ -29,9 +30,12 @@ from binac_fast.tasks import task_class
 # The values that match what a run did if it was stored before these settings existed.
 EARLIER = {
     **{"target_modules": None, "top_p": 1.0, "top_k": 0, "warmup_ratio": 0.0, "max_staleness": 0},
-    "raw_prompts": False,
+    **{"raw_prompts": False, "checker": None},
 }
-EARLIER_BY_METHOD = {"binac": {"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0}}
+EARLIER_BY_METHOD = {
+    "binac": {"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0, "critic_model": None}
+}
+SERVED_MODELS = {"judge_url": "judge_model", "critic_url": "critic_model"}
 
 
 class Trained(NamedTuple):
@@ -104,15 +108,17 @@ def open_trained(path: Path, given: Mapping[str, Any], *, reads_data: bool = Tru
         require_trusted_classes(stored, given, origin.signatures, run_of(path))
         config = _config_for_use(stored, origin, read_given(given, stored), reads_data)
         require_trust(config, given, origin.signatures, run_of(path), writing=False)
-        require_adapters(adapter_folders(path, config).values())
+        require_adapters(adapter_folders(path, config, stored).values())
     except Damaged as error:
         whole = last_whole(run_of(path))
         raise UserError(f"{error}; the last whole checkpoint is {whole}" if whole else str(error)) from None
     return config, trained
 
 
-def adapter_folders(path: Path, config: Config) -> dict[str, Path]:
-    return {name: path / "adapters" / name for name in config.learning_rates()}
+def adapter_folders(path: Path, config: Config, stored: Mapping[str, Any]) -> dict[str, Path]:
+    """Return each adapter's folder. A run whose critic was on a server has none for the critic."""
+    remote = isinstance(config, RemoteCriticConfig) and stored.get("critic_url")
+    return {name: path / "adapters" / name for name in config.learning_rates() if not (remote and name == "critic")}
 
 
 def last_state(run: Path) -> State | None:
@@ -166,6 +172,9 @@ def _config_for_use(stored: Mapping[str, Any], origin: Origin, asked: Given, rea
         dropped |= {*marked(kind, of_task=True), *(_from_the_task(stored, given, objects) - fixed)}
     if given.get("eval_data"):  # the validation split would not read it
         dropped |= {"eval_split"} if given.get("eval_split") == "validation" else {"eval_split", "data"}
+    dropped |= {model for url, model in SERVED_MODELS.items() if url in given and given[url] is None}
+    if given.get("checker") and not stored.get("checker"):  # it takes the place of the reward's text
+        dropped.add("reward_feedback")
     if not reads_data:
         dropped |= {"data", "eval_data"}
     if not (rewards := given.get("reward", None if "reward" in dropped else stored.get("reward"))):

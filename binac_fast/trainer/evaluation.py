@@ -23,9 +23,10 @@ class Evaluation:
     @property
     def unscored(self) -> str:
         """Why too few answers were graded for a score. Empty if there is one."""
-        counts = reply_counts(self.samples)
-        if counts["failed"] > MOST_FAILED * counts["replies"]:
-            return failures(self.samples)
+        for lines in ([line for line in self.samples if line["role"] == "revision"], self.samples):
+            counts = reply_counts(lines)  # a critic that fails leaves only the revisions without a grade
+            if counts["failed"] > MOST_FAILED * counts["replies"]:
+                return failures(self.samples)
         return "no reward function gave a number for any answer" if counts["ungraded"] == counts["replies"] else ""
 
 

@@ -40,7 +40,7 @@ class Trainer:
         }
         self._moments = {f"{name}.{key}": t for name, o in self.optimizers.items() for key, t in o.state.items()}
         self._ahead = Lookahead(assembly)
-        self.progress = Progress()
+        self.progress = Progress(critic_endpoint_tokens=0 if assembly.grading.critic else None)
         self.latest_samples: list[Line] = []
         self.trackers = Trackers(self.config, lambda warning: display.say(warning, "yellow"))
         data = fingerprint([*assembly.task.train, *assembly.task.test])
@@ -141,6 +141,8 @@ class Trainer:
         edited, progress.edited = progress.edited, []
         self._append("metrics", step.metrics | ({"edited": edited} if edited else {}), step.samples)
         self.display.step(self.config, progress, step.metrics, step.errors)
+        if step.read_rewards:
+            self.display.reward_text()
 
     def _evaluation_due(self) -> bool:
         progress, steps, tokens = self.progress, self.config.eval_every, self.config.eval_every_tokens

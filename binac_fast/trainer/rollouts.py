@@ -72,7 +72,7 @@ class Rollouts:
         self._trees, self._goal = self._trees + self._stream.finish(self.lane, self._goal), None
         if not all(isinstance(tree, Tree) and (tree.turns or self.ctx.training) for tree in self._trees):
             raise UserError(f"{type(self._assembly.method).__name__}.rollout must return a Tree with its turns")
-        self._require_judge()
+        self._require_endpoints()
         return self._trees
 
     def conclude(self, function: Callable[[Sequence[Tree], RolloutContext], Coroutine[Any, Any, T]]) -> T:
@@ -81,7 +81,7 @@ class Rollouts:
         self.ctx = self.ctx.with_adapters(self._assembly.engine.adapters)
         goal = self._stream.start(self.lane, {(*self._seed, 0, self._part + 1): function(trees, self.ctx)})
         (result,) = self._stream.finish(self.lane, goal)
-        self._require_judge()
+        self._require_endpoints()
         return result
 
     def retire_weights(self) -> None:
@@ -101,7 +101,7 @@ class Rollouts:
         tables, logged, line_lists, counts, errors = zip(*gathered, strict=True)
         return Report(merged(tables), merged(logged), list(chain(*line_lists)), sum(counts, Counts()), total(errors))
 
-    def _require_judge(self) -> None:
-        """All ranks stop together if one of them has lost the judge."""
+    def _require_endpoints(self) -> None:
+        """All ranks stop together if one of them has lost the judge's or the critic's server."""
         if outage := next(filter(None, self._assembly.world.gather(self._assembly.grading.outage)), None):
             raise UserError(outage)

@@ -55,6 +55,8 @@ def run_step(
     progress.drawn += rollouts.problems
     progress.reserved = ahead.reserved
     progress.generated_tokens += report.counts.generated
+    if progress.critic_endpoint_tokens is not None:
+        progress.critic_endpoint_tokens += report.counts.critic_endpoint
     progress.seconds += meter.seconds
     progress.processor_seconds += meter.processor_seconds
     return meter.result(report, applied, progress, ahead.staleness(progress.step))

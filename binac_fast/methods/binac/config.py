@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from binac_fast.config import Config, Count, Length, NonNegative, Positive, setting, starting_adapter
+from binac_fast.config import Count, Length, NonNegative, Positive, setting, starting_adapter
 from binac_fast.config.base import MOST_REPLIES
+from binac_fast.config.critic import RemoteCriticConfig
 from binac_fast.methods.lengths import RETOKENISING, filled_length, turn_overhead
 
 CRITIQUE = (
@@ -14,7 +15,7 @@ CRITIQUE = (
 REVISION = "Feedback: {feedback}\n\nAnswer the problem again, in the form that it asks for."
 
 
-class BinacConfig(Config):
+class BinacConfig(RemoteCriticConfig):
     adapter_scope: Literal["reply", "all"] = setting("reply", "an adapter acts on the last reply, or on every token")
     group_size: Count = setting(2, "attempts for each problem")
     feedbacks: Count = setting(2, "feedbacks on each attempt", common=True)
@@ -55,6 +56,8 @@ class BinacConfig(Config):
 
     @model_validator(mode="after")
     def _learnable(self) -> "BinacConfig":
+        if self.critic_url is not None and (self.critic != "frozen" or self.init_critic or self.actor == "frozen"):
+            raise ValueError("--critic-url needs --critic frozen and --actor learned, and takes no --init-critic")
         if self.critic_learns and self.feedbacks < 2:
             raise ValueError("a critic learns by comparing feedbacks: give --feedbacks 2 or more, or --critic frozen")
         if self.actor == "frozen" and self.critic != "learned":
@@ -97,7 +100,7 @@ class BinacConfig(Config):
 
     def learning_rates(self) -> dict[str, float | None]:
         rates = {"actor": self.lr if self.actor == "learned" else None}
-        if self.critic in ("learned", "frozen"):
+        if self.critic in ("learned", "frozen") and self.critic_url is None:
             rates["critic"] = (self.critic_lr or self.lr) if self.critic == "learned" else None
         return rates
 
@@ -109,7 +112,7 @@ class BinacConfig(Config):
         before = sum(sizes.values()) + turn_overhead(length)
         revision = filled_length(self.revision_turn, length, feedback=self.feedback_limit, **sizes)
         revision += self.max_new_tokens + (before if self.revision_context == "attempt" else 0)
-        if self.critic == "diagnostics":
+        if self.critic == "diagnostics" or self.critic_url:
             return revision
         critique = filled_length(self.critique_template, length, diagnostics=self.max_diagnostic_tokens, **sizes)
         return max(revision, before + critique + self.max_feedback_tokens)

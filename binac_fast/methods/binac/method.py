@@ -11,7 +11,7 @@ from binac_fast.methods.binac import prompts
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.binac.estimator import choose, distilled, score
 from binac_fast.methods.binac.imitation import imitation_loss
-from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, feedback_text
+from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, feedback_text, missing_turn
 from binac_fast.methods.groups import accuracies, known, mean_rewards, repeat, rewards
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
@@ -102,11 +102,14 @@ class Binac(Method[BinacConfig]):
         for number, answers in enumerate(revised if rounds > 1 else (), 1):
             metrics |= accuracy(f"round_{number}_accuracy", answers, ctx)
         if self.config.eval_controls and trees:
-            for name, texts in _controls(trees).items():
+            for name, feedbacks in _controls(trees).items():
                 controls = await asyncio.gather(
-                    *(self._control(name, *pair, ctx) for pair in zip(trees, texts, strict=True))
+                    *(self._control(name, *pair, ctx) for pair in zip(trees, feedbacks, strict=True))
                 )
                 metrics |= accuracy(f"{name}_accuracy", controls, ctx)
+            if ctx.withholds_reward_feedback:
+                controls = await asyncio.gather(*(self._as_in_training(tree, ctx) for tree in trees))
+                metrics |= accuracy("reward_feedback_accuracy", controls, ctx)
         metrics |= accuracy("accuracy", revised[-1], ctx) | mean_rewards(revised[-1])
         metrics["attempt_reward"] = known(rewards(attempts))
         pairs = zip(accuracies(attempts), accuracies(revised[-1]), strict=True)
@@ -135,23 +138,32 @@ class Binac(Method[BinacConfig]):
         config = self.config
         j, k = (config.feedbacks, config.revisions) if ctx.training else (1, 1)
         diagnostics = ctx.shorten(note, config.max_diagnostic_tokens)
-        if config.critic == "diagnostics":
+        if answer.missing:
+            feedbacks = [missing_turn(answer, "feedback", answer.missing)]
+        elif config.critic == "diagnostics":
             feedbacks, k = [as_feedback(answer, diagnostics)], j * k
         else:
             temperature = config.critic_temperature if ctx.training else config.evaluation_temperature
             params = SamplingParams(config.max_feedback_tokens, temperature)
             request = self.critique_request(problem, answer, diagnostics, ctx)
-            feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
+            if config.critic_url:
+                feedbacks = await ctx.ask_critic(request, params, j, parent=answer)
+            else:
+                feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
 
         async def revise(feedback: Completion) -> list[Completion]:
+            if feedback.missing:
+                return [missing_turn(feedback, "revision", feedback.missing) for _ in range(k)]
             request = self.revision_request(problem, answer, feedback_text(feedback), ctx)
             return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
 
         return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
 
-    async def _control(self, name: str, tree: Tree, text: str, ctx: RolloutContext) -> Completion:
-        """A revision of the attempt that reads this text in place of the critic's feedback."""
-        request = self.revision_request(tree.problem, tree.turns[0], text, ctx)
+    async def _control(self, name: str, tree: Tree, feedback: Completion, ctx: RolloutContext) -> Completion:
+        """A revision of the attempt that reads this feedback in place of the critic's own."""
+        if feedback.missing:
+            return missing_turn(feedback, f"{name}_revision", feedback.missing)
+        request = self.revision_request(tree.problem, tree.turns[0], feedback_text(feedback), ctx)
         revisions = await ctx.generate(
             request, "actor", self.params(ctx), role=f"{name}_revision", parent=tree.turns[0]
         )
@@ -159,11 +171,23 @@ class Binac(Method[BinacConfig]):
         tree.turns += revisions
         return revisions[0]
 
+    async def _as_in_training(self, tree: Tree, ctx: RolloutContext) -> Completion:
+        """A revision of the attempt after a critic that has also read the reward's text, as it does in training."""
+        attempt = tree.turns[0]
+        if not (attempt.grade and attempt.grade.feedback):
+            return tree.turns[2]
+        note = self.joined([attempt.diagnostics, attempt.grade.feedback], ctx)
+        (feedback,), (revision,) = await self._branch(tree.problem, attempt, note, ctx)
+        await ctx.grade(tree.problem, [revision])
+        feedback.role, revision.role = "reward_feedback", "reward_feedback_revision"
+        tree.turns += [feedback, revision]
+        return revision
 
-def _controls(trees: Sequence[Tree]) -> dict[str, list[str]]:
-    """Each control's text for each tree. They show how much of a revision's gain comes from a second try alone."""
-    controls = {"no_feedback": [NO_FEEDBACK] * len(trees)}
+
+def _controls(trees: Sequence[Tree]) -> dict[str, list[Completion]]:
+    """Each control's feedback for each tree. They show how much of a revision's gain comes from a second try alone."""
+    controls = {"no_feedback": [as_feedback(tree.turns[0], NO_FEEDBACK) for tree in trees]}
     copies = sum(tree.problem is trees[0].problem for tree in trees)  # a problem's samples are adjacent
     if copies < len(trees):
-        controls["swapped_feedback"] = [feedback_text(tree.turns[1]) for tree in [*trees[copies:], *trees[:copies]]]
+        controls["swapped_feedback"] = [tree.turns[1] for tree in [*trees[copies:], *trees[:copies]]]
     return controls

@@ -5,7 +5,7 @@ from dataclasses import replace
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.lengths import RETOKENISING
 from binac_fast.methods.templates import as_turn, fill, follow, quoted
-from binac_fast.problem import Messages, Problem
+from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion
 
@@ -41,6 +41,12 @@ def as_feedback(answer: Completion, diagnostics: str) -> Completion:
     """The diagnostics as a feedback turn. No model wrote it, so it has no tokens."""
     context = replace(answer.context, opening="")
     return Completion(answer.messages, context, (), diagnostics or NO_FEEDBACK, None, role="feedback", parent=answer)
+
+
+def missing_turn(parent: Completion, role: str, reason: str) -> Completion:
+    """An empty turn in place of one that a failed call of the critic prevented. It is never trained on."""
+    context, grade = replace(parent.context, opening=""), None if role == "feedback" else Grade(None, error=reason)
+    return Completion(parent.messages, context, (), "", None, role=role, parent=parent, grade=grade, missing=reason)
 
 
 def feedback_text(feedback: Completion) -> str:

@@ -40,6 +40,7 @@ class Display:
         self._errors: set[str] = set()
         self._rewards: WeightedRewards | None = None
         self._accuracy_note = ""  # the last that was shown
+        self._told_of_reward_text = False
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(printable(text), style=style)
@@ -62,6 +63,10 @@ class Display:
         for reason, count in task.dropped.items():
             self.say(f"  left out: {count:,} {reason}")
         self.say(assembly.engine.chat.describe(config.raw_prompts))
+        if checker := assembly.grading.checker:
+            self.say(f"The diagnostics come from the checker {checker.name}.")
+        if assembly.grading.critic:
+            self.say("The critic is the frozen model at --critic-url.")
         self._rewards = assembly.grading.rewards
         self._explain_accuracy()
 
@@ -127,6 +132,15 @@ class Display:
         self._explain_accuracy()
         self._next_step()
         self._grader_errors(errors)
+
+    def reward_text(self) -> None:
+        if not self._told_of_reward_text:
+            self._told_of_reward_text = True
+            self.say(
+                "The critic reads the reward's text in training only: it may reveal the verdict, so evaluation, solve "
+                "and serve go without it. To give the critic the same diagnostics everywhere, use --checker.",
+                "bold yellow",
+            )
 
     def evaluation(self, result: Evaluation) -> None:
         self.say(f"eval at step {result.metrics['step']}: {_headline(result.metrics)}", "bold")

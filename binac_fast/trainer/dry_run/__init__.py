@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from binac_fast.errors import UserError
+from binac_fast.rewards.judge import transcript
 from binac_fast.runs.folder import require_unused
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
 from binac_fast.tasks import draw
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run.memory import memory_lines
-from binac_fast.trainer.dry_run.rewards import reward_lines
+from binac_fast.trainer.dry_run.rewards import checker_line, reward_lines
 from binac_fast.trainer.dry_run.stand_in import prompts, stand_in_assembly
 from binac_fast.trainer.preparation import prepare
 from binac_fast.trainer.problems import read_task
@@ -39,9 +40,14 @@ def show_dry_run(given: Mapping[str, Any], out: Path | None, gpu_memory: float |
             display.say(f"A step may draw up to {config.most_problems:,} problems, which makes for {effect}")
         (problem,) = draw(problems, config.seed, 0, 1)
         for role, context in prompts(assembly, problem).items():
+            if isinstance(context, list):
+                display.section(f"Messages for {role}", transcript(context))
+                continue
             text = prepared.chat.tokenizer.decode(context.ids, clean_up_tokenization_spaces=False)
             display.section(f"Prompt for {role}: {len(context.ids):,} tokens", text)
         display.section("Rewards on that problem", "\n".join(reward_lines(assembly, problem)))
+        if assembly.grading.checker:
+            display.section("The checker on that problem", checker_line(assembly, problem))
         display.section("Planned memory", "\n".join(memory_lines(prepared, gpu_memory)))
     display.say("\nThis was a dry run: no weights were loaded, and no run folder was written.")
 

@@ -1,4 +1,4 @@
-"""What the run's reward functions give to the gold answer and to an empty reply."""
+"""What the run's reward functions give to the gold answer and to an empty reply, and what its checker says."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import shorten
@@ -34,6 +34,11 @@ def reward_lines(assembly: Assembly, problem: Problem) -> Iterator[str]:
     yield f"empty reply: {_described(empty)}"
     if gold.reward is not None and empty.reward is not None and gold.reward <= empty.reward:
         yield "The gold answer earns no more than an empty reply: check the reward, and the form that it expects."
+
+
+def checker_line(assembly: Assembly, problem: Problem) -> str:
+    (diagnostics,) = assembly.grading.check([(problem.prompt, "")])
+    return f"empty reply: {diagnostics or '(no diagnostics)'}"
 
 
 def _row(config: Config, problem: Problem) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from binac_fast.methods import method_class
 from binac_fast.model.chat import ChatFormat, Context
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
-from binac_fast.problem import Problem
+from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext, Stream
 from binac_fast.rollout.context import Mode
 from binac_fast.trainer.assembly import Assembly
@@ -102,15 +102,20 @@ def stand_in_assembly(prepared: Prepared) -> StandIn:
     return StandIn(config, World(), prepared.model, task, budgets, engine, stream, prepared.grading, method)
 
 
-def prompts(assembly: StandIn, problem: Problem) -> dict[str, Context]:
-    """Return the first context of each role and adapter: in the first step, in the last, and in evaluation."""
+def prompts(assembly: StandIn, problem: Problem) -> dict[str, Context | Messages]:
+    """Return the first context of each role and adapter: in the first step, in the last, and in evaluation.
+
+    A critic on a server has messages in place of a context, since the server applies its own chat template.
+    """
     steps = sorted({1, max(assembly.config.steps, 1)})
     turns = [turn for step in steps for turn in _turns(assembly, problem, "train", step)]
     turns += _turns(assembly, problem, "eval", 0) if assembly.task.test else []
-    found: dict[str, Context] = {}
+    found: dict[str, Context | Messages] = {}
     for turn in turns:
         if turn.adapter or turn.logp is not None or turn.role == "teacher":  # no model reads the context of any other
             found.setdefault(f"{turn.role} ({turn.adapter or BASE})", turn.context)
+        elif turn.role == "feedback" and assembly.grading.critic:
+            found.setdefault("feedback (--critic-url)", turn.messages)
     logged = {turn.context for turn in turns}
     for request in assembly.engine.sampler.answered:
         if request.adapter is None and request.context not in logged:
