@@ -58,11 +58,8 @@ def test_no_import_closes_a_cycle(modules, parts):
         assert set(TopologicalSorter(graph).static_order()) == graph.keys()  # a CycleError names the cycle
 
 
-def test_methods_reach_the_model_through_their_context_alone(modules):
-    """They may also use the tensor helpers for losses, which in turn reach neither the model nor the engine."""
-    helpers, below = "binac_fast.engine.losses", {"model", "engine", "integrations"}
-    users = [name for name in modules if part(name) == "methods"] + [helpers]
-    assert {target for name in users for target in modules[name] if part(target) in below} <= {helpers}
+def test_methods_reach_the_model_through_their_context_alone(parts):
+    assert not (parts["methods"] | parts["losses"]) & {"model", "engine", "integrations"}
 
 
 def test_the_engine_knows_no_architecture(modules):

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from binac_fast.engine.budgets import Budgets
-from binac_fast.engine.interface import Engine as _Engine
+from binac_fast.engine.interface import Engine
 from binac_fast.engine.kv_cache import PrefixCache
 from binac_fast.engine.learner import Learner
 from binac_fast.engine.prefill import Prefill
@@ -22,7 +22,7 @@ CHECKED_TOKENS = 128  # about this many tokens of an update's stale replies are 
 PREFILL_FACTOR = 4  # a prefill saves no activations, so its chunks may be this many times a micro-batch
 
 
-class ModelEngine(_Engine):
+class ModelEngine(Engine):
     def __init__(
         self,
         decoder: Decoder,
@@ -77,6 +77,3 @@ class ModelEngine(_Engine):
         gaps = np.abs(np.subtract(list(chain(*ours)), list(chain(*theirs))))
         scales = np.repeat([min(completion.temperature, 1) for completion in checked], list(map(len, ours)))
         return Sums(gap=float(gaps.sum()), scaled_gap=float(gaps @ scales), gap_tokens=len(gaps))
-
-
-Engine = ModelEngine  # TRANSITION

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from binac_fast.engine.losses import CLIP_RATIO, call_loss, example_signals, inputs_of, joined, k3, per_token
 from binac_fast.engine.memory import TokenBudget
 from binac_fast.engine.path import TokenPath, pack_paths
 from binac_fast.engine.prefill import Prefill
 from binac_fast.engine.sums import QueuedSums, Sums, read_sums
+from binac_fast.losses import CLIP_RATIO, call_loss, example_signals, inputs_of, joined, k3, per_token
 from binac_fast.model.lora import BASE, Adapter, Scope
 from binac_fast.model.rows import select_rows
 from binac_fast.types import Completion, Example, Loss, Update
@@ -119,22 +119,25 @@ class Learner:
         self, examples: Sequence[Example], loss: Loss | Objective, weights: _Weights, term: str | None = None
     ) -> list[QueuedSums]:
         """Add the examples' gradient to the adapter's, a micro-batch at a time. An `Objective` means the fused loss."""
-        adapter, queued = weights.trained, []
         inputs = (["ref_logp"] if loss.beta else []) if isinstance(loss, Objective) else inputs_of(loss)
         scores = {name: self._input(name, examples, weights) for name in inputs}
-        for items, live in self._micro_batches([example.completion for example in examples], adapter):
+        adapter = weights.trained
+
+        @torch.enable_grad()
+        def train_on(items: list[_Item], live: int) -> QueuedSums:
+            """Train on one micro-batch. Returning frees its activations, even if its loss has no gradient."""
             batch = [examples[item.index] for item in items]
-            with torch.enable_grad():
-                hidden = self._hidden(items, adapter, recompute=live > self.micro_batch.tokens)
-                if isinstance(loss, Objective):
-                    result = self._fused_loss(hidden, items, batch, loss, scores.get("ref_logp"))
-                else:
-                    result = self._own_loss(hidden, items, batch, loss, scores)
-                if result.loss.requires_grad:
-                    result.loss.backward()
+            hidden = self._hidden(items, adapter, recompute=live > self.micro_batch.tokens)
+            if isinstance(loss, Objective):
+                result = self._fused_loss(hidden, items, batch, loss, scores.get("ref_logp"))
+            else:
+                result = self._own_loss(hidden, items, batch, loss, scores)
+            if result.loss.requires_grad:
+                result.loss.backward()
             sizes = Sums(live_tokens=live, unpacked_tokens=sum(len(item.path) for item in items))
-            queued.append(_queue(result, sizes, batch, adapter, term))
-        return queued
+            return _queue(result, sizes, batch, adapter, term)
+
+        return [train_on(*batch) for batch in self._micro_batches([e.completion for e in examples], adapter)]
 
     def _input(self, name: str, examples: Sequence[Example], weights: _Weights) -> Scores:
         """The log-probs behind one of a loss's optional parameters, for the examples that have any."""

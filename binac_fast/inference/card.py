@@ -10,6 +10,7 @@ from binac_fast.config import marked, short_name
 from binac_fast.config.code import is_own
 from binac_fast.inference.opening import ASKED_FIRST, needed_graders, no_verdicts, saved_step, scored_with_reward_text
 from binac_fast.inference.posing import Poser
+from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.fcp.config import FcpConfig
 from binac_fast.methods.fcp.method import Fcp, conditioned
 from binac_fast.model.chat import ChatFormat
@@ -98,7 +99,7 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
         notes="".join(f"\n{note}" for note in _notes(start, base)),
         options="" if on_hub else ", model=BASE",
         question=QUESTION,
-        revision=": the attempt, with no feedback or revision" if config.method == "binac" else "",
+        revision=": the attempt, with no feedback or revision" if isinstance(config, BinacConfig) else "",
         imports="import binac_fast\n" if form == "reply" else "from peft import PeftModel\n" if form == "all" else "",
         loading=_loading(form, repr(base) if on_hub else "BASE", model),
         inputs=_inputs(_first_prompt(start, chat), chat),

@@ -37,6 +37,12 @@ def method_class(name: str, objects: Objects = NO_OBJECTS) -> "type[Method[Any]]
     return resolve_name(METHODS[name][1])
 
 
+def built_in_name(kind: type[Config]) -> str | None:
+    """The built-in method whose settings are nearest among a config class's bases. A subclass gets its defaults."""
+    names = {settings: name for name, (settings, _) in METHODS.items()}
+    return next((names[base] for base in kind.__mro__ if base in names), None)
+
+
 def config_class(name: str, objects: Objects = NO_OBJECTS) -> type[Config]:
     """The class of the method's settings. For a built-in method, this does not load torch."""
     return METHODS[name][0] if name in METHODS else method_class(name, objects).Config

@@ -12,7 +12,7 @@ from binac_fast.config import NO_OBJECTS, Config, Objects, expanded, flag, marke
 from binac_fast.config.file import ALTERNATIVES, overlaid
 from binac_fast.config.trl import RENAMED
 from binac_fast.errors import UserError
-from binac_fast.methods import METHODS, config_class, method_class
+from binac_fast.methods import METHODS, built_in_name, config_class, method_class
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.runs.objects import split_objects
 from binac_fast.tasks import is_multi_turn, task_class
@@ -100,7 +100,8 @@ def default_settings(given: Mapping[str, Any], device: str, objects: Objects = N
     method = _method(given)
     task = given.get("task") or _implied_task(given, device, objects)
     kind = settings_class(method, task, objects)
-    defaults = (kind.CPU if device == "cpu" else {}) | task_class(task, objects).defaults_for(device, method)
+    of_task = task_class(task, objects).defaults_for(device, built_in_name(kind) or method)
+    defaults = (kind.CPU if device == "cpu" else {}) | of_task
     defaults = {name: value for name, value in defaults.items() if name in kind.model_fields}
     if issubclass(kind, BinacConfig):
         defaults |= {"critic": "frozen"} if given.get("critic_url") else {}
@@ -146,9 +147,12 @@ def _implied_task(given: Mapping[str, Any], device: str, objects: Objects) -> st
         return "interactive"
     if given.get("data") or given.get("eval_data"):
         return "custom"
-    if device == "cpu" and _method(given) == "binac" and not (given.get("model") or given.get("reward")):
+    kind = config_class(_method(given), objects)
+    task = kind.model_fields["task"].default
+    like_binac = issubclass(kind, BinacConfig) and task == BinacConfig.model_fields["task"].default
+    if device == "cpu" and like_binac and not (given.get("model") or given.get("reward")):
         return "files"  # the demonstration, which is made for the CPU's default model
-    return config_class(_method(given), objects).model_fields["task"].default
+    return task
 
 
 def _require_playable(task: str, given: Mapping[str, Any], objects: Objects) -> None:

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from binac_fast.config import Config, Objects, expanded, flag, marked, marks_of, short_name
+from binac_fast.config import Config, expanded, flag, marked, marks_of, short_name
 from binac_fast.config.code import is_object, is_own
 from binac_fast.config.critic import RemoteCriticConfig
 from binac_fast.config.fields import listed
 from binac_fast.config.file import overlaid
 from binac_fast.config.public import WITHHELD
 from binac_fast.errors import UserError
+from binac_fast.methods import built_in_name
 from binac_fast.model.loading import locate
 from binac_fast.model.runtime import choose_device
 from binac_fast.runs.checkpoint import Checkpoint, State, last_whole, require_adapters
@@ -163,13 +164,13 @@ def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, A
 
 def _config_for_use(stored: Mapping[str, Any], origin: Origin, asked: Given, reads_data: bool) -> Config:
     """Lay the user's settings over those of the stored ones that still apply."""
-    kind, given, objects = asked
+    kind, given, _ = asked
     if stored.get("reward") == WITHHELD and "reward" in given:  # it counts as the run's own, so the threshold holds
         stored = {**stored, "reward": given["reward"]}
     fixed = set(marked(kind, change="never"))
     dropped = {*marked(kind, stored="for resume"), *(name for name, value in stored.items() if value == WITHHELD)}
     if not (same := same_task(given.get("task") or stored["task"], stored, origin)):
-        dropped |= {*marked(kind, of_task=True), *(_from_the_task(stored, given, objects) - fixed)}
+        dropped |= {*marked(kind, of_task=True), *(_from_the_task(stored, asked) - fixed)}
     if given.get("eval_data"):  # the validation split would not read it
         dropped |= {"eval_split"} if given.get("eval_split") == "validation" else {"eval_split", "data"}
     dropped |= {model for url, model in SERVED_MODELS.items() if url in given and given[url] is None}
@@ -197,12 +198,14 @@ def _functions(rewards: Any) -> set[str]:
     return {short_name(str(reward)) for reward in listed(rewards or "")}
 
 
-def _from_the_task(stored: Mapping[str, Any], given: Mapping[str, Any], objects: Objects) -> set[str]:
+def _from_the_task(stored: Mapping[str, Any], asked: Given) -> set[str]:
     """Return the names of the settings that the run got from its task, which would not suit another task."""
+    kind, given, objects = asked
     if is_own(stored["task"]):  # these are the ones that the method lacks, so the task's code need not be imported
         method = given.get("method", stored["method"])
         return stored.keys() - settings_class(method, objects=objects).model_fields.keys()
-    tables = (task_class(stored["task"]).defaults_for(device, stored["method"]) for device in ("cpu", "cuda"))
+    method = built_in_name(kind) or stored["method"]
+    tables = (task_class(stored["task"]).defaults_for(device, method) for device in ("cpu", "cuda"))
     return {name for table in tables for name, value in table.items() if stored.get(name) == value}
 
 

@@ -16,6 +16,7 @@ from binac_fast import Config, Example, Problem, TaskDefinition, Tree, Update, U
 from binac_fast.cli import main
 from binac_fast.config.code import find_code
 from binac_fast.runs.folder import read_log
+from binac_fast.runs.settings import make_config
 from tests.api.scripts import settings, weights
 from tests.commands import ROOT, as_flags, small, varied
 from tests.environments.scripted import Scripted
@@ -179,6 +180,12 @@ def test_the_manuals_binac_changes_the_scores_and_a_subclass_the_prompts(manual)
     assert [example.utility for example in actor.examples[1:]] == [0.5, -1.5, 0.25, 0]
     assert [example.reward for example in critic.examples] == [0, 0.5]
     assert [turn.messages[0]["content"] for turn in result.samples] == ["?", *["Check a"] * 2, *["Mend by a"] * 4]
+
+
+@pytest.mark.parametrize("given", [{}, {"task": "secret"}])
+def test_a_subclass_of_binac_has_binacs_defaults(manual, given):
+    ours, theirs = (make_config({"device": "cpu", "method": name, **given}) for name in (f"{manual}:Cautious", "binac"))
+    assert ours.model_dump(exclude={"method", "harm_cost"}) == theirs.model_dump(exclude={"method"})
 
 
 @pytest.mark.parametrize("name", ["Sapo", "Cautious"])

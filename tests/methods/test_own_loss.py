@@ -1,5 +1,6 @@
 """A method's own loss function: what it is given, the gradient that it yields, and its author's mistakes."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -105,6 +106,25 @@ def test_a_micro_batch_may_add_nothing(engine, replies):
     engine.learner.micro_batch.tokens = 1
     sums = engine.backward(Update("actor", [Example(reply, 1.0) for reply in replies], 1, loss=of_the_first))
     assert sums.loss == pytest.approx(sum(replies[0].logp), rel=1e-4)
+
+
+def test_a_loss_without_a_gradient_keeps_no_activations_into_the_next_micro_batch(engine, replies, monkeypatch):
+    earlier, hidden = [], engine.learner._hidden
+
+    def watched(*arguments, **options):
+        assert all(tensor() is None for tensor in earlier)
+        earlier.append(weakref.ref(result := hidden(*arguments, **options)))
+        return result
+
+    monkeypatch.setattr(engine.learner, "_hidden", watched)
+    engine.learner.micro_batch.tokens = 1
+    engine.backward(Update("actor", [Example(reply, 1.0) for reply in replies], 1, loss=lambda logp, examples: 0))
+    assert len(earlier) == len(replies)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_reward_beyond_fp32_gives_an_infinite_loss_and_no_warning(engine, replies):
+    assert engine.backward(Update("actor", [Example(replies[0], 1e300)], 1)).loss == -float("inf")
 
 
 @pytest.mark.parametrize(

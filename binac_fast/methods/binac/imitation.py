@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from binac_fast.engine.losses import per_token
+from binac_fast.losses import per_token
 from binac_fast.types import Example
 
 FLOOR = -5.0  # a token with a lower log-prob is masked

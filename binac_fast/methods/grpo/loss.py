@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from binac_fast.engine.losses import CLIP_RATIO, example_signals
+from binac_fast.losses import CLIP_RATIO, example_signals
 from binac_fast.types import Example
 from binac_kernels.head import Objective
 from binac_kernels.head.layout import MAX_LOG_RATIO, Signals

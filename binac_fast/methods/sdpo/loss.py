@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from binac_fast.engine.losses import per_token
+from binac_fast.losses import per_token
 from binac_fast.methods.grpo.loss import grpo_loss
 from binac_fast.types import Example
 

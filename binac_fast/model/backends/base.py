@@ -1,9 +1,12 @@
 """What the packed decoder needs of its kernels."""
 
+import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from binac_fast.model.bank import Linear
@@ -71,6 +74,14 @@ class ModelBackend(ABC):
 
     @abstractmethod
     def gate(self, projected: Projected) -> Tensor: ...
+
+    def zeros(self, *shape: int) -> Tensor:
+        """Allocate zeros for a pool. On a CPU they take no memory until they are written to."""
+        dtype, device = self.runtime.dtype, self.runtime.device
+        if device.type != "cpu":
+            return torch.zeros(shape, dtype=dtype, device=device)
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=dtype).view(shape)
 
     @abstractmethod
     def pool(self, slots: int) -> Pool: ...

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 import binac_kernels as ops
@@ -67,8 +66,7 @@ class FusedBackend(ModelBackend):
 
     def pool(self, slots: int) -> Pool:
         shape = slots, self.spec.kv_heads, self.spec.head_size
-        keys = torch.zeros(shape, dtype=self.runtime.dtype, device=self.runtime.device)
-        return keys, torch.zeros_like(keys)
+        return self.zeros(*shape), self.zeros(*shape)
 
     def plan(self, table: Tensor, lengths: Tensor) -> Tensor:
         return ops.plan_decode(table, lengths, self.spec.heads // self.spec.kv_heads)

@@ -1,6 +1,5 @@
 """The C++ kernels, on prepacked weights. The residual stream is fp32, whatever the other activations are."""
 
-import mmap
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -117,9 +116,7 @@ class NativeBackend(ModelBackend):
 
     def pool(self, slots: int) -> Pool:
         """In memory the heads are outermost, so that attention reads a head's neighbouring slots as one stream."""
-        shape, dtype = torch.Size((2, self.spec.kv_heads, slots, self.spec.head_size)), self.runtime.dtype
-        zeros = mmap.mmap(-1, shape.numel() * dtype.itemsize, mmap.MAP_PRIVATE)  # they take memory once written to
-        keys, values = torch.frombuffer(zeros, dtype=dtype).view(shape).transpose(1, 2)
+        keys, values = self.zeros(2, self.spec.kv_heads, slots, self.spec.head_size).transpose(1, 2)
         return keys, values
 
     def plan(self, table: Tensor, lengths: Tensor) -> Tensor:

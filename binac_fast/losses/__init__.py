@@ -32,7 +32,8 @@ def per_token(
 ) -> Tensor:
     """Each example's value, repeated for each token of its reply, as [tokens]. The host does not wait for the copy."""
     lengths = [len(example.completion.ids) for example in examples]
-    return upload(torch.from_numpy(np.repeat(np.array(values, dtype), lengths)), device)
+    with np.errstate(over="ignore"):  # a value beyond fp32 becomes infinite, and the trainer reports that gradient
+        return upload(torch.from_numpy(np.repeat(np.array(values, dtype), lengths)), device)
 
 
 def example_signals(examples: Sequence[Example], objective: Objective, device: torch.device) -> dict[str, Tensor]:
