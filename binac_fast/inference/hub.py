@@ -124,7 +124,8 @@ def _write_run(start: Start, model: Pretrained, folder: Path, base: str) -> list
     shown_code = [name for name in code if isinstance(shown.get(name), str) and shown[name] != WITHHELD]
     contents = {name: digests for name, digests in start.origin.contents.items() if name in shown_code}
     write_json(folder / "config.json", settings)
-    origin = Origin(identify(model), contents, start.origin.form, prompt_type=start.origin.prompt_type)
+    form, prompt_type = start.origin.form, start.origin.prompt_type
+    origin = Origin(identify(model), contents, form, prompt_type=prompt_type, read_rewards=start.lacks_reward_text)
     write_json(folder / "origin.json", asdict(origin))
     return [name for name, value in settings.items() if value == WITHHELD]
 

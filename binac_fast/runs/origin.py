@@ -48,6 +48,7 @@ class Origin:
     sizes: dict[str, int] = field(default_factory=dict)  # the numbers of training and evaluation problems
     public: list[str] = field(default_factory=list)  # the settings that a report may show
     prompt_type: PromptType = None
+    read_rewards: bool = False  # an export's copy of `Progress.read_rewards`
 
 
 def identify(model: Pretrained) -> ModelIdentity:

@@ -31,6 +31,12 @@ class Start:
     withheld: list[str] = field(default_factory=list)  # settings that an export leaves out, and nobody has given
     lost_turns: bool = False  # whether stored turns of the prompt were dropped, since not all problems may share them
 
+    @property
+    def lacks_reward_text(self) -> bool:
+        """Whether the critic was trained on a reward's text, and now gets neither that nor a checker's."""
+        read = self.state.progress.read_rewards if self.state else self.origin.read_rewards
+        return read and self.config.reward_feedback == "train" and not self.config.checker
+
     def origin_of(self, run: Path, model: Pretrained, task: Task) -> Origin:
         """Return the origin to store in the checkpoints that training is about to write in `run`."""
         identity, form = self.origin.model or identify(model), PromptForm.of([*task.train, *task.test])

@@ -41,6 +41,7 @@ class Progress:
     idle_counts: dict[str, int] = field(default_factory=dict)  # how the replies of those steps were graded
     bad_updates: int = 0  # the latest updates in a row whose gradient was not finite
     no_verdicts: list[str] = field(default_factory=list)  # reward functions that gave more than 0 and 1, so no accuracy
+    read_rewards: bool = False  # whether the critic has read a reward's text, which it gets in training only
 
     def planned_steps_done(self, config: Config) -> int:
         """Return how many of `config.steps` are done.

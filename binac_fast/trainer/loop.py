@@ -141,7 +141,7 @@ class Trainer:
         edited, progress.edited = progress.edited, []
         self._append("metrics", step.metrics | ({"edited": edited} if edited else {}), step.samples)
         self.display.step(self.config, progress, step.metrics, step.errors)
-        if step.read_rewards:
+        if progress.read_rewards:
             self.display.reward_text()
 
     def _evaluation_due(self) -> bool:

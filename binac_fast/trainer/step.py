@@ -57,6 +57,7 @@ def run_step(
     progress.generated_tokens += report.counts.generated
     if progress.critic_endpoint_tokens is not None:
         progress.critic_endpoint_tokens += report.counts.critic_endpoint
+    progress.read_rewards |= report.counts.reward_notes > 0
     progress.seconds += meter.seconds
     progress.processor_seconds += meter.processor_seconds
     return meter.result(report, applied, progress, ahead.staleness(progress.step))

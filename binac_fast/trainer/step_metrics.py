@@ -26,7 +26,6 @@ class Step:
     samples: list[Line]
     errors: Counter[str]  # how often the graders failed, by reason
     advantaged: bool  # whether some reply had an advantage
-    read_rewards: bool = False  # whether the diagnostics held a reward's text, which they will lack outside training
 
 
 class Applied(NamedTuple):
@@ -92,4 +91,4 @@ class StepMeter:
         users = means(report.reward_metrics)
         if taken := users.keys() & metrics.keys():
             raise UserError(f"a reward gave log_metric the name {min(taken)!r}, which metrics.jsonl has already")
-        return Step(metrics | users, report.samples, report.errors, sums.advantaged > 0, counts.reward_notes > 0)
+        return Step(metrics | users, report.samples, report.errors, advantaged=sums.advantaged > 0)

@@ -71,7 +71,6 @@ def test_the_checker_alone_speaks_and_gets_the_same_prompt_everywhere(train, tin
     run = train(form, reward=telling, eval_controls=True, **given)
     logged = read_log(run.path, "samples")
     assert {line["split"] for line in logged if line["role"] == "feedback"} == {"train", "eval"}
-    assert "reward_feedback_accuracy" not in run.evaluations[-1]
     assert main(["export", "run", "--output", "public", "--no-merge"]) == 0
     export = binac_fast.load("public", model=tiny_model(), **given)
     uses = [
@@ -128,16 +127,24 @@ def test_a_checker_that_fails_in_serve_is_the_servers_error_and_fails_one_caller
         assert "test_checker.py" not in str(refusal.value) and ask(client, "Q?").choices
 
 
-def test_a_rewards_text_stays_out_of_the_score_and_has_a_control_of_its_own(train, capsys):
-    run = train(reward=telling, eval_controls=True)
-    assert capsys.readouterr().out.count("reads the reward's text in training only") == 1
+def test_a_rewards_text_stays_out_of_the_score_and_every_use_says_so(train, tiny_model, capsys):
+    def told():
+        return capsys.readouterr().out.count("reads the reward's text in training only")
+
+    run = train(reward=telling, eval_controls=True, steps=2)
+    assert told() == 1
     lines = read_log(run.path, "samples")
-    training, evaluation = ([line for line in lines if line["split"] == split] for split in ("train", "eval"))
-    assert {diagnostics for *_, diagnostics in critiques(evaluation)} == {""}
-    for question, _, diagnostics in critiques(training) + critiques(evaluation, "reward_feedback"):
+    assert "GOLD" not in str([line["messages"] for line in lines if line["split"] == "eval"])
+    as_trained = binac_fast.evaluate(run, reward=telling, reward_feedback="always").samples
+    for question, _, diagnostics in critiques([line for line in lines if line["split"] == "train"] + as_trained):
         assert diagnostics == f"It is GOLD{question[1:-1]}."
-    right = [line["correct"] for line in evaluation if line["role"] == "reward_feedback_revision" and line["step"]]
-    assert run.evaluations[-1]["reward_feedback_accuracy"] == sum(right) / len(right)
+    binac_fast.solve("Q?", run, checker=check)
+    assert told() == 0
+    binac_fast.evaluate(run, reward=telling)
+    assert told() == 1
+    assert main(["export", "run", "--output", "public", "--no-merge"]) == 0 and told() == 1
+    binac_fast.solve("Q?", "public", model=tiny_model())
+    assert told() == 1
 
 
 def test_a_run_that_was_scored_with_a_rewards_text_is_not_served_without_a_word(train, capsys):

@@ -7,8 +7,8 @@ from binac_fast import UserError
 from binac_fast.cli import main
 from binac_fast.inference.batcher import Batcher, Question
 from binac_fast.inference.solver import Sampling
-from binac_fast.rewards.endpoint import Endpoint
-from binac_fast.rewards.score import Failure, Results
+from binac_fast.rewards.endpoint import Answer, Endpoint
+from binac_fast.rewards.score import Failure
 from tests.commands import small
 from tests.inference.oracle import SYSTEM
 from tests.tiny import user
@@ -83,7 +83,7 @@ def test_a_judge_that_fails_fails_the_prompt_and_is_asked_again_later(tiny_model
     replies = [Failure("it is down"), "Too vague."]
     monkeypatch.setattr(Endpoint, "__init__", lambda *_, **__: None)  # so there is no client
     monkeypatch.setattr(Endpoint, "check", lambda _: None)
-    monkeypatch.setattr(Endpoint, "__call__", lambda _, conversations: Results([replies.pop(0)]))
+    monkeypatch.setattr(Endpoint, "complete", lambda _, queries: [Answer(replies.pop(0))])
     monkeypatch.setattr(Endpoint, "outage", lambda _, results: "the judge is down" if results.errors else "")
     judge = {"judge_url": "http://127.0.0.1/v1", "judge_model": "judge", "judge_critiques": True}
     solver = binac_fast.load(model=tiny_model(), task="math", max_new_tokens=2, **judge)

@@ -10,8 +10,7 @@ from binac_fast import Config, Problem, UserError
 from binac_fast.cli import main
 from binac_fast.config.public import public_names
 from binac_fast.methods import METHODS, config_class
-from binac_fast.rewards.endpoint import Endpoint
-from binac_fast.rewards.score import Results
+from binac_fast.rewards.endpoint import Answer, Endpoint
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.form import PromptForm
 from tests.commands import as_flags, small, varied
@@ -173,7 +172,7 @@ def test_a_built_in_grader_travels(trained, tiny_model, tmp_path):
 def test_the_base_model_does_not_stand_in_for_a_judge(tiny_model, tmp_path, monkeypatch, critiques):
     monkeypatch.setattr(Endpoint, "__init__", lambda *_, **__: None)  # so there is no client
     monkeypatch.setattr(Endpoint, "check", lambda _: None)
-    monkeypatch.setattr(Endpoint, "__call__", lambda _, conversations: Results(["Fine."] * len(conversations)))
+    monkeypatch.setattr(Endpoint, "complete", lambda _, queries: [Answer("Fine.")] * len(queries))
     monkeypatch.setattr(Endpoint, "outage", lambda *_: "")
     judge = {"judge_url": "http://judge.example/v1", "judge_model": "our-judge"}
     settings = small(tiny_model(), tmp_path / "run", steps=0, eval_size=0, judge_critiques=critiques, **judge)

@@ -75,6 +75,8 @@ class Display:
         folders = start.path or ", ".join(dict.fromkeys(str(folder) for folder in start.adapters.values() if folder))
         self.say(f"Adapters from {folders}" if folders else "No adapters: the untrained model")
         self.changes(start)
+        if start.lacks_reward_text:
+            self.reward_text()
 
     def changes(self, start: Start) -> None:
         for file in start.edited:
@@ -137,8 +139,8 @@ class Display:
         if not self._told_of_reward_text:
             self._told_of_reward_text = True
             self.say(
-                "The critic reads the reward's text in training only: it may reveal the verdict, so evaluation, solve "
-                "and serve go without it. To give the critic the same diagnostics everywhere, use --checker.",
+                "The critic reads the reward's text in training only. That text may reveal the verdict, so evaluation "
+                "(with its controls), solve and serve go without it. --checker gives the same diagnostics everywhere.",
                 "bold yellow",
             )
 
