@@ -140,7 +140,7 @@ class Learner:
         return [train_on(*batch) for batch in self._micro_batches([e.completion for e in examples], adapter)]
 
     def _input(self, name: str, examples: Sequence[Example], weights: _Weights) -> Scores:
-        """The log-probs behind one of a loss's optional parameters, for the examples that have any."""
+        """Return the log-probs that a loss's parameter of this name gets, for the examples that have any."""
         if name == "old_logp":
             return {e: e.completion.logp for e in examples if e.completion.logp is not None}
         if name == "ref_logp":
@@ -265,7 +265,7 @@ def _sampled_logp(examples: Sequence[Example], device: torch.device) -> Tensor |
 
 
 def _rows(scores: Scores, examples: Sequence[Example], device: torch.device) -> list[Any]:
-    """A [tokens] tensor for each example, or None where it has no scores. They travel in one copy."""
+    """Upload the scores in one copy, and return a [tokens] tensor for each example, or None if it has none."""
     rows = [scores.get(example, ()) for example in examples]
     tensors = joined(rows, device).split([len(row) for row in rows])
     return [tensor if example in scores else None for example, tensor in zip(examples, tensors, strict=True)]

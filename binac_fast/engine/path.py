@@ -17,7 +17,7 @@ class TokenPath:
 
     @classmethod
     def of(cls, tokens: Sequence[int] | np.ndarray, start: int, label: int) -> "TokenPath":
-        """The base model acts before `start`, and the adapter with this label from there on."""
+        """Make a path on which the base model acts before `start`, and the adapter with this label from there on."""
         keys = np.array(tokens, np.int64)
         keys[start:] += label << TOKEN_BITS
         return cls(keys)

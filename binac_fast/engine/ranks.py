@@ -49,7 +49,7 @@ class World:
                 dist.all_reduce(tensor)
 
     def by_leader(self, action: Callable[[], T]) -> T:
-        """Rank 0 acts, and every rank gets its result or its UserError."""
+        """Run the action on rank 0 alone, and give its result or its `UserError` to every rank."""
         outcome: Any = None
         if self.leads:
             try:

@@ -44,7 +44,7 @@ class Round(NamedTuple):
 
 
 class Stops(Protocol):
-    """What ends a reply."""
+    """The tokens and strings that end a reply."""
 
     stop_ids: tuple[int, ...]
 

@@ -58,7 +58,7 @@ class QueuedSums:
 
 
 def read_sums(queued: Sequence[QueuedSums]) -> Sums:
-    """Add them up. The host waits for the device only here, so it can prepare one micro-batch while another runs."""
+    """Add up the micro-batches' sums. The host waits for the device only here, so until then it can work ahead."""
     scalars = [scalar for part in queued for scalar in (*part.fields.values(), *part.totals.values())]
     numbers, total = iter(torch.stack(scalars).tolist() if scalars else ()), Sums()
     for part in queued:

@@ -55,7 +55,7 @@ class Context:
 
 @dataclass(frozen=True)
 class _Conversation:
-    """Messages as a cache's key."""
+    """A conversation that can be a cache's key. Only its `text` is hashed and compared."""
 
     text: str
     messages: Messages = field(compare=False)
@@ -106,7 +106,7 @@ class ChatFormat:
         self._takes_system = "Rules." in self._try([{"role": "system", "content": "Rules."}, *_QUESTION])
 
     def describe(self, raw: bool = False) -> str:
-        """One line on how prompts are formatted. `raw` tells that the task's are fed as they are."""
+        """Say in one line how prompts are formatted. `raw` means that string prompts skip the chat template."""
         form = "are formatted by the model's chat template"
         if self.stop_strings:
             form = 'become "User:" and "Assistant:" paragraphs, since the model has no chat template'
@@ -135,7 +135,7 @@ class ChatFormat:
         return (*self._reply_ids(text), self._turn_end)
 
     def decode(self, ids: Sequence[int], continues: bool = False) -> str:
-        """A reply's text, without whatever ended it. One that `continues` a prefill keeps its first space."""
+        """Return a reply's text without its stop token or string. If it `continues` a prefill, a first space stays."""
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         text = self._text([*self._word, *ids]).removeprefix(self._text(self._word)) if continues else self._text(ids)
         for stop in self.stop_strings:
@@ -143,7 +143,7 @@ class ChatFormat:
         return text.strip() if self.stop_strings else text
 
     def stop_length(self, ids: Sequence[int], checked: int) -> int | None:
-        """How many ids it takes to complete a stop string, given that the first `checked` do not."""
+        """Return how many of the ids complete a stop string, or None. The first `checked` are known not to."""
         if not self.stop_strings:
             return None
         start = max(0, checked - max(map(len, self.stop_strings)))
@@ -228,7 +228,7 @@ class ChatFormat:
 
     @cached_property
     def _no_content(self) -> str | None:
-        """Some templates render a tool call only beside a content of None, and others fail on that."""
+        """Return the content for a turn that only calls a tool. Some templates need None, and others fail on it."""
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         return "" if "look_up" in self._try([*_QUESTION, call]) else None
 
@@ -237,7 +237,7 @@ class ChatFormat:
         return "Result." in self._try([*_QUESTION, _ANSWER, {"role": "tool", "content": "Result."}])
 
     def _require_tools(self, messages: Messages, tools: list[dict[str, Any]], text: str) -> None:
-        """A template that knows nothing of tools leaves them out without a word."""
+        """Raise if `text` lacks the tools, calls or results, which a template without tool support drops silently."""
         calls = [call for message in messages for call in message.get("tool_calls") or ()]
         for what, items in (("tools", tools), ("tool calls", calls)):
             for name in (item.get("function", item)["name"] for item in items):
@@ -251,7 +251,7 @@ class ChatFormat:
         return tuple(self._tokens.ids(mark(text, control or self._control, cut).split(cut)))
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
-        """The ids of a reply's start, as they follow the header."""
+        """Tokenise the start of a reply as it is tokenised after the assistant header."""
         return self._text_ids(f" {text}" if self.stop_strings else self._own(text), self._reply_control)
 
     def _own(self, reply: str) -> str:
@@ -265,7 +265,7 @@ class ChatFormat:
         )
 
     def _find_header(self, prompt: str, answered: str) -> tuple[int, ...]:
-        """The header's ids as they stand in a context, which is where PEFT looks for them."""
+        """Return the ids of the assistant header as it is tokenised inside a context, where PEFT looks for it."""
         history = self._render(_QUESTION, reply=False)
         if not prompt.startswith(history):  # Phi's ends a conversation that asks for no reply
             history = history.removesuffix(self.tokenizer.eos_token or "")

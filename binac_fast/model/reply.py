@@ -13,7 +13,7 @@ class Reply(str):
 
 
 def as_reply(text: str, whole: str, markers: Markers | None) -> Reply:
-    """`whole` is `text` with the start that the context wrote."""
+    """Return `text` with its final answer attached. That is read from `whole`, which includes any prefilled start."""
     reply = Reply(text)
     reply.final = after_thought(whole, markers)
     return reply

@@ -27,7 +27,7 @@ class TokenCache:
         self._characters, self._lock = 0, Lock()
 
     def ids(self, texts: Iterable[str]) -> "array[int]":
-        """Each text is tokenised apart, and their ids joined."""
+        """Tokenise each text separately, and return all their ids end to end."""
         turns, ids = [turn for text in texts for turn in self._turns(text)], array("i")
         with self._lock:
             new = [turn for turn in dict.fromkeys(turns) if turn not in self._known]

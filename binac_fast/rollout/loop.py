@@ -55,7 +55,7 @@ class Loop(asyncio.SelectorEventLoop):
         return handle
 
     def settle(self, seconds: float = 0.0) -> None:
-        """Run until every task waits. `seconds` are for tasks that wait for a timer or a socket of their own."""
+        """Run until every task waits. First run for `seconds`, for tasks that wait on their own timer or socket."""
         outer = asyncio._get_running_loop()  # a notebook's, beside which asyncio runs no other
         asyncio._set_running_loop(None)
         try:

@@ -23,7 +23,7 @@ class Arguments(TrainingArguments):
     local_process_index: Any = None
 
     def __post_init__(self) -> None:
-        """The settings have been checked, and the device is set up."""
+        """Skip transformers' checks and its set-up of the device, since the run has done both."""
 
 
 def arguments_of(config: Config, run: Path, world: World) -> Arguments:

@@ -50,7 +50,7 @@ class _OnLog:
 
 
 class Callbacks:
-    """Every rank calls its own, and what one of them asks for is done by all."""
+    """Calls the user's callbacks on each rank. If one asks to stop, save or evaluate, all ranks do so."""
 
     def __init__(self, callbacks: Sequence[Any], assembly: Assembly, run: Path) -> None:
         self._callbacks, self._assembly, self._run = callbacks, assembly, run
@@ -131,7 +131,7 @@ class Callbacks:
             self._call("on_epoch_end")
 
     def _follow_accuracy(self) -> None:
-        """Without an accuracy the reward decides, also among the evaluations so far."""
+        """If the run has no accuracy, choose the best evaluation by its reward, among the earlier ones too."""
         if self._args.metric_for_best_model == "eval_accuracy" and not self._assembly.grading.has_accuracy:
             self._args.metric_for_best_model = "eval_reward"
             self._find_best()

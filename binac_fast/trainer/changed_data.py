@@ -60,7 +60,7 @@ def without_seen(task: Task, start: Start) -> Task:
 
 
 def _sizes(run: Path, stored: dict[str, int], task: Task) -> Iterator[str]:
-    """Earlier versions stored no sizes, but logged the evaluation's."""
+    """Describe each split whose size has changed. For a run that stored no sizes, the log gives the evaluation's."""
     evaluations = read_log(run, "eval")
     sizes = stored or ({"evaluation": evaluations[-1]["problems"]} if evaluations else {})
     for split, now in (("training", len(task.train)), ("evaluation", len(task.test))):
@@ -69,7 +69,7 @@ def _sizes(run: Path, stored: dict[str, int], task: Task) -> Iterator[str]:
 
 
 def _lost_prompts(run: Path, task: Task) -> Iterator[str]:
-    """A method may add words of its own to a prompt, so a problem need only be part of what was logged."""
+    """Describe each logged prompt that contains no present problem. A method may have added words around one."""
     prompts = [[turn["content"] or "" for turn in problem.messages] for problem in (*task.train, *task.test)]
     samples = [sample for sample in islice(logged_samples(run), MOST_SAMPLES) if sample["role"] == "attempt"]
     texts = dict.fromkeys("\n".join(turn["content"] or "" for turn in sample["messages"]) for sample in samples)

@@ -108,7 +108,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def _release_all() -> None:
-    """A process that a reward forks must die of SIGTERM as usual, and not pass it on to the run."""
+    """Restore the usual signal handlers in a forked process, so that SIGTERM ends it and does not stop the run."""
     for requests in _active[::-1]:
         requests._release()
 

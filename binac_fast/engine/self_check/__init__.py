@@ -28,7 +28,7 @@ QUESTIONS = ("Tell me a short story about a lighthouse.", "Tell me something sur
 
 @dataclass(frozen=True)
 class Kernels:
-    """What start-up chose."""
+    """The kernel variants that the start-up check chose."""
 
     ops: dict[str, Choice]
     model: Choice
@@ -130,7 +130,7 @@ def _with_cheap_rows(kernels: Kernels, decoder: PackedDecoder) -> Record:
 
 
 def _free_memory(runtime: Runtime) -> None:
-    """The checks' tensors must neither fragment the run's memory nor count in its peak."""
+    """Release the checks' memory, so that it neither fragments the run's nor counts in its peak."""
     if runtime.device.type == "cuda":
         gc.collect()  # their graphs too: one that died later would free the cuBLAS workspace of a stream in use
         torch.cuda.empty_cache()

@@ -93,7 +93,7 @@ class Inputs:
         return self.random(rows, spec.heads, spec.head_size), self._pool(rows * width), table, lengths, plan
 
     def _forest(self) -> Forest:
-        """Long replies, and two short ones that part from the first at different depths."""
+        """Return a forest of long replies, and of two short ones that branch off the first at different depths."""
         work, context = self.work, [0] * self.work.context
         replies = [[number] * work.reply for number in range(work.tokens // work.reply)]
         return pack_forest([context + reply for reply in (*replies, [0] * 9 + [1] * 37, [len(replies)] * 21)])

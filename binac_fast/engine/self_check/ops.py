@@ -123,7 +123,7 @@ class _Cases(Inputs):
             yield _named("loss", results | self._gradients({"loss": loss.loss}, input=given[0]))
 
     def sample(self) -> Iterator[Results]:
-        """A few tokens of each row hold nearly all the mass, so that rounding does not change which is drawn."""
+        """Check the logits and the sampling. A few tokens hold nearly all the mass, so rounding changes no draw."""
         words, device = self.spec.vocabulary, self.runtime.device
         head = self.backend.head(self._head_weight(min(words, MAX_TILE_WIDTH)))
         yield {"logits": head(self.random(self.work.rows, self.spec.hidden))}
@@ -147,7 +147,7 @@ class _Cases(Inputs):
         return layer
 
     def _readers(self) -> dict[str, Reader]:
-        """For each projection, the op that reads it."""
+        """Return, by each projection's name, a function that runs the op that follows it."""
         spec, backend, layer = self.spec, self.backend, self._layer
 
         def qkv(projected: Projected, rows: int, dtype: torch.dtype | None) -> Results:
@@ -162,7 +162,7 @@ class _Cases(Inputs):
             return {"sum": total, "norm": norm}
 
         def down(projected: Projected, rows: int, _: object) -> Results:
-            """As in the last layer, nothing reads the sum."""
+            """Return the norm but not the residual sum, which nothing reads in the last layer either."""
             return {"norm": backend.add_norm(self.random(rows, spec.hidden), projected, *layer.mlp_norms)[1]}
 
         return {"qkv": qkv, "out": out, "gate_up": lambda y, *_: {"product": backend.gate(y)}, "down": down}

@@ -50,7 +50,7 @@ class Record(BaseModel):
 
     @contextmanager
     def trying(self, op: str, variant: str) -> Iterator[None]:
-        """A fault such as a stray address ends the process's use of the GPU, so only a new start can fall back."""
+        """Record a variant that crashes the GPU. This process cannot use it again, so the next start falls back."""
         if (label := f"{op} on {variant}") in self.crashed:
             raise RuntimeError(f"it crashed the GPU at an earlier start, as {self.path} records")
         try:

@@ -80,7 +80,7 @@ def cheap_rows(decoder: Decoder) -> int:
     device, pools = decoder.runtime.device, decoder.kv_pools(PASS_LENGTH)
 
     def cost(rows: int) -> float:
-        """A draft's rows read the keys of the row that they continue, so here all rows share theirs."""
+        """Time a decode pass whose rows all read the same keys, as the rows of one draft do."""
         table = torch.arange(PASS_LENGTH, dtype=torch.int32).repeat(rows, 1)
         lengths = torch.full((rows,), PASS_LENGTH, dtype=torch.int32)
         table, lengths, plan = (x.to(device) for x in (table, lengths, decoder.plan_decode(table, lengths)))

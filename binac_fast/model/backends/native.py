@@ -27,7 +27,7 @@ class _WorkingCopy:
 
     @cached_property
     def packed_back(self) -> cpu.PackedLora:
-        """The transpose, which is a LoRA too: B's parts project down side by side, and A projects up."""
+        """Pack the LoRA's transpose for the backward pass. It is a LoRA too: B projects down, and A projects up."""
         lora = self.lora
         down = torch.block_diag(*(lora.b[rows].T for rows, _ in lora.parts)).mul_(lora.scale)
         return cpu.pack_lora(down, lora.a.T, (lora.a.shape[1],), 1.0, self.dtype)

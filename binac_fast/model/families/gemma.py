@@ -79,7 +79,7 @@ class Gemma3(Gemma3Text):
             yield "final_logit_softcapping, which transformers applies only without a vision tower,"
 
     def weight_name(self, stored: str) -> str:
-        """transformers reads the tower under several names."""
+        """Return a text-only model's name for a weight. Checkpoints store the text tower under several prefixes."""
         name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored)
         return name.replace("model.lm_head.", "lm_head.")
 

@@ -95,7 +95,11 @@ class ModelSpec:
             )
 
     def _qkv_order(self) -> Tensor | None:
-        """A partial RoPE pairs i with i + R/2. Moving those to D/2 apart, in q and k alike, keeps every q·k."""
+        """Return an order of the q and k rows that lets the ops apply a partial RoPE, or None for a full RoPE.
+
+        A RoPE on R of a head's D elements pairs i with i + R/2, while the ops pair i with i + D/2. Reordering q and k
+        alike changes no product q·k.
+        """
         if self.rotary_size == self.head_size:
             return None
         turned, still = self.rotary_size // 2, (self.head_size - self.rotary_size) // 2

@@ -28,7 +28,7 @@ class Bar:
         self._live.stop()
 
     def show(self, doing: str, done: float | None = None, seconds_left: float | None = None) -> None:
-        """`done` is a share. Without one the bar pulses."""
+        """Show what the run is doing. `done` runs from 0 to 1, and without it the bar pulses."""
         self._state = doing, done, seconds_left, self._spent.replies, time.monotonic()
 
     def _line(self) -> Table:

@@ -42,7 +42,7 @@ def checker_line(assembly: Assembly, problem: Problem) -> str:
 
 
 def _row(config: Config, problem: Problem) -> Mapping[str, Any]:
-    """A code problem keeps its reference solution only for a --reward, so it is read again as if there were one."""
+    """Return the problem's columns. A code problem is read again with a --reward, to get its reference solution."""
     if config.reward or config.task not in ("mbpp", "custom") or "test_list" not in problem.columns:
         return problem.columns
     whole = read_task(config.model_copy(update={"task": "mbpp", "reward": ["code_reward"]}), training=True)
