@@ -66,7 +66,8 @@ def naming(path: Path) -> Iterator[None]:
 
 def _known_names(file: Path, settings: Mapping[str, Any]) -> set[str]:
     with naming(file):
-        return set(read_given(settings).kind.model_fields)
+        names = set(read_given(settings).kind.model_fields)
+    return names - {"checker"} if settings.get("method") == "grpo" else names  # GRPO reads no diagnostics
 
 
 def _require_unchanged(recipe: Recipe) -> None:

@@ -10,6 +10,7 @@ import pytest
 import binac_fast
 from binac_fast import Problem, TaskDefinition, UserError
 from binac_fast.cli import main
+from binac_fast.comparison.recipes import plan
 from binac_fast.rewards.checker import Checker
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
@@ -175,6 +176,15 @@ def test_a_users_task_diagnoses_everywhere_until_a_checker_replaces_it(train, mo
     for lines in (*uses, served(solver, monkeypatch)):
         assert all(diagnostics == f"On {question}" for question, _, diagnostics in critiques(lines))
     assert critiques(binac_fast.solve("Q?", run, task=Diagnosing, checker=lambda *_: "Mine."))[0][2] == "Mine."
+
+
+def test_a_comparison_gives_its_checker_to_the_recipes_that_read_one(tiny_model, tmp_path):
+    files = [tmp_path / f"{method}.toml" for method in ("grpo", "binac")]
+    for file in files:
+        file.write_text(f"method = '{file.stem}'")
+    shared = {"model": str(tiny_model()), "task": "reverse", "device": "cpu", "checker": f"{__file__}:check"}
+    checkers = [recipe.start.config.checker for recipe in plan(files, shared, range(1), tmp_path / "out")]
+    assert checkers == [None, shared["checker"]]
 
 
 def checker_of(function):

@@ -88,6 +88,11 @@ def test_training_reads_the_servers_feedback_and_counts_its_tokens_apart(train, 
     assert run.metrics[-1]["generated_tokens"] == sum(line["tokens"] for line in own)
 
 
+def test_a_step_that_is_sampled_ahead_counts_its_own_tokens(train):
+    run = train(steps=3, eval_size=0, max_staleness=1)
+    assert [line["critic_endpoint_tokens"] for line in run.metrics] == [8 * TOKENS, 16 * TOKENS, 24 * TOKENS]
+
+
 def test_an_outage_stops_the_run_and_its_resume_equals_an_unbroken_one(train, server):
     whole, usual = train(out="whole", eval_size=0), server.answer
     server.bodies.clear()
