@@ -78,8 +78,8 @@ def call_loss(
     for name, values in metrics.items():
         if not isinstance(values, Tensor):
             raise UserError(f"{where} must give the metric {name!r} as a tensor, not as a {type(values).__name__}")
-        if name == "loss":
-            raise UserError(f"{where} has a metric named 'loss', which is the name of the loss itself in the log")
+        if name in ("loss", "reward"):
+            raise UserError(f"{where} has a metric named {name!r}, which is the name of the step's own in the log")
     if isinstance(value, Tensor) and value.ndim:
         raise UserError(f"{where} must return one number, the sum over the examples, not the shape {[*value.shape]}")
     if not isinstance(value, Tensor | Real):

@@ -6,29 +6,13 @@ from typing import Any
 
 from binac_fast.config import NO_OBJECTS, Config, Objects, Size
 from binac_fast.config.code import find_class, is_own, short_name
-from binac_fast.data.order import draw, fingerprint
-from binac_fast.data.split import set_aside, unseen, wording, wordings
+from binac_fast.data.split import set_aside, wordings
 from binac_fast.data.table import MAX_ROWS
 from binac_fast.errors import UserError
 from binac_fast.problem import Problem
 from binac_fast.tasks.base import DataTask, Task, TaskDefinition
 
-__all__ = [
-    "TASKS",
-    "Task",
-    "TaskDefinition",
-    "TaskOptions",
-    "draw",
-    "fingerprint",
-    "is_multi_turn",
-    "load_task",
-    "pose",
-    "set_aside",
-    "task_class",
-    "unseen",
-    "wording",
-    "wordings",
-]
+__all__ = ["TASKS", "Task", "TaskDefinition", "TaskOptions", "is_multi_turn", "load_task", "pose", "task_class"]
 
 # The classes are named as --task names a user's, and imported on first use, so that --help loads no grader.
 TASKS = {

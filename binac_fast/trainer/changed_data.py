@@ -6,11 +6,13 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from binac_fast.data.order import fingerprint
+from binac_fast.data.split import unseen
 from binac_fast.errors import UserError
 from binac_fast.runs.folder import logged_samples, read_log
 from binac_fast.runs.start import Start
 from binac_fast.runs.stored import run_of
-from binac_fast.tasks import Task, fingerprint, is_multi_turn, unseen
+from binac_fast.tasks import Task, is_multi_turn
 
 MOST_SAMPLES = 1000  # lines of samples.jsonl that are searched for a prompt that has changed
 

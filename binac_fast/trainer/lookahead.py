@@ -11,10 +11,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from binac_fast.data.order import draw
 from binac_fast.model.lora import Adapter
 from binac_fast.problem import Problem
 from binac_fast.runs.state import Progress
-from binac_fast.tasks import draw
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.rollouts import Rollouts
 

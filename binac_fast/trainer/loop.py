@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from binac_fast.data.order import fingerprint
 from binac_fast.errors import Interrupted, UserError
 from binac_fast.runs.checkpoint import Checkpoint, State
 from binac_fast.runs.folder import RunFolder, read_log
@@ -13,7 +14,6 @@ from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
 from binac_fast.runs.verdict import verdict
-from binac_fast.tasks import fingerprint
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.callbacks import Callbacks
 from binac_fast.trainer.display import Display

@@ -15,11 +15,12 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
+from binac_fast.data.order import fingerprint
+from binac_fast.data.split import wording
 from binac_fast.rewards import math_reward
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
 from binac_fast.runs.stored import storable
-from binac_fast.tasks import fingerprint, wording
 from binac_fast.trainer.problems import read_task
 from tests import commands
 from tests.api.scripts import SYSTEM, rows, settings, weights

@@ -9,10 +9,10 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.data.order import draw
 from binac_fast.methods.grpo.method import Grpo
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
-from binac_fast.tasks import draw
 from tests.commands import small
 from tests.methods.staging import Staged, scripted, stage
 from tests.runs.test_resume import outcome

@@ -137,6 +137,7 @@ def test_a_reward_beyond_fp32_gives_an_infinite_loss_and_no_warning(engine, repl
         (lambda logp, examples: logp[0].sum().detach(), "has no gradient"),
         (lambda logp, examples: (logp[0].sum(), {"mine": 1.0}), "the metric 'mine' as a tensor"),
         (lambda logp, examples: (logp[0].sum(), {"loss": logp[0]}), "a metric named 'loss'"),
+        (lambda logp, examples: (logp[0].sum(), {"reward": logp[0]}), "a metric named 'reward'"),
         (lambda logp: 0, r"must take \(logp, examples\)"),
         (lambda logp, examples, ref_logps: 0, "may also take old_logp, ref_logp, teacher_logp: .*'ref_logps'"),
     ],

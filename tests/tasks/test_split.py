@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from binac_fast.data.split import set_aside, unseen
 from binac_fast.errors import UserError
-from binac_fast.tasks import TaskOptions, load_task, set_aside, unseen
+from binac_fast.tasks import TaskOptions, load_task
 
 ROWS = [{"question": f"What's {i} + 1?", "answer": i + 1} for i in range(200)]
 OVERLAP = "also in the evaluation set"

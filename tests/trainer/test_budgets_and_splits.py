@@ -6,10 +6,11 @@ import pytest
 
 import binac_fast
 from binac_fast import UserError
+from binac_fast.data.split import set_aside
 from binac_fast.problem import Problem
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.stored import open_trained
-from binac_fast.tasks import TaskOptions, load_task, set_aside
+from binac_fast.tasks import TaskOptions, load_task
 from tests.commands import small
 
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 import binac_fast
 from binac_fast import UserError
 from binac_fast.cli import main
+from binac_fast.data.split import wording
 from binac_fast.runs.folder import read_log
-from binac_fast.tasks import wording
 from tests.commands import small, varied
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from binac_fast.config import Length
+from binac_fast.data.order import draw, fingerprint
+from binac_fast.data.split import wordings
 from binac_fast.errors import UserError
 from binac_fast.methods.base import Method, accuracy, cross_entropy
 from binac_fast.methods.fcp.config import STYLES, TURN, FcpConfig
@@ -14,7 +16,7 @@ from binac_fast.methods.fcp.triples import read_triples
 from binac_fast.methods.groups import is_right, mean_rewards, reward_metrics
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
-from binac_fast.tasks import Task, draw, fingerprint, wordings
+from binac_fast.tasks import Task
 from binac_fast.types import Completion, Example, Metrics, Tree, Update
 
 POOL_SIZE = 1024

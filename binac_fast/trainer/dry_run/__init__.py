@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from binac_fast.data.order import draw
 from binac_fast.errors import UserError
 from binac_fast.rewards.judge import transcript
 from binac_fast.runs.folder import require_unused
 from binac_fast.runs.start import Start, fresh, resumed
 from binac_fast.runs.trackers import require_trackers
-from binac_fast.tasks import draw
 from binac_fast.trainer.display import Display
 from binac_fast.trainer.dry_run.memory import memory_lines
 from binac_fast.trainer.dry_run.rewards import checker_line, reward_lines
