@@ -80,13 +80,9 @@ class Method(ABC, Generic[C]):
         """The diagnostics of each answer. Where an answer has several notes, they share --max-diagnostic-tokens."""
         notes = await ctx.diagnose(problem, answers, self.reads_verdicts)
         for answer, texts in zip(answers, notes, strict=True):
-            answer.diagnostics = self.joined(texts, ctx)
+            distinct = list(dict.fromkeys(filter(None, texts)))
+            answer.diagnostics = "\n".join(self._sharing(distinct, ctx) if len(distinct) > 1 else distinct)
         return [answer.diagnostics for answer in answers]
-
-    def joined(self, notes: Sequence[str], ctx: RolloutContext) -> str:
-        """Join the distinct notes on one answer into its diagnostics."""
-        texts = list(dict.fromkeys(filter(None, notes)))
-        return "\n".join(self._sharing(texts, ctx) if len(texts) > 1 else texts)
 
     def _sharing(self, notes: list[str], ctx: RolloutContext) -> list[str]:
         """Shorten the notes to equal shares of the limit. What a short note leaves over goes to the longer ones."""

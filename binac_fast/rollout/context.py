@@ -159,8 +159,6 @@ class RolloutContext:
         """Whether `diagnose` may repeat a reward function's own words, and so needs graded replies."""
         return self.mode != "solve" and self._grading.gives_feedback(self.training)
 
-    withholds_reward_feedback = False  # TRANSITION: it goes with `Binac._as_in_training`
-
     async def grade(self, problem: Problem, group: Sequence[Completion], *, urgent: bool = False) -> None:
         """Set each reply's `grade`, except in `solve`. A reward function gets the group in one call.
 

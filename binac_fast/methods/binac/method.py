@@ -107,9 +107,6 @@ class Binac(Method[BinacConfig]):
                     *(self._control(name, *pair, ctx) for pair in zip(trees, feedbacks, strict=True))
                 )
                 metrics |= accuracy(f"{name}_accuracy", controls, ctx)
-            if ctx.withholds_reward_feedback:
-                controls = await asyncio.gather(*(self._as_in_training(tree, ctx) for tree in trees))
-                metrics |= accuracy("reward_feedback_accuracy", controls, ctx)
         metrics |= accuracy("accuracy", revised[-1], ctx) | mean_rewards(revised[-1])
         metrics["attempt_reward"] = known(rewards(attempts))
         pairs = zip(accuracies(attempts), accuracies(revised[-1]), strict=True)
@@ -170,18 +167,6 @@ class Binac(Method[BinacConfig]):
         await ctx.grade(tree.problem, revisions)
         tree.turns += revisions
         return revisions[0]
-
-    async def _as_in_training(self, tree: Tree, ctx: RolloutContext) -> Completion:
-        """A revision of the attempt after a critic that has also read the reward's text, as it does in training."""
-        attempt = tree.turns[0]
-        if not (attempt.grade and attempt.grade.feedback):
-            return tree.turns[2]
-        note = self.joined([attempt.diagnostics, attempt.grade.feedback], ctx)
-        (feedback,), (revision,) = await self._branch(tree.problem, attempt, note, ctx)
-        await ctx.grade(tree.problem, [revision])
-        feedback.role, revision.role = "reward_feedback", "reward_feedback_revision"
-        tree.turns += [feedback, revision]
-        return revision
 
 
 def _controls(trees: Sequence[Tree]) -> dict[str, list[Completion]]:
