@@ -27,6 +27,7 @@ class Ours:
     def __init__(self, work: Workload, model: str, task: Task, **settings: Any) -> None:
         common = {"lora_rank": RANK, "lora_alpha": ALPHA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM}
         common |= {"max_staleness": 0, "draft_tokens": 0, "steps": 1 << 30}  # as the peers sample
+        common["task"] = "numbers"  # whose defaults leave each method in its usual form
         config = make_config({"model": model, "device": work.device, "dtype": work.precision, **common, **settings})
         self.assembly = assemble(config, task, World(), {})
         self.engine, self.progress = self.assembly.engine, Progress()

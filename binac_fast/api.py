@@ -123,9 +123,9 @@ def train(
         trainer.run()
         display.stop()
         run = world.by_leader(lambda: Run(path, read_log(path, "metrics"), read_log(path, "eval")))
-        notes = trainer.verdict()
+        notes = trainer.verdict(run.metrics)
         on_these_problems = [line for line in run.evaluations if line["step"] > trainer.progress.data_changed_at]
-        display.summary(on_these_problems, trainer.latest_samples)
+        display.summary(path, on_these_problems, trainer.latest_samples)
         display.say(f"Adapters, logs and checkpoints are in {path}")
         display.best(path, trainer.progress.best_step)
         for note in notes:

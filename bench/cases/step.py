@@ -196,7 +196,7 @@ def measure_default_run(sheet: Sheet, model: str) -> None:
 
 
 def _default_run(work: Workload, model: str) -> tuple[float, int]:
-    config = make_config({"model": model, "device": work.device, **work.default_run})
+    config = make_config({"model": model, "task": "numbers", "device": work.device, **work.default_run})
 
     def diagnose(problems: Sequence[Problem], answers: Sequence[str]) -> list[str]:
         return [words(config.max_diagnostic_tokens, seed) for seed in range(len(answers))]

@@ -15,7 +15,7 @@ from binac_fast.runs.settings import default_settings, given_settings, settings_
 from binac_fast.tasks import TASKS
 
 # The defaults depend on these settings.
-DECIDING = ("model", "method", "task", "data", "eval_data", "reward", "env", "device", "rollout_server")
+DECIDING = ("method", "task", "data", "eval_data", "reward", "env", "device", "rollout_server", "critique_on")
 CHOICES: dict[str, Collection[str]] = {"method": METHODS, "task": TASKS}
 METAVARS = {"method": "NAME", "task": "NAME", "model": "NAME", "out": "FOLDER"}
 WIDTH = 76  # of a paragraph, which argparse then indents
@@ -33,9 +33,9 @@ def list_settings(
     if note := command.note:
         defaults = []
     else:
-        tasks = ", on a CPU ".join(dict.fromkeys(short_name(table["task"]) for table in defaults))
+        task = short_name(defaults[0]["task"])
         note = (
-            f"The defaults in brackets are those of --method {short_name(method)} and --task {tasks}. "
+            f"The defaults in brackets are those of --method {short_name(method)} and --task {task}. "
             "To see those of another method or task, give its flag too."
         )
     if not everything:

@@ -1,6 +1,7 @@
 """The settings that every method has. Flags, --help, config files and the Python API all derive from these classes."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -25,7 +26,7 @@ _hardware = partial(setting, group="hardware and speed", change="on resume")
 
 
 class Config(BaseModel):
-    """The defaults here suit gemma-2b on a 24 GB GPU. `CPU` and a task's `defaults` replace some of them."""
+    """The defaults here suit a model of 2B on a 24 GB GPU. `CPU` and a task's `defaults` replace some of them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -42,7 +43,7 @@ class Config(BaseModel):
         "max_staleness": 0,
     }
 
-    model: str = _model("gemma-2b", "an alias, a Hub id or a folder")
+    model: str = _model("qwen2.5-1.5b", "an alias, a Hub id or a folder")
     method: str = _model("binac", "the training method, or FILE.py:CLASS for your own", code=True)
 
     task: str = _problems(
@@ -298,6 +299,11 @@ class Config(BaseModel):
         if self.eval_temperature is not None:
             return self.eval_temperature
         return self.temperature if self.eval_samples > 1 else 0.0
+
+    @classmethod
+    def implied(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that go with these settings. They outrank the device's defaults, but not the task's."""
+        return {}
 
     def learning_rates(self) -> dict[str, float | None]:
         """Return the learning rate of each of the method's adapters. An adapter with None gets no optimiser."""

@@ -13,7 +13,7 @@ from binac_fast.methods.base import Method, accuracy
 from binac_fast.methods.episode_config import EpisodeConfig
 from binac_fast.methods.groups import known, mean_rewards
 from binac_fast.methods.lengths import RETOKENISING
-from binac_fast.methods.templates import as_turn, follow
+from binac_fast.methods.turns import as_turn, follow
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rewards.score import Failure, encodable
 from binac_fast.rollout import RolloutContext

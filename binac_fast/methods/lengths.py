@@ -1,10 +1,8 @@
 """Bounds on the tokens of a filled template."""
 
-import re
-
 from binac_fast.config import Length
+from binac_fast.config.templates import FIELD
 
-FIELD = re.compile(r"\{(\w+)\}")
 RETOKENISING = 8  # a sampled text may have this many more tokens when it is encoded again
 
 

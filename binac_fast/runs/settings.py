@@ -93,15 +93,15 @@ def settings_class(method: str, task: str | None = None, objects: Objects = NO_O
 
 
 def default_settings(given: Mapping[str, Any], device: str, objects: Objects = NO_OBJECTS) -> dict[str, Any]:
-    """Return the defaults that replace the config class's: the task's, and under them the device's.
+    """Return the defaults that replace the config class's: the task's, then the implied ones, then the device's.
 
     The result also names the task, which `given` may only imply.
     """
     method = _method(given)
-    task = given.get("task") or _implied_task(given, device, objects)
+    task = given.get("task") or _implied_task(given, objects)
     kind = settings_class(method, task, objects)
     of_task = task_class(task, objects).defaults_for(device, built_in_name(kind) or method)
-    defaults = (kind.CPU if device == "cpu" else {}) | of_task
+    defaults = (kind.CPU if device == "cpu" else {}) | kind.implied({**of_task, **given}) | of_task
     defaults = {name: value for name, value in defaults.items() if name in kind.model_fields}
     if issubclass(kind, BinacConfig):
         defaults |= {"critic": "frozen"} if given.get("critic_url") else {}
@@ -142,7 +142,7 @@ def _method(given: Mapping[str, Any]) -> str:
     return given.get("method", "binac")
 
 
-def _implied_task(given: Mapping[str, Any], device: str, objects: Objects) -> str:
+def _implied_task(given: Mapping[str, Any], objects: Objects) -> str:
     if given.get("env"):
         return "interactive"
     if given.get("data") or given.get("eval_data"):
@@ -150,9 +150,7 @@ def _implied_task(given: Mapping[str, Any], device: str, objects: Objects) -> st
     kind = config_class(_method(given), objects)
     task = kind.model_fields["task"].default
     like_binac = issubclass(kind, BinacConfig) and task == BinacConfig.model_fields["task"].default
-    if device == "cpu" and like_binac and not (given.get("model") or given.get("reward")):
-        return "files"  # the demonstration, which is made for the CPU's default model
-    return task
+    return "sql" if like_binac and not given.get("reward") else task  # `sql` needs feedback, and its own grader
 
 
 def _require_playable(task: str, given: Mapping[str, Any], objects: Objects) -> None:

@@ -34,7 +34,10 @@ EARLIER = {
     **{"raw_prompts": False, "checker": None},
 }
 EARLIER_BY_METHOD = {
-    "binac": {"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0, "critic_model": None}
+    "binac": {
+        **{"critique_on": "all", "revision_context": "attempt", "distill_weight": 0.0},
+        **{"critic_model": None, "explore_share": 0.0},
+    }
 }
 SERVED_MODELS = {"judge_url": "judge_model", "critic_url": "critic_model"}
 

@@ -33,6 +33,7 @@ TASKS = {
     "reverse": "binac_fast.tasks.toy.reverse:Reverse",
     "reverse_shown": "binac_fast.tasks.toy.reverse:ReverseShown",
     "secret": "binac_fast.tasks.toy.secret:Secret",
+    "sql": "binac_fast.tasks.toy.sql:Sql",
     "twenty_questions": "binac_fast.tasks.toy.twenty_questions:TwentyQuestionsTask",
 }
 

@@ -1,6 +1,6 @@
 """The training loop: evaluate, step, log and save until the run is done or told to stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from binac_fast.data.order import fingerprint
@@ -14,6 +14,7 @@ from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.runs.stored import require_steps_left, storable
 from binac_fast.runs.trackers import Trackers
 from binac_fast.runs.verdict import verdict
+from binac_fast.trainer.advice import sparse_advice
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.callbacks import Callbacks
 from binac_fast.trainer.display import Display
@@ -23,6 +24,8 @@ from binac_fast.trainer.optimizer import Optimizer
 from binac_fast.trainer.signals import StopRequests
 from binac_fast.trainer.step import run_step
 from binac_fast.trainer.step_metrics import Step
+
+EARLY_ADVICE = 10  # the step after which a long run says that its attempts earn nothing
 
 
 class Trainer:
@@ -121,13 +124,14 @@ class Trainer:
             self.display.say(f"A callback stopped the run after step {progress.step}.")
         callbacks.end()
 
-    def verdict(self) -> list[str]:
+    def verdict(self, metrics: Sequence[Line]) -> list[str]:
         """Return what the user must know about how the run ended, or raise if the run must not pass for a success."""
         has_accuracy = self.assembly.grading.has_accuracy
         notes, failure = verdict(self.progress, self.config.patience, self.optimizers, has_accuracy)
+        advice = sparse_advice(self.config, metrics)
         if failure:
-            raise UserError(failure)
-        return notes
+            raise UserError(". ".join([failure, *advice]))
+        return notes + advice
 
     def _log(self, step: Step) -> None:
         settle_verdicts(self.assembly, step.samples)
@@ -141,6 +145,9 @@ class Trainer:
         edited, progress.edited = progress.edited, []
         self._append("metrics", step.metrics | ({"edited": edited} if edited else {}), step.samples)
         self.display.step(self.config, progress, step.metrics, step.errors)
+        if progress.step == EARLY_ADVICE < self.config.steps and self.folder:
+            for advice in sparse_advice(self.config, read_log(self.folder.path, "metrics")):
+                self.display.say(advice, "yellow")
         if progress.read_rewards:
             self.display.reward_text()
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from binac_fast.config.templates import fill
 from binac_fast.methods.groups import leave_one_out
-from binac_fast.methods.templates import fill
 from binac_fast.problem import Problem
 from tests.methods.game import PROBLEM, REWARDS, Game, chance, estimate, method
 from tests.methods.staging import Staged, assert_same_update, scripted

@@ -1,6 +1,7 @@
 """Bi-NAC's settings."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -13,6 +14,8 @@ CRITIQUE = (
     "{diagnostics}\n\nReview the answer above. Say briefly what is wrong with it, if anything, and how to fix it."
 )
 REVISION = "Feedback: {feedback}\n\nAnswer the problem again, in the form that it asks for."
+# The sizes that go with --critique-on unsolved: more attempts, and few branches below them.
+UNSOLVED = {"problems": 6, "group_size": 4, "feedbacks": 2, "revisions": 1, "max_critiqued": 1, "critique_share": 0.02}
 
 
 class BinacConfig(RemoteCriticConfig):
@@ -40,6 +43,9 @@ class BinacConfig(RemoteCriticConfig):
         "shared: one adapter in both roles; diagnostics: no critic, the actor reads the diagnostics",
         change="never",
         common=True,
+    )
+    explore_share: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0, "the share of an attempt's feedbacks that the base model writes in training; the critic imitates the best"
     )
     critic_every: Count = setting(1, "actor steps for each critic step")
     critic_lr: Positive | None = setting(None, "the critic's learning rate; --lr unless given")
@@ -80,9 +86,18 @@ class BinacConfig(RemoteCriticConfig):
             raise ValueError("{diagnostics} belongs in --critique-template only, and {feedback} in --revision-template")
         return self
 
+    @classmethod
+    def implied(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return UNSOLVED if settings.get("critique_on") == "unsolved" else {}
+
     @property
     def critic_learns(self) -> bool:
         return self.critic in ("learned", "shared")
+
+    @property
+    def explorers(self) -> int:
+        """How many of an attempt's feedbacks the base model writes in training, in place of a critic that learns."""
+        return int(round(self.explore_share * self.feedbacks, 6)) if self.critic_learns else 0
 
     @property
     def revision_turn(self) -> str:

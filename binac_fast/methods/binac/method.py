@@ -3,13 +3,15 @@
 import asyncio
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 from binac_fast.methods.base import Method, accuracy
 from binac_fast.methods.binac import prompts
 from binac_fast.methods.binac.config import BinacConfig
-from binac_fast.methods.binac.estimator import choose, distilled, score
+from binac_fast.methods.binac.estimator import choose, discoveries, distilled, score
 from binac_fast.methods.binac.imitation import imitation_loss
 from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, feedback_text, missing_turn
 from binac_fast.methods.groups import accuracies, known, mean_rewards, repeat, rewards
@@ -82,16 +84,19 @@ class Binac(Method[BinacConfig]):
     async def updates(self, trees: Sequence[Tree], ctx: RolloutContext) -> list[Update]:
         config, examples = self.config, [example for tree in trees for example in tree.examples]
         trained: dict[str, list[Example]] = {}
+        terms: dict[str, list[Term]] = defaultdict(list)
         if config.actor == "learned":
             trained["actor"] = [e for e in examples if e.completion.role != "feedback" and not self._masked(e)]
+            moved = [e for tree in trees for e in distilled(config, tree, ctx) if e.advantage() and not self._masked(e)]
+            terms["actor"].append(Term("distill", moved, imitation_loss))
         if config.critic_learns and ctx.step % config.critic_every == 0:
-            trained.setdefault(self._critic, []).extend(e for e in examples if e.completion.role == "feedback")
-        moved = [e for tree in trees for e in distilled(config, tree, ctx) if e.advantage() and not self._masked(e)]
-        terms = [Term("distill", moved, imitation_loss)] if moved else []
+            feedbacks = [e for e in examples if e.completion.role == "feedback"]
+            trained.setdefault(self._critic, []).extend(e for e in feedbacks if e.completion.adapter)
+            terms[self._critic].append(Term("explore", discoveries(feedbacks, ctx), imitation_loss))
         objective = Objective(config.utility_weight, config.epsilon, config.upper_epsilon, config.beta)
         normaliser = len(trees) * config.max_new_tokens
         return [
-            Update(name, chosen, normaliser, objective, terms=terms if name == "actor" else ())
+            Update(name, chosen, normaliser, objective, terms=[term for term in terms[name] if term.examples])
             for name, chosen in trained.items()
         ]
 
@@ -146,7 +151,7 @@ class Binac(Method[BinacConfig]):
             if config.critic_url:
                 feedbacks = await ctx.ask_critic(request, params, j, parent=answer)
             else:
-                feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
+                feedbacks = await self._feedbacks(request, params, j, answer, ctx)
 
         async def revise(feedback: Completion) -> list[Completion]:
             if feedback.missing:
@@ -155,6 +160,15 @@ class Binac(Method[BinacConfig]):
             return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
 
         return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
+
+    async def _feedbacks(
+        self, request: Messages, params: SamplingParams, count: int, answer: Completion, ctx: RolloutContext
+    ) -> list[Completion]:
+        """The critic's feedbacks, and then any by the base model, which stay varied however sure the critic becomes."""
+        write = partial(ctx.generate, request, params=params, role="feedback", parent=answer)
+        if not (explorers := self.config.explorers if ctx.training else 0):
+            return await write(self._critic, n=count)
+        return list(chain(*await asyncio.gather(write(self._critic, n=count - explorers), write(None, n=explorers))))
 
     async def _control(self, name: str, tree: Tree, feedback: Completion, ctx: RolloutContext) -> Completion:
         """A revision of the attempt that reads this feedback in place of the critic's own."""

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from binac_fast.config.templates import fill
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.lengths import RETOKENISING
-from binac_fast.methods.templates import as_turn, fill, follow, quoted
+from binac_fast.methods.turns import as_turn, follow, quoted
 from binac_fast.problem import Grade, Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion
@@ -50,7 +51,7 @@ def missing_turn(parent: Completion, role: str, reason: str) -> Completion:
 
 
 def feedback_text(feedback: Completion) -> str:
-    return quoted(feedback) if feedback.adapter else feedback.text
+    return quoted(feedback) if feedback.logp else feedback.text
 
 
 def _filled(

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from binac_fast.config import Length
+from binac_fast.config.templates import fill
 from binac_fast.errors import UserError
 from binac_fast.methods.base import Method
 from binac_fast.methods.golf.config import GolfConfig
 from binac_fast.methods.groups import is_right, known, mean, reward_metrics, rewards
-from binac_fast.methods.templates import fill, quoted
+from binac_fast.methods.turns import quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.tasks import Task

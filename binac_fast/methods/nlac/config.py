@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 
 from binac_fast.config import Count, Length, Positive, Size, setting, starting_adapter
 from binac_fast.config.base import MOST_REPLIES
+from binac_fast.config.templates import FIELD
 from binac_fast.methods.episode_config import EpisodeConfig
-from binac_fast.methods.lengths import FIELD, RETOKENISING, filled_length, turn_overhead
+from binac_fast.methods.lengths import RETOKENISING, filled_length, turn_overhead
 
 SUCCESSOR = "Will that reply lead to success? Say Good or Bad, then what happens next and what would be better."
 BACKUP = (

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from binac_fast.config.templates import fill
 from binac_fast.methods.base import Method, cross_entropy
 from binac_fast.methods.episodes import (
     Episode,
@@ -27,7 +28,7 @@ from binac_fast.methods.lengths import RETOKENISING
 from binac_fast.methods.nlac.config import ENDINGS, NlacConfig
 from binac_fast.methods.nlac.replay import Replay, Transition
 from binac_fast.methods.nlac.verdicts import log_odds, read_verdict, verdict_metrics, with_verdict
-from binac_fast.methods.templates import fill, follow, quoted
+from binac_fast.methods.turns import follow, quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion, Example, Metrics, SamplingParams, Tree, Update

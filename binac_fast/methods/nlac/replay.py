@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from binac_fast.methods.templates import follow
+from binac_fast.methods.turns import follow
 from binac_fast.problem import Messages
 
 LEAST_PRIORITY = 0.01  # in nats per token, so that a transition that the critic knows well is still drawn

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from binac_fast.config.templates import substitute
 from binac_fast.methods.episodes import episodes_of
 from binac_fast.methods.groups import is_right
 from binac_fast.methods.grpo.method import Grpo
 from binac_fast.methods.lengths import RETOKENISING
 from binac_fast.methods.sdpo.config import SdpoConfig
 from binac_fast.methods.sdpo.loss import sdpo_loss
-from binac_fast.methods.templates import quoted, substitute
+from binac_fast.methods.turns import quoted
 from binac_fast.problem import Messages, Problem
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion, Tree, Update

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 from rich.console import Console
@@ -11,12 +12,13 @@ from binac_fast.config.code import short_name
 from binac_fast.errors import printable
 from binac_fast.rewards.weighted import WeightedRewards
 from binac_fast.rollout.tallies import Spent
+from binac_fast.runs.folder import logged_samples
 from binac_fast.runs.records import Line, comparable, coverage
 from binac_fast.runs.start import Start, kl_references
 from binac_fast.runs.state import Progress, checkpoints
 from binac_fast.trainer.assembly import Assembly
 from binac_fast.trainer.display.bar import Bar
-from binac_fast.trainer.display.transcript import example, passages
+from binac_fast.trainer.display.transcript import example, learned, passages
 from binac_fast.trainer.evaluation import Evaluation
 
 SCOPES = {
@@ -161,11 +163,18 @@ class Display:
         self._explain_accuracy()
         self._grader_errors(result.errors)
 
-    def summary(self, evaluations: Sequence[Line], samples: Sequence[Line]) -> None:
+    def summary(self, run: Path, evaluations: Sequence[Line], samples: Sequence[Line]) -> None:
+        """`samples` are those of the last evaluation, or of the last step if the run has no evaluation."""
         if samples:
             caption, chain = example(samples)
             self.say(f"\n{caption}")
             self.transcript(chain)
+        if len(evaluations) > 1 and not self._console.quiet:
+            caption, pair = learned(takewhile(lambda line: line["step"] == 0, logged_samples(run)), samples)
+            if pair:
+                self.say(f"\n{caption}")
+                roles = "attempt before training", "attempt after training"
+                self.transcript([{**line, "role": role} for line, role in zip(pair, roles, strict=True)])
         if evaluations:
             before = f"Before: {_headline(comparable(evaluations)[0])}\n" if evaluations[0]["step"] == 0 else ""
             self.say(f"\n{before}After:  {_headline(evaluations[-1])}", "bold")

@@ -1,6 +1,6 @@
 """A conversation in the terminal, and which one of a run's to show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from binac_fast.runs.records import Line
 
@@ -29,3 +29,16 @@ def example(samples: Sequence[Line]) -> tuple[str, list[Line]]:
         if picked:
             return f"The first of {len(picked)} in {len(longest)}{how}:", picked[0]
     return f"The first of {len(longest)}:", longest[0]
+
+
+def learned(before: Iterable[Line], after: Iterable[Line]) -> tuple[str, list[Line]]:
+    """Pick a problem's attempt from two evaluations, and say how it was picked. Gives no lines if none is in both."""
+    earlier, later = ({str(s["messages"]): s for s in side if _is_attempt(s)} for side in (before, after))
+    pairs = [[earlier[prompt], sample] for prompt, sample in later.items() if prompt in earlier]
+    if better := [pair for pair in pairs if pair[1]["reward"] > pair[0]["reward"]]:
+        return f"The first of {len(better)} in {len(pairs)} attempts, without feedback, that improved:", better[0]
+    return f"The first of {len(pairs)} attempts, of which none improved:", pairs[0] if pairs else []
+
+
+def _is_attempt(sample: Line) -> bool:
+    return sample["role"] == "attempt" and sample["parent"] is None and sample["reward"] is not None

@@ -1,18 +1,9 @@
-"""Prompt templates with {fields}. Other braces, and whatever is filled in, stay text."""
+"""Putting a reply into a later conversation."""
 
-from binac_fast.methods.lengths import FIELD
 from binac_fast.problem import Messages
 from binac_fast.rewards.columns import final_text
 from binac_fast.rollout import RolloutContext
 from binac_fast.types import Completion
-
-
-def substitute(template: str, **values: str) -> str:
-    return FIELD.sub(lambda match: values.get(match[1], match[0]), template)
-
-
-def fill(template: str, **values: str) -> str:
-    return substitute(template, **values).strip()
 
 
 def follow(messages: Messages, reply: str, request: str) -> Messages:
