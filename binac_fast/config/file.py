@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,16 @@ _QUOTING = "write a backslash twice, or put the text in 'single quotes'"
 
 
 def read_settings(path: str | os.PathLike[str], extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Read a TOML file whose keys are the flags' names. They outrank those of the file that its `extends` names."""
+    """Read a TOML file whose keys are the flags' names. They outrank those of the files that its `extends` names."""
     file, settings = Path(expanded(path)), _read_file(path)
-    if (base := settings.pop("extends", None)) is None:
-        return settings
-    if not isinstance(base, str):
-        raise UserError(f"the config file {path}: extends takes the name of one file")
+    bases = settings.pop("extends", [])
+    bases = bases if isinstance(bases, list) else [bases]
+    if not all(isinstance(base, str) for base in bases):
+        raise UserError(f"the config file {path}: extends takes the name of one file, or a list of names")
     if file.resolve() in extended_by:
         raise UserError(f"the config file {path} extends itself")
-    return overlaid(read_settings(file.parent / expanded(base), (*extended_by, file.resolve())), settings)
+    layers = [read_settings(file.parent / expanded(base), (*extended_by, file.resolve())) for base in bases]
+    return reduce(overlaid, [*layers, settings])
 
 
 def overlaid(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

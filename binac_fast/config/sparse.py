@@ -4,7 +4,7 @@ from typing import Any
 
 SPARSE_REWARD: dict[str, Any] = {
     "critique_on": "unsolved",
-    "critique_share": 0.25,
+    "critique_share": 0.4,
     "group_size": 1,
     "feedbacks": 4,
     "revisions": 1,

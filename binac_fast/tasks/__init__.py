@@ -29,6 +29,7 @@ TASKS = {
     "guess": "binac_fast.tasks.toy.guess:GuessTask",
     "largest": "binac_fast.tasks.toy.largest:Largest",
     "numbers": "binac_fast.tasks.toy.numbers:Numbers",
+    "options": "binac_fast.tasks.toy.options:Options",
     "picnic": "binac_fast.tasks.toy.picnic:PicnicTask",
     "reverse": "binac_fast.tasks.toy.reverse:Reverse",
     "reverse_shown": "binac_fast.tasks.toy.reverse:ReverseShown",

@@ -131,14 +131,14 @@ def test_a_strangers_method_or_task_is_not_imported(tiny_model, tmp_path, monkey
     for use in (
         lambda: binac_fast.train(out=out, resume=True, **reward),
         lambda: binac_fast.evaluate(out, **reward, **{role: None}),
-        lambda: binac_fast.solve("?", out / "checkpoints/step-000000", **reward),
+        lambda: binac_fast.solve("?", out / "checkpoints/step-000000", quiet=True),
     ):
         with pytest.raises(UserError, match=r"would run the code in .*own\.py.*--trust-run"):
             use()
     if role == "task":
         binac_fast.evaluate(out, task="numbers", eval_size=1, **reward)
     assert not mark.exists()
-    assert binac_fast.solve("?", out, trust_run=True, **reward) and mark.exists()
+    assert binac_fast.solve("?", out, trust_run=True, quiet=True) and mark.exists()
 
 
 @pytest.fixture

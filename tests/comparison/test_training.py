@@ -146,6 +146,10 @@ def test_a_recipe_outranks_what_it_extends_and_a_circle_is_refused(tmp_path):
     (tmp_path / "base.toml").write_text("steps = 3\nlr = 0.1")
     (tmp_path / "sub/own.toml").write_text("extends = '../base.toml'\nepochs = 2")
     assert read_settings(tmp_path / "sub/own.toml") == {"lr": 0.1, "epochs": 2}
+    (tmp_path / "a.toml").write_text("seed = 1\nlr = 1\nbeta = 1")
+    (tmp_path / "b.toml").write_text("seed = 2\nlr = 2")
+    (tmp_path / "both.toml").write_text("extends = ['a.toml', 'b.toml']\nlr = 3")
+    assert read_settings(tmp_path / "both.toml") == {"seed": 2, "lr": 3, "beta": 1}
     (tmp_path / "base.toml").write_text("extends = 'sub/own.toml'")
     with pytest.raises(UserError, match="extends itself"):
         read_settings(tmp_path / "sub/own.toml")

@@ -64,7 +64,7 @@ def stated_gradient(game, config):
         pairs = pairs * torch.tensor([[0, 0], [0, 1]])
     joint = torch.einsum("ys,yf,yfa->ysa", pairs, feedback, revision[:, :2])
     advantage = final - ((first[:, None] + first) / 2)[..., None]
-    imitation = (joint.detach() * advantage * attempt.log()).sum()
+    imitation = (joint.detach() * advantage.clamp(min=0) * attempt.log()).sum()
     return game.gradient(attempt @ first + (joint * final).sum() + config.distill_weight * imitation)
 
 
@@ -94,6 +94,24 @@ def test_a_solved_problem_costs_no_feedback_and_its_attempts_keep_their_advantag
     assert (result.metrics["frac_unsolved"], result.metrics["frac_critiqued"]) == ([0], [0, 0, 0])
 
 
+@pytest.mark.parametrize(
+    ("context", "critic", "roles"),
+    [
+        ("attempt", "learned", {"attempt", "feedback", "revision"}),
+        ("attempt", "frozen", {"attempt", "revision"}),
+        ("problem", "learned", {"attempt", "feedback"}),
+        ("problem", "frozen", {"attempt"}),
+    ],
+)
+def test_at_a_solved_problem_a_revision_that_cannot_see_the_attempt_is_not_trained(context, critic, roles):
+    game = Game()
+    game.play(itertools.cycle([0, 1]))
+    settings = {"critique_share": 1, "revision_context": context, "critic": critic, "distill_weight": 1}
+    result = method(game, 2, 2, 1, verdicts, **UNSOLVED | settings).collect([PROBLEM], 1)
+    assert {e.completion.role for update in result.updates for e in (*update.examples, *distilled(update))} == roles
+    assert len(game.seen) == (2 if roles == {"attempt"} else 10)
+
+
 def test_the_share_is_drawn_for_each_attempt_and_seeded():
     def critiqued(step, seed=0):
         game = Game()
@@ -121,8 +139,8 @@ def test_the_utility_compares_a_revision_with_its_own_attempt_and_a_hidden_attem
     ("first", "trained", "imitated"),
     [
         ([None, None], 0, 0),
-        ([None, 0.5], 1, 4),
-        ([Score(1, parsed=False), 0.0], 2, 4),
+        ([None, 0.5], 1, 2),
+        ([Score(1, parsed=False), 0.0], 2, 2),
     ],
 )
 def test_an_attempt_without_a_verdict_or_an_answer_solves_nothing(first, trained, imitated):
@@ -201,14 +219,50 @@ def assert_distilled_gradient(model, engine, context, prefill):
         ratio, gap = (logp - torch.tensor(example.completion.logp)).exp(), reference - logp
         gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
         loss += example.weight * (0.5 * (gap.exp() - gap - 1) - gain).sum()
-    moved = [twin_logp(twin, replace(turn, context=bare)) for turn in of_role(result, "revision")[:2]]
-    term = -0.3 / 3 * sum((r - 0.25) * logp[logp >= -5].sum() for r, logp in zip((1, 0), moved, strict=True))
+    moved = twin_logp(twin, replace(of_role(result, "revision")[0], context=bare))  # the second is no better
+    term = -0.3 / 3 * (1 - 0.25) * moved.sum()
     sums = assert_same_update(engine, update, twin, (loss + term) / 24)
-    assert all(0 < (logp < -5).sum() < len(logp) for logp in moved)
+    assert 0 < (moved < -5).sum() < len(moved)  # tokens that are new to the actor count like the others
     assert sums.metrics()["distill/loss"] == pytest.approx(term.item() / 24, rel=1e-4)
-    assert sums.metrics()["distill/nll"] == pytest.approx(-torch.cat(moved).mean().item(), rel=1e-4)
-    assert sums.metrics()["distill/masked_ratio"] == (torch.cat(moved) < -5).sum().item() / 43
-    assert sums.tokens == 3 + 3 + 43
+    assert sums.metrics()["distill/nll"] == pytest.approx(-moved.mean().item(), rel=1e-4)
+    assert sums.tokens == 3 + 3 + 20
+
+
+@pytest.mark.parametrize(("scope", "critic"), [("reply", "learned"), ("all", "learned"), ("reply", "shared")])
+def test_the_critic_learns_from_the_base_models_feedbacks_by_the_stated_formula(tiny_model, scope, critic):
+    engine = make_engine(tiny_model(), scope, dtype="float32")
+    settings = {"max_new_tokens": 4, "max_feedback_tokens": 24, "utility_weight": 0, "explore_share": 0.5}
+    policy, rewards = Staged(engine, [3, 2, 3, 20, 22, 2, 2, 2, 2]), scripted([0, 0, 0.5, 1, 0])
+    result = method(policy, 1, 4, 1, rewards, critic=critic, **settings).collect([Problem("What?")], 1)
+    feedbacks, update = of_role(result, "feedback"), result.updates[-1]
+    assert [turn.adapter for turn in feedbacks] == [update.adapter] * 2 + [None] * 2
+    twin, advantages = peft_twin(tiny_model(), engine, update.adapter), [-1 / 2, 1 / 6, 5 / 6, -1 / 2]
+    turns = feedbacks[:2] + (of_role(result, "revision") if critic == "shared" else [])
+    loss = -sum(a * (logp - logp.detach()).exp().sum() for a, logp in zip(
+        advantages[:2] + advantages, [twin_logp(twin, turn) for turn in turns], strict=False
+    ))  # fmt: skip
+    imitation = -advantages[2] * twin_logp(twin, feedbacks[2]).sum()  # the fourth did worse than its siblings
+    sums = assert_same_update(engine, update, twin, (loss + imitation) / 4 / 4)
+    assert sums.metrics()["explore/loss"] == pytest.approx(imitation.item() / 4 / 4, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("share", "feedbacks", "critic", "explorers"),
+    [
+        (0.5, 4, "learned", 2),
+        (0.5, 3, "learned", 1),
+        (0.99, 2, "learned", 1),
+        (0.58, 50, "learned", 29),
+        (0.5, 4, "frozen", 0),
+    ],
+)
+def test_the_base_model_writes_its_share_in_training_and_nothing_in_evaluation(share, feedbacks, critic, explorers):
+    game = Game()
+    game.play(itertools.cycle([0, 1]))
+    binac = method(game, 1, feedbacks, 1, explore_share=share, critic=critic)
+    writers = [turn.adapter for turn in of_role(binac.collect([PROBLEM], 1), "feedback")]
+    assert writers == ["critic"] * (feedbacks - explorers) + [None] * explorers
+    assert [turn.adapter for turn in of_role(binac.evaluate([PROBLEM]), "feedback")] == ["critic"]
 
 
 @pytest.mark.parametrize(
@@ -216,6 +270,7 @@ def assert_distilled_gradient(model, engine, context, prefill):
     [
         ({"critique_share": 1.5}, "--critique-share 1.5"),
         ({"feedbacks": 100_000, "revisions": 100_000}, "--feedbacks and --revisions must not exceed 16,777,216"),
+        ({"explore_share": 1}, "--explore-share 1"),
         ({"distill_weight": -1}, "--distill-weight -1"),
         ({"critic": "diagnostics", "init_critic": "folder"}, "--critic diagnostics has no adapter"),
         ({"critic": "diagnostics", "actor": "frozen"}, "--actor frozen needs --critic learned"),

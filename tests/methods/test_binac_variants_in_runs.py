@@ -35,6 +35,7 @@ def test_a_run_resumes_exactly_and_logs_what_it_did(tiny_model, tmp_path, scope,
     settings = small(
         tiny_model(), "", group_size=3, problems=3, eval_size=1, critique_share=0.3, dtype="float32", **SELECTIVE
     )
+    settings |= {"explore_share": 0.5}
     settings |= {"adapter_scope": scope, "max_staleness": staleness, "reward": [f"{__file__}:partial_credit"]}
     run = assert_resumes_exactly(settings, tmp_path)
     samples = read_log(run.path, "samples")
@@ -50,7 +51,7 @@ def test_a_run_resumes_exactly_and_logs_what_it_did(tiny_model, tmp_path, scope,
             *examples, question = texts(by_id[feedback["parent"]])
             assert texts(revision) == [*examples, f"Hint: {feedback['reply']}\n{question}"]
     assert any(0 < line["frac_unsolved"] < 1 for line in run.metrics)
-    assert any(0 < line.get("distill/masked_ratio", 0) < 1 and line["distill/loss"] for line in run.metrics)
+    assert any(line.get("distill/loss") and line.get("critic/explore/loss") for line in run.metrics)
 
 
 def test_distilled_replies_alone_make_an_optimiser_step(tiny_model, tmp_path):

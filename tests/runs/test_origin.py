@@ -36,7 +36,7 @@ def uses(folder, **given):
     run = folder / "run"
     return [
         lambda: binac_fast.evaluate(run, **given),
-        lambda: binac_fast.solve("Why?", run, **given),
+        lambda: binac_fast.solve("Why?", run, **{name: value for name, value in given.items() if name != "reward"}),
         lambda: binac_fast.train(out=run, resume=True, steps=2, **given),
     ]
 

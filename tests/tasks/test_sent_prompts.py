@@ -40,7 +40,8 @@ CASES = {
         "Broken constraints:\n- In your entire response, refrain from the use of any commas.",
     ),
 }
-GENERATED = [name for name in TASKS if name not in {*CASES, "secret", "commands", "files"} and not is_multi_turn(name)]
+CHECKED = {*CASES, "secret", "commands", "files", "sql", "options"}
+GENERATED = [name for name in TASKS if name not in CHECKED and not is_multi_turn(name)]
 
 
 @pytest.fixture
@@ -109,6 +110,15 @@ def test_the_folders_listing_reaches_the_critic_alone_also_in_solve(play):
     assert len(play.notes()) == 3 and any(" report." in note for note in play.notes())
     worked = len(play.sent[0][1]) - 1
     assert not any("folder" in str(messages[worked:]) for who, messages in play.sent if who == "actor")
+
+
+def test_the_columns_reach_the_critic_and_the_base_model_alone_also_in_solve(play):
+    run = play("sql", "SELECT wage FROM staff", group_size=1)
+    api.solve("Get the age of row 3 in staff.", run.path, quiet=True)
+    assert all(re.fullmatch(r"no such column: wage\. Columns: (\w+_\w+[,.] ?){4}", note) for note in play.notes())
+    worked = len(play.sent[0][1]) - 1
+    assert {who for who, messages in play.sent if "Columns" in str(messages[worked:])} == {"critic", None}
+    assert all(messages[:worked] == play.sent[0][1][:worked] for _, messages in play.sent)
 
 
 def test_solve_gives_the_critic_what_training_did(play):

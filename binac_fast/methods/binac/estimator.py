@@ -24,7 +24,7 @@ def choose(config: BinacConfig, attempts: Sequence[Completion], ctx: RolloutCont
     """The attempts that --critique-on unsolved critiques, in order, each with its chance of being chosen."""
     draws = ctx.rng().random(len(attempts))
     if _solved(attempts):
-        chance = config.critique_share
+        chance = config.critique_share if config.critic_learns or _trains_revisions(config, attempts) else 0
         return {attempt: chance for attempt, draw in zip(attempts, draws, strict=True) if draw < chance}
     chosen = sorted(draws.argsort()[: config.max_critiqued])
     return {attempts[index]: len(chosen) / len(attempts) for index in chosen}
@@ -57,11 +57,12 @@ def score(
     if config.critic != "diagnostics":
         scores = [feedback_score(graded) if (graded := known(below)) else None for below in groups(final, k)]
         tree.examples += _examples(config, feedbacks, scores, j, divisors)
-    tree.examples += _examples(config, revisions, final, j * k, divisors, utilities)
+    if _trains_revisions(config, attempts):
+        tree.examples += _examples(config, revisions, final, j * k, divisors, utilities)
 
 
 def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Example]:
-    """The revisions as answers to the bare problem. Their baseline is the attempts' mean reward."""
+    """The revisions that earned more than the attempts' mean reward, as answers to the bare problem."""
     if not config.distill_weight or (baseline := mean(rewards(_of_role(tree, "attempt")))) is None:
         return []
     return [
@@ -72,7 +73,7 @@ def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Exam
             weight=config.distill_weight * e.weight,
         )
         for e in tree.examples
-        if (turn := e.completion).role == "revision"
+        if (turn := e.completion).role == "revision" and e.reward > baseline
     ]
 
 
@@ -83,6 +84,14 @@ def discoveries(feedbacks: Sequence[Example], ctx: RolloutContext) -> list[Examp
         for e in feedbacks
         if e.completion.adapter is None and e.advantage() > 0
     ]
+
+
+def _trains_revisions(config: BinacConfig, attempts: Sequence[Completion]) -> bool:
+    """At a solved problem, a revision learns to keep a right attempt.
+
+    If it cannot see the attempt, it could only learn to ignore feedback, and would then find nothing at other problems.
+    """
+    return config.critique_on == "all" or config.revision_context == "attempt" or not _solved(attempts)
 
 
 def _solved(attempts: Sequence[Completion]) -> bool:

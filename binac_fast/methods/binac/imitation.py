@@ -1,4 +1,4 @@
-"""The loss that distils replies which were sampled in another context."""
+"""The loss that imitates replies which were sampled in another context, or by another model."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,13 @@ from torch import Tensor
 from binac_fast.losses import per_token
 from binac_fast.types import Example
 
-FLOOR = -5.0  # no token is pushed further down than this log-prob, since that loss has no lower bound
 
+def imitation_loss(logp: Sequence[Tensor], examples: Sequence[Example]) -> Tensor:
+    """−weight · (reward − baseline) · logp, summed over the tokens. It has no importance ratio and no KL term.
 
-def imitation_loss(logp: Sequence[Tensor], examples: Sequence[Example]) -> tuple[Tensor, dict[str, Tensor]]:
-    """−weight · (reward − baseline) · logp, summed over the tokens. It has no importance ratio and no KL term."""
+    Every example must have a positive advantage. With a negative one the loss would have no lower bound, and would push
+    down the tokens that a wrong reply shares with a right one.
+    """
     tokens = torch.cat(list(logp))
     scales = per_token([example.weight * example.advantage() for example in examples], examples, tokens.device)
-    masked = (tokens.detach() < FLOOR) & (scales < 0)
-    return -(scales.masked_fill(masked, 0) * tokens).sum(), {"masked_ratio": masked}
+    return -(scales * tokens).sum()

@@ -87,7 +87,7 @@ class Binac(Method[BinacConfig]):
         terms: dict[str, list[Term]] = defaultdict(list)
         if config.actor == "learned":
             trained["actor"] = [e for e in examples if e.completion.role != "feedback" and not self._masked(e)]
-            moved = [e for tree in trees for e in distilled(config, tree, ctx) if e.advantage() and not self._masked(e)]
+            moved = [e for tree in trees for e in distilled(config, tree, ctx) if not self._masked(e)]
             terms["actor"].append(Term("distill", moved, imitation_loss))
         if config.critic_learns and ctx.step % config.critic_every == 0:
             feedbacks = [e for e in examples if e.completion.role == "feedback"]

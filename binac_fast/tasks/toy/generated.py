@@ -6,9 +6,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
-from binac_fast.config.templates import fill
 from binac_fast.data.split import Split, wordings
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
@@ -58,32 +57,6 @@ class KeyedTask(GeneratedTask):
 def turns(*texts: str) -> list[dict[str, str]]:
     """Make a conversation in which the user and the assistant alternate, and the user starts."""
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
-
-
-class Worked(NamedTuple):
-    """A worked example in which a wrong attempt is put right."""
-
-    problem: str
-    attempt: str
-    diagnostics: str
-    feedback: str
-    revision: str
-
-
-def worked_turns(config: Any, examples: Iterable[Worked]) -> list[dict[str, str]]:
-    """Show each example in the turns that the run's method will really read, since a small model imitates them."""
-    texts: list[str] = []
-    for example in examples:
-        if not hasattr(config, "revision_turn"):  # the method has no revisions
-            texts += [example.problem, example.revision]
-            continue
-        texts += [example.problem, example.attempt]
-        if config.critic == "diagnostics":
-            example = example._replace(feedback=example.diagnostics)
-        else:
-            texts += [fill(config.critique_template, **example._asdict()), example.feedback]
-        texts += [fill(config.revision_turn, **example._asdict()), example.revision]
-    return turns(*texts)
 
 
 def exact_scores(completions: Texts, answer: Sequence[str], form: re.Pattern[str]) -> list[Score]:

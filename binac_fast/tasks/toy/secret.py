@@ -27,14 +27,15 @@ def secret_reward(completions: Sequence[str], answer: Sequence[str], **_: Any) -
 
 class Secret(GeneratedTask):
     defaults: ClassVar = {
-        "steps": 40,
+        "steps": 50,
         "problems": 4,
         "eval_size": 100,
         "max_new_tokens": 10,
         "max_feedback_tokens": 8,
         "temperature": 0.7,
         "revision_template": "{feedback}\nWhich digit?",
-        "binac": {"group_size": 1, "feedbacks": 4},
+        "binac": {"group_size": 1, "feedbacks": 4, "explore_share": 0.5, "revision_context": "problem"},
+        "cpu": {"critic_lr": 1e-3},
     }
     reward = staticmethod(secret_reward)
     diagnoses_free_questions = False

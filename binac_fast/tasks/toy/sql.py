@@ -8,14 +8,13 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
-from binac_fast.config.sparse import SPARSE_REWARD
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rewards.columns import Texts, final_text, question_of, rows
 from binac_fast.tasks.toy.database import Database
-from binac_fast.tasks.toy.generated import GeneratedTask, Worked, worked_turns
+from binac_fast.tasks.toy.hidden_names import HiddenNamesTask, Worked
 
 # For each table, the word that a question uses for a column, and the column's name.
 TABLES = {
@@ -32,26 +31,20 @@ WORKED_TABLES = {
 COLUMNS = {table: list(words.values()) for table, words in (TABLES | WORKED_TABLES).items()}
 # The table, the word, the row, and the column of the first attempt.
 WORKED = (("songs", "singer", 12, "singer"), ("trains", "fare", 7, "track_no"), ("pets", "birthday", 15, "birthday"))
-TRAINING_ROWS, HELD_OUT_ROWS = range(20, 94), range(94, 100)
 
 
-class Sql(GeneratedTask):
-    defaults: ClassVar = {
-        "max_new_tokens": 20,
-        "max_feedback_tokens": 8,
-        "max_prompt_tokens": 2048,  # above a prompt's bytes, so that start-up need not tokenise them all
-        "critique_template": "{diagnostics} Which one?",
-        "revision_template": "{problem} {feedback}",
-        "eval_size": 96,
-        "lr": 6e-4,
-        "binac": SPARSE_REWARD,
-    }
+class Sql(HiddenNamesTask):
+    def questions(self, numbers: Iterable[int]) -> Iterator[tuple[str, str]]:
+        for row in numbers:
+            for table, words in TABLES.items():
+                for word, column in words.items():
+                    yield _question(table, word, row), _query(table, column, row)
 
-    def problems(self) -> list[Problem]:
-        return self._questions(TRAINING_ROWS)
-
-    def eval_problems(self) -> list[Problem]:
-        return self._questions(HELD_OUT_ROWS)
+    def worked(self) -> Iterator[Worked]:
+        for table, word, row, guess in WORKED:
+            question, wrong = _question(table, word, row), _query(table, guess, row)
+            column = WORKED_TABLES[table][word]
+            yield Worked(question, wrong, self._check(question, wrong), f"Use {column}.", _query(table, column, row))
 
     def reward(self, completions: Texts, answer: Sequence[str], **_: Any) -> list[Score]:
         """A query is right if it returns what the query in `answer` returns."""
@@ -62,30 +55,9 @@ class Sql(GeneratedTask):
     def diagnose(self, problem: Problem, reply: str) -> str:
         return self._check(question_of(problem.prompt), final_text(reply))
 
-    def pose(self, question: str) -> Problem:
-        return Problem(question, examples=self._examples)
-
     @cached_property
     def _database(self) -> Database:
         return Database(COLUMNS)
-
-    @cached_property
-    def _examples(self) -> list[dict[str, str]]:
-        return worked_turns(self.config, self._worked())
-
-    def _worked(self) -> Iterator[Worked]:
-        for table, word, row, guess in WORKED:
-            question, wrong = _question(table, word, row), _query(table, guess, row)
-            column = WORKED_TABLES[table][word]
-            yield Worked(question, wrong, self._check(question, wrong), f"Use {column}.", _query(table, column, row))
-
-    def _questions(self, numbers: Iterable[int]) -> list[Problem]:
-        return [
-            self.problem(_question(table, word, row), _query(table, column, row))
-            for row in numbers
-            for table, words in TABLES.items()
-            for word, column in words.items()
-        ]
 
     def _check(self, question: str, query: str) -> str:
         """Return SQLite's error or the number of rows, and the columns of the table that the question names."""

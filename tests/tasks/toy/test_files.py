@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from binac_fast.runs.settings import make_config
 from binac_fast.tasks import TaskOptions, load_task
 from binac_fast.tasks.toy.file_names import check, file_reward, folder
 
@@ -48,18 +47,3 @@ def test_only_the_bare_name_is_paid(reply, reward):
 
 def test_a_free_question_needs_no_word():
     assert "file." in check("?", "a.txt")
-
-
-@pytest.mark.parametrize(
-    ("given", "name"),
-    [
-        ({}, "files"),
-        ({"method": "binac", "steps": 3}, "files"),
-        ({"model": "smollm2-360m"}, "numbers"),
-        ({"method": "grpo"}, "numbers"),
-        ({"reward": ["math_reward"]}, "numbers"),
-        ({"device": "cuda"}, "numbers"),
-    ],
-)
-def test_it_is_the_default_only_for_the_cpus_own_job(given, name):
-    assert make_config({"device": "cpu"} | given).task == name

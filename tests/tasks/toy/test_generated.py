@@ -57,7 +57,7 @@ def test_the_secret_is_in_the_diagnostics_alone_and_guessing_several_digits_earn
     assert secret_reward(["It is 7.", "7 or 8", "78", "seven"], answer=["7"] * 4) == [1, 0, 0, 0]
 
 
-@pytest.mark.parametrize("name", ["commands", "files", "largest", "numbers", "reverse", "reverse_shown"])
+@pytest.mark.parametrize("name", ["commands", "files", "largest", "numbers", "reverse", "reverse_shown", "sql"])
 def test_a_free_question_gets_the_worked_turns_of_training(name):
     (problem,) = load_task(name, TaskOptions(eval_size=1), training=False).test
     assert pose(name, problem.prompt).messages == problem.messages
