@@ -20,7 +20,7 @@ from tests.tiny import make_engine, peft_twin, twin_logp
 Q = 0.25
 # The draws of two attempts on each side of Q, with their probabilities. One order will do: the attempts come in both.
 DRAWS = {(0.1, 0.2): Q**2, (0.1, 0.9): 2 * Q * (1 - Q), (0.8, 0.9): (1 - Q) ** 2}
-UNSOLVED = {"critique_on": "unsolved", "critique_share": 0}
+UNSOLVED = {"critique_on": "unsolved", "critique_share": 0, "max_critiqued": None}
 
 
 def verdicts(completions, **_):
@@ -128,8 +128,12 @@ def test_the_utility_compares_a_revision_with_its_own_attempt_and_a_hidden_attem
     monkeypatch.setattr(RolloutContext, "rng", lambda _: SimpleNamespace(random=lambda _: np.array([0.9, 0.1])))
     game = Game()
     game.play([0, 1, 0, 1, 1, 1])
-    settings = {"critique_on": "unsolved", "critique_share": Q, "revision_context": "problem", "utility_weight": 0.5}
-    actor, _ = method(game, 2, 2, 1, verdicts, **settings).collect([PROBLEM], 1).updates
+    settings = {"critique_on": "unsolved", "max_critiqued": 1, "revision_context": "problem", "utility_weight": 0.5}
+
+    def unsolved(completions, **_):
+        return [Score(REWARDS[text], correct=False) for text in completions]
+
+    actor, _ = method(game, 2, 2, 1, unsolved, **settings).collect([PROBLEM], 1).updates
     logp = game.logits["revision"][0].log_softmax(-1).detach()
     assert actor.objective.utility_weight == 0.5
     assert [e.utility for e in actor.examples[2:]] == pytest.approx((1.2 * (logp[:2, 1] - logp[2, 1]).tanh()).tolist())
@@ -155,7 +159,7 @@ def test_an_attempt_without_a_verdict_or_an_answer_solves_nothing(first, trained
 def test_rewards_without_an_accuracy_leave_every_problem_unsolved():
     game = Game()
     game.play(itertools.cycle([0, 1]))
-    binac = method(game, 2, 2, 1, **UNSOLVED, max_critiqued=1)
+    binac = method(game, 2, 2, 1, **UNSOLVED | {"max_critiqued": 1})
     binac.grading.rewards.accuracy, binac.grading.rewards._callers = [], [lambda _, texts, *a, **k: [Score(1)] * 2]
     assert sorted(binac.collect([PROBLEM], 1).metrics["frac_critiqued"]) == [0, 1]
 
@@ -164,7 +168,7 @@ def test_the_verdict_changes_no_prompt_and_evaluation_revises_every_attempt():
     def prompts(right, evaluating):
         game = Game()
         game.play(itertools.cycle([0, 1]))
-        settings = {"critique_on": "unsolved", "critique_share": 0 if evaluating else 1}
+        settings = UNSOLVED | {"critique_share": 0 if evaluating else 1}
         binac = method(game, reward=lambda completions: [right] * len(completions), **settings)
         binac.evaluate([PROBLEM]) if evaluating else binac.collect([PROBLEM], 1)
         return game.seen
@@ -207,7 +211,7 @@ def assert_distilled_gradient(model, engine, context, prefill):
     settings |= {"distill_weight": 0.3, "revision_context": context, "mask_truncated_completions": True}
     policy, rewards = Staged(engine, [3, 3, 2, 2, 2, 20, 23, 24]), scripted([0.5, 0, 1, 0, 1])
     problem = Problem([question, {"role": "assistant", "content": "So"}])
-    result = method(policy, 2, 3, 1, rewards, **UNSOLVED, max_critiqued=1, **settings).collect([problem], 1)
+    result = method(policy, 2, 3, 1, rewards, **UNSOLVED | {"max_critiqued": 1}, **settings).collect([problem], 1)
     update = result.updates[0]
     descend(engine, update, 0.01)
     twin, bare = peft_twin(model, engine), engine.chat.encode([question | {"prefill": prefill}])
@@ -225,7 +229,7 @@ def assert_distilled_gradient(model, engine, context, prefill):
     assert 0 < (moved < -5).sum() < len(moved)  # tokens that are new to the actor count like the others
     assert sums.metrics()["distill/loss"] == pytest.approx(term.item() / 24, rel=1e-4)
     assert sums.metrics()["distill/nll"] == pytest.approx(-moved.mean().item(), rel=1e-4)
-    assert sums.tokens == 3 + 3 + 20
+    assert sums.tokens == 3 + 3 + 43
 
 
 @pytest.mark.parametrize(("scope", "critic"), [("reply", "learned"), ("all", "learned"), ("reply", "shared")])

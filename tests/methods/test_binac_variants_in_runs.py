@@ -18,7 +18,7 @@ from tests.methods.game import PAPER, method
 from tests.methods.staging import Staged, assert_resumes_exactly, scripted
 from tests.tiny import make_engine
 
-SELECTIVE = {"critique_on": "unsolved", "max_critiqued": 1, "revision_context": "problem", "distill_weight": 0.5}
+SELECTIVE = {"critique_on": "unsolved", "revision_context": "problem", "distill_weight": 0.5}
 
 
 def partial_credit(completions, **_):
@@ -56,6 +56,7 @@ def test_a_run_resumes_exactly_and_logs_what_it_did(tiny_model, tmp_path, scope,
 
 def test_distilled_replies_alone_make_an_optimiser_step(tiny_model, tmp_path):
     settings = small(tiny_model(), tmp_path, steps=1, problems=1, eval_size=0, utility_weight=0, **SELECTIVE)
+    settings |= {"group_size": 2, "revisions": 2}
     (line,) = binac_fast.train(**settings | {"reward": [scripted([0, 0, 1, 1, 1, 1])]}, quiet=True).metrics
     assert (line["attempt_reward"], line["reward"], line["dropped_ratio"]) == (0, 1, 1)
     assert line["grad_norm"] > 0 and line["loss"] == line["distill/loss"] > 0
