@@ -94,7 +94,7 @@ COMMANDS = {
         "Answer a question, showing every turn, or a file of them.",
         "(QUESTION | --input FILE --output FILE.jsonl) [--run RUN] [flags]",
         (
-            'binac solve "Open my report."',
+            'binac solve "Get the salary of row 7 in staff."',
             "binac solve --run runs/NAME --input questions.csv --output answers.jsonl",
         ),
         _solve_arguments,
