@@ -10,11 +10,13 @@ import pytest
 import torch
 
 from binac_fast import UserError
+from binac_fast.model.chat import Context
 from binac_fast.problem import Problem
 from binac_fast.rewards import Score
 from binac_fast.rollout import RolloutContext
+from binac_fast.types import Completion
 from tests.methods.game import PROBLEM, REWARDS, Game, chance, distilled, estimate, method
-from tests.methods.staging import Staged, assert_same_update, descend, of_role, scripted
+from tests.methods.staging import Policy, Staged, assert_same_update, descend, of_role, scripted
 from tests.tiny import make_engine, peft_twin, twin_logp
 
 Q = 0.25
@@ -267,6 +269,31 @@ def test_the_base_model_writes_its_share_in_training_and_nothing_in_evaluation(s
     writers = [turn.adapter for turn in of_role(binac.collect([PROBLEM], 1), "feedback")]
     assert writers == ["critic"] * (feedbacks - explorers) + [None] * explorers
     assert [turn.adapter for turn in of_role(binac.evaluate([PROBLEM]), "feedback")] == ["critic"]
+
+
+@pytest.mark.parametrize(
+    ("note", "quotes"),
+    [("ab  cd\nef <think>", {"ab cd ef", "cd ef", "ef", "<think>"}), ("abcdefghijkl", {"abcdefgh"})],
+)
+def test_half_of_the_other_feedbacks_quote_the_diagnostics_and_reach_the_revision_as_text(note, quotes):
+    class Plain(Policy):
+        def reply(self, messages, adapter, params):
+            return Completion(messages, Context((), 0), [0], "Hm.", adapter, logp=[0.0])
+
+    settings = {
+        "explore_share": 0.5,
+        "max_feedback_tokens": 9,
+        "utility_weight": 0,
+        "diagnose": lambda p, _: [note] * len(p),
+    }
+    reward = lambda completions: [0] * len(completions)  # noqa: E731
+    result = method(Plain(), 1, 8, 1, reward, **settings).collect([PROBLEM] * 20, 1)
+    feedbacks, revisions = of_role(result, "feedback"), of_role(result, "revision")
+    writers = [(turn.adapter, turn.text == "Hm.") for turn in feedbacks[:8]]
+    assert writers == [("critic", True)] * 4 + [(None, True)] * 2 + [(None, False)] * 2
+    assert {turn.text for turn in feedbacks} == quotes | {"Hm."}
+    assert all(len(turn.ids) <= 9 and turn.parent.role == "attempt" for turn in feedbacks)
+    assert all(turn.messages[-1]["content"] == f"revise {turn.parent.text}" for turn in revisions)
 
 
 @pytest.mark.parametrize(

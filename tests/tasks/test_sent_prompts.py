@@ -112,12 +112,14 @@ def test_the_folders_listing_reaches_the_critic_alone_also_in_solve(play):
     assert not any("folder" in str(messages[worked:]) for who, messages in play.sent if who == "actor")
 
 
-def test_the_columns_reach_the_critic_and_the_base_model_alone_also_in_solve(play):
+def test_the_columns_reach_the_critic_and_outside_training_never_the_actor(play):
     run = play("sql", "SELECT wage FROM staff", group_size=1)
+    play.sent = []
+    api.evaluate(run.path, quiet=True)
     api.solve("Get the age of row 3 in staff.", run.path, quiet=True)
     assert all(re.fullmatch(r"no such column: wage\. Columns: (\w+_\w+[,.] ?){4}", note) for note in play.notes())
     worked = len(play.sent[0][1]) - 1
-    assert {who for who, messages in play.sent if "Columns" in str(messages[worked:])} == {"critic", None}
+    assert {who for who, messages in play.sent if "Columns" in str(messages[worked:])} == {"critic"}
     assert all(messages[:worked] == play.sent[0][1][:worked] for _, messages in play.sent)
 
 

@@ -45,7 +45,7 @@ class BinacConfig(RemoteCriticConfig):
         common=True,
     )
     explore_share: Annotated[float, Field(ge=0, lt=1)] = setting(
-        0.0, "the share of an attempt's feedbacks that the base model writes in training; the critic imitates the best"
+        0.0, "in training, this share of the feedbacks comes from the base model or quotes the diagnostics"
     )
     critic_every: Count = setting(1, "actor steps for each critic step")
     critic_lr: Positive | None = setting(None, "the critic's learning rate; --lr unless given")
@@ -96,7 +96,7 @@ class BinacConfig(RemoteCriticConfig):
 
     @property
     def explorers(self) -> int:
-        """How many of an attempt's feedbacks the base model writes in training, in place of a critic that learns."""
+        """How many of an attempt's feedbacks in training do not come from the critic, if that learns."""
         return int(round(self.explore_share * self.feedbacks, 6)) if self.critic_learns else 0
 
     @property

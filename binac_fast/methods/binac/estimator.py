@@ -1,7 +1,6 @@
 """Which attempts are critiqued in training, and the score, baseline and weight of each reply in the tree."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.binac.prompts import bare_request
@@ -74,15 +73,6 @@ def distilled(config: BinacConfig, tree: Tree, ctx: RolloutContext) -> list[Exam
         )
         for e in tree.examples
         if (turn := e.completion).role == "revision" and e.reward > baseline
-    ]
-
-
-def discoveries(feedbacks: Sequence[Example], ctx: RolloutContext) -> list[Example]:
-    """The base model's feedbacks that scored above their siblings, for the critic to imitate."""
-    return [
-        replace(e, completion=ctx.move(e.completion, e.completion.messages))
-        for e in feedbacks
-        if e.completion.adapter is None and e.advantage() > 0
     ]
 
 

@@ -5,13 +5,13 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 
 from binac_fast.methods.base import Method, accuracy
 from binac_fast.methods.binac import prompts
 from binac_fast.methods.binac.config import BinacConfig
-from binac_fast.methods.binac.estimator import choose, discoveries, distilled, score
+from binac_fast.methods.binac.estimator import choose, distilled, score
+from binac_fast.methods.binac.exploring import discoveries, explore
 from binac_fast.methods.binac.imitation import imitation_loss
 from binac_fast.methods.binac.prompts import NO_FEEDBACK, as_feedback, feedback_text, missing_turn
 from binac_fast.methods.groups import accuracies, known, mean_rewards, repeat, rewards
@@ -150,8 +150,14 @@ class Binac(Method[BinacConfig]):
             request = self.critique_request(problem, answer, diagnostics, ctx)
             if config.critic_url:
                 feedbacks = await ctx.ask_critic(request, params, j, parent=answer)
+            elif explorers := config.explorers if ctx.training else 0:
+                own, others = await asyncio.gather(
+                    ctx.generate(request, self._critic, params, j - explorers, role="feedback", parent=answer),
+                    explore(request, diagnostics, params, explorers, answer, ctx),
+                )
+                feedbacks = own + others
             else:
-                feedbacks = await self._feedbacks(request, params, j, answer, ctx)
+                feedbacks = await ctx.generate(request, self._critic, params, j, role="feedback", parent=answer)
 
         async def revise(feedback: Completion) -> list[Completion]:
             if feedback.missing:
@@ -160,15 +166,6 @@ class Binac(Method[BinacConfig]):
             return await ctx.generate(request, "actor", self.params(ctx), k, role="revision", parent=feedback)
 
         return feedbacks, list(chain(*await asyncio.gather(*map(revise, feedbacks))))
-
-    async def _feedbacks(
-        self, request: Messages, params: SamplingParams, count: int, answer: Completion, ctx: RolloutContext
-    ) -> list[Completion]:
-        """The critic's feedbacks, and then any by the base model, which stay varied however sure the critic becomes."""
-        write = partial(ctx.generate, request, params=params, role="feedback", parent=answer)
-        if not (explorers := self.config.explorers if ctx.training else 0):
-            return await write(self._critic, n=count)
-        return list(chain(*await asyncio.gather(write(self._critic, n=count - explorers), write(None, n=explorers))))
 
     async def _control(self, name: str, tree: Tree, feedback: Completion, ctx: RolloutContext) -> Completion:
         """A revision of the attempt that reads this feedback in place of the critic's own."""
