@@ -17,11 +17,27 @@ from binac_kernels import Forest
 Pool = tuple[Tensor, Tensor]  # one layer's cached keys and values, each [slots, Hkv, D]. A slot holds one token
 
 
+class States(NamedTuple):
+    """Where a pass finds the states of recurrent and convolutional layers, and where it leaves them.
+
+    A state slot sums up a whole sequence. Slot 0 is always zero, which is the state of an empty one.
+
+    On a forest, `sources` and `targets` are int64 [sequences] on the host. A sequence's live nodes go on from the state
+    in its source, and the state after its last node is written to its target, unless that is 0. In `decode` both are
+    the same int32 [B] on the device, so each row's state is updated in place. An idle row has slot 0.
+    """
+
+    pools: list[Tensor]
+    sources: Tensor
+    targets: Tensor
+
+
 class Store(NamedTuple):
     """Where a pass writes its keys and values."""
 
     pools: list[Pool]
     slots: Tensor  # [T], the slot of each token in every pool
+    states: States | None = None  # of a decode pass, if the model has recurrent layers
 
 
 class Decoder(ABC):
@@ -30,7 +46,8 @@ class Decoder(ABC):
     `prefill` and `hidden_states` run on a forest of N tokens, in which each token attends to its ancestors. Both take:
 
     - `live`, bool [N] on the host, which marks the T nodes to compute;
-    - `slots`, int64 [N] on the host, which says where in `pools` each other node's keys and values lie already.
+    - `slots`, int64 [N] on the host, which says where in `pools` each other node's keys and values lie already;
+    - `states`, if the model has recurrent layers. Without it every node must be live, and no state is kept.
 
     The logits of hidden states h are `h @ head.T`, capped at `logit_softcap` by tanh. A model that scales its logits or
     adds a bias to them must fold that into h and `head`, because the fused loss reads nothing else.
@@ -50,9 +67,22 @@ class Decoder(ABC):
     def kv_pools(self, slots: int) -> list[Pool]:
         """Allocate a zeroed pool for each layer that caches keys and values. Only this decoder reads or writes them."""
 
+    def state_pools(self, slots: int) -> list[Tensor]:
+        """Allocate a zeroed [slots, ...] pool for each state of each recurrent layer. Most models have none.
+
+        The engine copies one slot to another, and otherwise only this decoder reads or writes them.
+        """
+        return []
+
     @abstractmethod
     def prefill(
-        self, forest: Forest, live: Tensor, slots: Tensor, pools: list[Pool], adapter: Adapter | Tensor | None
+        self,
+        forest: Forest,
+        live: Tensor,
+        slots: Tensor,
+        pools: list[Pool],
+        adapter: Adapter | Tensor | None,
+        states: States | None = None,
     ) -> None:
         """Compute the live nodes' keys and values, and write them to those nodes' own `slots`.
 
@@ -69,6 +99,7 @@ class Decoder(ABC):
         adapter: Adapter | None,
         keep: Tensor,
         recompute: bool = False,
+        states: States | None = None,
     ) -> Tensor:
         """Return the head's input [K, H] for some live nodes, and leave the pools as they are.
 
