@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +21,22 @@ def choose_device(asked: str | None) -> str:
 def default_dtype(device: str, backend: Backend = "auto") -> str:
     """Return bf16 wherever the kernels multiply it directly, and fp32 elsewhere."""
     return "bfloat16" if device == "cuda" or (backend == "auto" and cpu.has_bfloat16()) else "float32"
+
+
+class Attention(NamedTuple):
+    """One layer's attention, as the ops are called for it."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    softcap: float | None
+    window: int | None
+
+
+def op_name(op: str, head_size: int) -> str:
+    """Name an attention op for one head size. A model with several sizes may run each on another variant."""
+    return f"{op} with heads of {head_size}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,6 @@ class Runtime:
         if self.device.type == "cpu" and self.backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 for Triton's slow interpreter")
 
-    def variant(self, op: str) -> Backend:
+    def variant(self, op: str, head_size: int = 0) -> Backend:
         """Return the `backend` argument for an op. `engine/self_check/variants.py` lists the ops."""
-        return self.variants.get(op, self.backend)
+        return self.variants.get(op_name(op, head_size)) or self.variants.get(op, self.backend)

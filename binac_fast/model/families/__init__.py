@@ -3,6 +3,7 @@
 from typing import Any
 
 from binac_fast.errors import UserError
+from binac_fast.model.architecture import Packing
 from binac_fast.model.families.family import Family
 from binac_fast.model.families.gemma import Gemma, Gemma2, Gemma3, Gemma3Text
 from binac_fast.model.families.granite import Granite
@@ -11,11 +12,12 @@ from binac_fast.model.families.mistral import Ministral, Mistral
 from binac_fast.model.families.phi import Phi3
 from binac_fast.model.families.qwen import Qwen2, Qwen3
 from binac_fast.model.families.rope import require_static_rope
-from binac_fast.model.families.spec import Activation, ModelSpec, Packing
+from binac_fast.model.families.spec import Activation, DeltaNet, ModelSpec
 
 __all__ = [
     "FAMILIES",
     "Activation",
+    "DeltaNet",
     "Family",
     "ModelSpec",
     "Packing",

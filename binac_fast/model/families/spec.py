@@ -1,6 +1,6 @@
 """All that the packed decoder knows of an architecture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from binac_fast.errors import UserError
+from binac_fast.model.architecture import Packing
+from binac_fast.model.runtime import Attention, Runtime
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -28,13 +30,27 @@ class Rope:
         return (cos, sin) if self.gains is None else (cos * self.gains, sin * self.gains)
 
 
-@dataclass(frozen=True, eq=False)
-class Packing:
-    """Projections that read the same input and run as one GEMM."""
+@dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of a Gated DeltaNet, the recurrent layer that takes attention's place in most of Qwen3.5's layers."""
 
-    inputs: int
-    outputs: dict[str, int]  # by the module's name in a transformers layer
-    order: Tensor | None = None  # for each row of ours, the row of transformers' weight and of LoRA's B, if they differ
+    key_heads: int
+    value_heads: int  # a multiple of the key heads
+    key_size: int
+    value_size: int
+    taps: int  # the convolution reads a token and those before it, this many in all
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The widths of q, k and v, which the convolution reads side by side."""
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
+
+    def packings(self, hidden: int) -> dict[str, Packing]:
+        outputs = {"qkv": sum(self.widths), "z": self.widths[2], "b": self.value_heads, "a": self.value_heads}
+        return {
+            "delta_in": Packing(hidden, {f"linear_attn.in_proj_{name}": size for name, size in outputs.items()}),
+            "delta_out": Packing(self.widths[2], {"linear_attn.out_proj": hidden}),
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,45 +80,96 @@ class ModelSpec:
     rounds_embedding_scale: bool = False  # to the activations' dtype
     fused_modules: bool = False  # transformers has one qkv_proj and one gate_up_proj, so each has one LoRA
     tower: str | None = None  # the text model's module, in a model that has others beside it
+    output_gate: bool = False  # q_proj also computes a gate, whose sigmoid scales attention's output
+    delta_net: DeltaNet | None = None
+    recurrent_layers: tuple[int, ...] = ()  # those that have the `delta_net`. Their windows and RoPEs mean nothing
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if layer not in self.recurrent_layers]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        shape = self.heads, self.kv_heads, self.head_size, self.attention_scale, self.attention_softcap
+        return [Attention(*shape, self.windows[layer]) for layer in self.attention_layers]
+
     @cached_property
     def packings(self) -> dict[str, Packing]:
+        """Every kind of projection that some layer has."""
+        return {name: packing for layer in self.layer_packings for name, packing in layer.items()}
+
+    @cached_property
+    def layer_packings(self) -> tuple[dict[str, Packing], ...]:
         q, kv, wide = self.heads * self.head_size, self.kv_heads * self.head_size, self.intermediate
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        qkv = {"self_attn.q_proj": q * (1 + self.output_gate), "self_attn.k_proj": kv, "self_attn.v_proj": kv}
         gate_up = {"mlp.gate_proj": wide, "mlp.up_proj": wide}
         if self.fused_modules:
             qkv, gate_up = {"self_attn.qkv_proj": q + 2 * kv}, {"mlp.gate_up_proj": 2 * wide}
-        return {
+        attention = {
             "qkv": Packing(self.hidden, qkv, self._qkv_order()),
             "out": Packing(q, {"self_attn.o_proj": self.hidden}),
-            "gate_up": Packing(self.hidden, gate_up),
-            "down": Packing(wide, {"mlp.down_proj": self.hidden}),
         }
+        recurrence = self.delta_net.packings(self.hidden) if self.delta_net else {}
+        mlp = {"gate_up": Packing(self.hidden, gate_up), "down": Packing(wide, {"mlp.down_proj": self.hidden})}
+        return tuple((recurrence if n in self.recurrent_layers else attention) | mlp for n in range(self.layers))
+
+    def with_layers(self, *layers: int) -> "ModelSpec":
+        """Return a model of just these layers, in this order."""
+        return replace(
+            self,
+            windows=tuple(self.windows[layer] for layer in layers),
+            ropes=tuple(self.ropes[layer] for layer in layers),
+            recurrent_layers=tuple(n for n, layer in enumerate(layers) if layer in self.recurrent_layers),
+        )
 
     def module_name(self, layer: int, module: str) -> str:
         """A projection's full name in transformers."""
         return f"{self.tower or 'model'}.layers.{layer}.{module}"
 
-    def require_same_rope(self, tokens: int) -> None:
+    def require_length(self, tokens: int) -> None:
         if self.long_rope and tokens > self.max_positions:
             raise UserError(
                 f"a conversation may reach {tokens} tokens, and LongRoPE is supported up to the model's "
                 f"original_max_position_embeddings, {self.max_positions}; lower --max-new-tokens or --max-prompt-tokens"
             )
 
-    def _qkv_order(self) -> Tensor | None:
-        """Return an order of the q and k rows that lets the ops apply a partial RoPE, or None for a full RoPE.
+    require_same_rope = require_length
+
+    def weight_bytes(self, runtime: Runtime) -> int:
+        layers = sum(p.inputs * sum(p.outputs.values()) for layer in self.layer_packings for p in layer.values())
+        return (layers + self.vocabulary * self.hidden * (1 if self.tied else 2)) * runtime.dtype.itemsize
+
+    def kv_bytes(self, runtime: Runtime) -> int:
+        return len(self.attention_layers) * 2 * self.kv_heads * self.head_size * runtime.dtype.itemsize
+
+    def activation_bytes(self, runtime: Runtime) -> tuple[int, int]:
+        from binac_fast.model.backends import choose_backend  # which needs this module
+
+        backend, size = choose_backend(self, runtime), runtime.dtype.itemsize
+        layers = [backend.saved_width] * self.layers
+        # Two more layers' worth are the backward pass's own buffers.
+        return (sum(layers) + 2 * max(layers)) * size, (self.layers * 2 * self.hidden + 3 * max(layers)) * size
+
+    @property
+    def head_order(self) -> Tensor:
+        """The order in which we hold a head of q or k, so that the ops can apply a partial RoPE.
 
         A RoPE on R of a head's D elements pairs i with i + R/2, while the ops pair i with i + D/2. Reordering q and k
         alike changes no product q·k.
         """
-        if self.rotary_size == self.head_size:
-            return None
         turned, still = self.rotary_size // 2, (self.head_size - self.rotary_size) // 2
-        rows = torch.arange((self.heads + 2 * self.kv_heads) * self.head_size, device="cpu").view(-1, self.head_size)
-        first, second, third, fourth = rows[: -self.kv_heads].split([turned, turned, still, still], 1)
-        return torch.cat([torch.cat([first, third, second, fourth], 1), rows[-self.kv_heads :]]).flatten()
+        first, second, third, fourth = torch.arange(self.head_size, device="cpu").split([turned, turned, still, still])
+        return torch.cat([first, third, second, fourth])
+
+    def _qkv_order(self) -> Tensor | None:
+        """Return the packed rows' order: the gates, which transformers keeps after each head of q, then q, k and v."""
+        if self.rotary_size == self.head_size and not self.output_gate:
+            return None
+        counts = [self.heads * (1 + self.output_gate), self.kv_heads, self.kv_heads]
+        q, k, v = torch.arange(sum(counts) * self.head_size, device="cpu").view(-1, self.head_size).split(counts)
+        gates, q = (q[1::2], q[::2]) if self.output_gate else (q[:0], q)
+        return torch.cat([gates, q[:, self.head_order], k[:, self.head_order], v]).flatten()
