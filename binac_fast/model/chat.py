@@ -11,7 +11,16 @@ import numpy as np
 from jinja2 import TemplateError
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.model.templates import END_THINK, THINK, dated, thought_markers, without_system_turns
+from binac_fast.model.reply import after_thought
+from binac_fast.model.templates import (
+    END_THINK,
+    THINK,
+    dated,
+    find_channels,
+    in_parts,
+    thought_markers,
+    without_system_turns,
+)
 from binac_fast.model.tokens import TokenCache, mark, starts_of, strings, unused_character
 from binac_fast.problem import Messages
 
@@ -33,6 +42,8 @@ _THINKING_HINT = (
 )
 _QUESTION = [{"role": "user", "content": "Question?"}]
 _ANSWER = {"role": "assistant", "content": "Reply."}
+_THOUGHT = "Thought."
+_THOUGHTFUL = _ANSWER | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
 _CALL = {"type": "function", "id": "123456789", "function": {"name": "look_up", "arguments": {}}}
 
 
@@ -41,7 +52,7 @@ class Context:
     """The tokens that come before a reply."""
 
     ids: tuple[int, ...]
-    header: int  # where the last assistant header begins in `ids`. Only a prefill may follow that header
+    header: int  # where the last assistant header begins in `ids`. Only a prefill or a tool's call and result follow it
     opening: str = ""  # what the context holds of the reply: the header's unclosed <think>, then the prefill
     thought_markers: tuple[str, str] | None = None  # what opens and closes a thought in this chat format
 
@@ -65,6 +76,12 @@ class _Rendered(NamedTuple):
     pieces: list[str]  # tokenised apart, so that no marked spelling of a control token is seen whole
     prefill: str = ""
     raw: bool = False  # whether it ends in a raw prompt, and so in no assistant header
+    after_tool: bool = False  # whether it ends in a tool's result, after which some templates repeat no header
+
+
+def _lead(prompt: str, answered: str) -> str:
+    """Return what a rendered conversation has between the prompt and the answer, if it starts with that prompt."""
+    return answered.removeprefix(prompt).rpartition(_ANSWER["content"])[0] if answered.startswith(prompt) else ""
 
 
 class ChatFormat:
@@ -75,10 +92,15 @@ class ChatFormat:
         if not tokenizer.chat_template or tokenizer.chat_template == PLAIN_TEMPLATE:  # as an export stores it
             tokenizer.chat_template, self.stop_strings = PLAIN_TEMPLATE, PLAIN_STOPS
         tokenizer.chat_template = dated(tokenizer.chat_template, str(self.arguments["date_string"]))
-        self.thought_markers = thought_markers(tokenizer)
-        self._think, self._end_think = tags = self.thought_markers or (THINK, END_THINK)
+        prompt, answered = self._examples()
 
-        prompt, answered = self._render(_QUESTION), self._render([*_QUESTION, _ANSWER], reply=False)
+        lead, thoughtful = _lead(prompt, answered), self._try([*_QUESTION, _THOUGHTFUL], reply=False)
+        self._channels = channels = find_channels(lead, _lead(prompt, thoughtful), _THOUGHT)
+        self._lead = lead if channels or not lead.strip("\n") else ""  # what a model writes before its answer
+        self.thought_markers = (channels.thought, channels.answer) if channels else thought_markers(tokenizer)
+        self._think, self._end_think = markers = self.thought_markers or (THINK, END_THINK)
+        tags = channels or markers
+
         controls = {
             index: token.content
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -90,15 +112,18 @@ class ChatFormat:
         # In a reply the thinking tags are the model's own, and templates look for them to strip earlier thoughts.
         reserved = {index: text for index, text in controls.items() if not any(text in tag for tag in tags)}
         self._reply_control = starts_of(reserved.values())
+        if channels:  # their tokens also delimit turns, so only a whole marker is the model's own
+            self._reply_control = re.compile("|".join([*map(re.escape, channels), self._control.pattern]))
         self._silent = {
             index
             for index, token in tokenizer.added_tokens_decoder.items()
             if token.special and (index in reserved or index not in controls)
         }
-        closing = self._ids(answered.rpartition(_ANSWER["content"])[2])
-        turn_end = [index for index in closing if index in controls][:1]
+        closing = self._ids(answered.rpartition(_ANSWER["content"])[2]) + self._next_turns_start()
+        turn_end = [index for index in closing if index in reserved][:1]
         self.stop_ids = tuple(sorted({*end_ids, *turn_end, tokenizer.eos_token_id} - {None}))
         self._turn_end = (turn_end or [tokenizer.eos_token_id])[0]
+        self._answer_end = closing[: closing.index(self._turn_end)] if channels and turn_end else []
         self.header = self._find_header(prompt, answered)
         self._header_text = tokenizer.decode(self.header)
         self._thought = self._open_thought(prompt)
@@ -132,11 +157,13 @@ class ChatFormat:
         """The ids that a reply with this text would have, the end of its turn included."""
         if self._thought and self._think not in text and self._end_think not in text:
             text = f"\n{self._end_think}\n\n{text}"
-        return (*self._reply_ids(text), self._turn_end)
+        return (*self._reply_ids(text), *self._answer_end, self._turn_end)
 
     def decode(self, ids: Sequence[int], continues: bool = False) -> str:
         """Return a reply's text without its stop token or string. If it `continues` a prefill, a first space stays."""
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        if self._answer_end and list(ids[-len(self._answer_end) :]) == self._answer_end:
+            ids = ids[: -len(self._answer_end)]
         text = self._text([*self._word, *ids]).removeprefix(self._text(self._word)) if continues else self._text(ids)
         for stop in self.stop_strings:
             text = text.partition(stop)[0]
@@ -188,7 +215,7 @@ class ChatFormat:
             turns = turns if self._takes_system else without_system_turns(turns)
             text = self._render(turns, tools=mark(tools, self._control, cut))
         self._require_tools(messages, tools or [], text.replace(cut, ""))
-        return _Rendered(text.split(cut), prefill, raw and len(messages) == 1)
+        return _Rendered(text.split(cut), prefill, raw and len(messages) == 1, messages[-1]["role"] == "tool")
 
     def _after_raw(self, prompt: str, later: Messages) -> str:
         """Render a raw prompt and the reply to it as they are, and any further turns through the template."""
@@ -211,6 +238,8 @@ class ChatFormat:
             header, opening = len(ids) - 1, self._open_thought(text.pieces[-1])
         elif ids[-len(self.header) :] == self.header:
             header, opening = len(ids) - len(self.header), self._thought
+        elif text.after_tool and (start := self._last_header(ids)) is not None:
+            header, opening = start, self._open_thought(text.pieces[-1])
         else:
             switch = "enable_thinking" in str(self.tokenizer.chat_template)
             raise UserError(
@@ -220,11 +249,29 @@ class ChatFormat:
         ids += self._reply_ids(text.prefill) if text.prefill else ()
         return Context(ids, header, opening + self._own(text.prefill), self.thought_markers)
 
+    def _last_header(self, ids: tuple[int, ...]) -> int | None:
+        """Return where the last assistant header begins, which is where PEFT activates an adapter."""
+        size = len(self.header)
+        return next((start for start in reversed(range(len(ids))) if ids[start : start + size] == self.header), None)
+
     def _turn(self, message: dict[str, Any], cut: str) -> dict[str, Any]:
         turn = {key: value for key, value in message.items() if key not in ("tools", "prefill", "raw")}
-        if turn.get("tool_calls") and not turn.get("content"):
-            turn["content"] = self._no_content
-        return mark(turn, self._reply_control if turn["role"] == "assistant" else self._control, cut)
+        if turn["role"] != "assistant":
+            return mark(turn, self._control, cut)
+        if self._channels and (text := turn.get("content")):
+            # Such a template takes the answer alone. A reply that was cut off has only its thought to show.
+            turn["content"] = after_thought(text, self.thought_markers) or self._without_channels(text)
+        if not turn.get("content"):
+            turn["content"] = self._no_content if turn.get("tool_calls") else self._empty_reply
+        return mark(turn, self._control if self._channels else self._reply_control, cut)
+
+    def _without_channels(self, text: str) -> str:
+        return re.sub("|".join(map(re.escape, self._channels or ())), "", text)
+
+    @cached_property
+    def _empty_reply(self) -> str:
+        """Return the content for a reply that ended at once. Ministral 3's template refuses an empty string."""
+        return "" if self._try([*_QUESTION, _ANSWER | {"content": ""}, *_QUESTION]) else " "
 
     @cached_property
     def _no_content(self) -> str | None:
@@ -252,7 +299,11 @@ class ChatFormat:
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
         """Tokenise the start of a reply as it is tokenised after the assistant header."""
-        return self._text_ids(f" {text}" if self.stop_strings else self._own(text), self._reply_control)
+        lead = "" if text.startswith(self._lead) or self._has_channels(text) else self._lead
+        return self._text_ids(f" {text}" if self.stop_strings else lead + self._own(text), self._reply_control)
+
+    def _has_channels(self, text: str) -> bool:
+        return any(marker in text for marker in self._channels or ())
 
     def _own(self, reply: str) -> str:
         """Return the reply without its leading <think>, if the header has already written one."""
@@ -277,9 +328,25 @@ class ChatFormat:
             raise UserError("the chat template adds no assistant header for add_generation_prompt")
         return next(tuple(ids[-n:]) for n in range(1, len(ids) + 1) if header in self.tokenizer.decode(ids[-n:]))
 
-    def _try(self, messages: Messages) -> str:
+    def _examples(self) -> tuple[str, str]:
+        """Render a question, and then with its answer. This also finds whether turns must be given in parts."""
+        turns = [*_QUESTION, _ANSWER]
+        for parts in (False, True):
+            self._in_parts = parts
+            if all(turn["content"] in self._try(turns, reply=False) for turn in turns):
+                return self._render(_QUESTION), self._render(turns, reply=False)
+        self._in_parts = False
+        self._render(turns, reply=False)  # raises the template's own objection, if it has one
+        raise UserError("the model's chat template leaves out the text of a turn")
+
+    def _next_turns_start(self) -> list[int]:
+        """Return the ids between a reply and the next question. GLM ends a reply by starting the user's turn."""
+        later = self._try([*_QUESTION, _ANSWER, *_QUESTION]).partition(_ANSWER["content"])[2]
+        return self._ids(later.partition(_QUESTION[0]["content"])[0])
+
+    def _try(self, messages: Messages, reply: bool = True) -> str:
         try:
-            return self._render(messages)
+            return self._render(messages, reply)
         except UserError:
             return ""
 
@@ -287,7 +354,10 @@ class ChatFormat:
         arguments = self.arguments | ({"tools": tools} if tools else {})
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=reply, **arguments
+                in_parts(messages) if self._in_parts else messages,
+                tokenize=False,
+                add_generation_prompt=reply,
+                **arguments,
             )
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from binac_fast.errors import UserError
 from binac_fast.problem import Messages
@@ -11,6 +11,22 @@ THINK, END_THINK = "<think>", "</think>"
 
 _CLOCK = re.compile(r"""\bstrftime_now\((["'])([^"']*)\1\)""")
 _END_OF_THOUGHT = re.compile(r"[<\[]/[\w:]*(?:think|thought)\w*[>\]]", re.I)
+_GEMMA4_THOUGHT = "<|channel>thought\n", "<channel|>"
+
+
+class Channels(NamedTuple):
+    """The markers of a format such as gpt-oss's, in which the thought and the answer are separate messages."""
+
+    thought: str  # opens the thought
+    switch: str  # closes the thought's message, and opens the answer's
+    answer: str  # opens the answer, also where no thought precedes it. `switch` ends in it
+
+
+def find_channels(lead: str, thoughtful_lead: str, thought: str) -> Channels | None:
+    """Compare what a template writes between its header and an answer: without a thought, and with `thought`."""
+    opening, found, switch = thoughtful_lead.partition(thought)
+    separate = found and opening.strip() and lead.strip() and switch.endswith(lead)
+    return Channels(opening, switch, lead) if separate else None
 
 
 def thought_markers(tokenizer: Any) -> tuple[str, str] | None:
@@ -20,6 +36,8 @@ def thought_markers(tokenizer: Any) -> tuple[str, str] | None:
         if isinstance(marks.get("open"), str) and isinstance(marks.get("close"), str):
             return marks["open"], marks["close"]
     template = str(tokenizer.chat_template)
+    if _GEMMA4_THOUGHT[1] in template:
+        return _GEMMA4_THOUGHT
     if closing := _END_OF_THOUGHT.search(template):
         return closing[0].replace("/", ""), closing[0]
     return (THINK, END_THINK) if THINK in template else None
@@ -39,6 +57,14 @@ def without_system_turns(messages: Messages) -> Messages:
     if any(waiting):
         raise UserError("the model's chat template takes no system turn, and no user turn follows to hold its text")
     return turns
+
+
+def in_parts(messages: Messages) -> Messages:
+    """Return the messages with each text as a list of parts, the only form that some multimodal templates read."""
+    return [
+        turn | {"content": [{"type": "text", "text": turn["content"]}]} if turn.get("content") is not None else turn
+        for turn in messages
+    ]
 
 
 def dated(template: str | dict[str, str], date: str) -> str | dict[str, str]:

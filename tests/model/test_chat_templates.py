@@ -44,12 +44,16 @@ def chat_of(template, special_tags=False):
     return ChatFormat(tokenizer)
 
 
-@cache
-def published(name, special_tags=False):
+def trl_template(name):
     trl = find_spec("trl")
     if not trl or not (path := Path(trl.origin).with_name("chat_templates") / f"{name}.jinja").exists():
         pytest.skip(f"needs TRL's copy of the template {name}")
-    return chat_of(path.read_text(), special_tags)
+    return path.read_text()
+
+
+@cache
+def published(name, special_tags=False):
+    return chat_of(trl_template(name), special_tags)
 
 
 def theirs(chat, messages, **options):
@@ -259,3 +263,10 @@ def test_one_line_says_how_prompts_are_formatted():
     assert '"User:" and "Assistant:" paragraphs' in chat_of(None).describe()
     assert published("qwen3").describe().endswith("chat template, with enable_thinking false")
     assert published("qwen2_5").describe(raw=True).startswith("String prompts are fed as they are")
+
+
+def test_a_template_that_reads_only_parts_gets_parts_and_one_that_drops_text_is_refused():
+    chat = chat_of(CHATML.replace("m.content", "m.content[0].text"))
+    assert chat.encode(follow_up("Sum?", "7", "Again")) == chat_of(CHATML).encode(follow_up("Sum?", "7", "Again"))
+    with pytest.raises(UserError, match="leaves out the text of a turn"):
+        chat_of(CHATML.replace("m.content", "m.text"))
