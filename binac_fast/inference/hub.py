@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from binac_fast.config import marked, marks_of
 from binac_fast.config.public import WITHHELD, public_names, shown_settings
-from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
+from binac_fast.engine.budgets import GIB, free_memory
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
 from binac_fast.inference.opening import ASKED_FIRST, METHOD_FILE, method_state, withholding
@@ -144,7 +144,7 @@ def _write_state(start: Start, folder: Path) -> None:
 
 def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: Path) -> None:
     cpu = torch.device("cpu")
-    if (needed := weight_bytes(model.spec, Runtime.on(cpu, "torch", "float32"))) > (free := free_memory(cpu)):
+    if (needed := model.spec.weight_bytes(Runtime.on(cpu, "torch", "float32"))) > (free := free_memory(cpu)):
         raise UserError(
             f"merging needs {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} are free; try --no-merge"
         )

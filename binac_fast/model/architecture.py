@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from binac_fast.model.runtime import Runtime
+from binac_fast.model.runtime import Attention, Runtime
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,13 @@ class Architecture(Protocol):
         """The most tokens in a conversation that the model was made for."""
 
     @property
+    def logit_softcap(self) -> float | None: ...
+
+    @property
+    def attentions(self) -> Sequence[Attention]:
+        """The shape and the options of each layer's attention, as the ops are called for it."""
+
+    @property
     def tower(self) -> str | None:
         """The text model's module, in a model that has others beside it."""
 
@@ -53,6 +60,9 @@ class Architecture(Protocol):
 
     def kv_bytes(self, runtime: Runtime) -> int:
         """Return the bytes that one token takes in the KV cache."""
+
+    def state_bytes(self, runtime: Runtime) -> int:
+        """Return the bytes of one sequence's states in all recurrent layers. Most models have none."""
 
     def activation_bytes(self, runtime: Runtime) -> tuple[int, int]:
         """Return the most bytes that one token of an update takes, without and with activation checkpointing."""

@@ -1,4 +1,4 @@
-"""LoRA adapters on the packed projections. An adapter is passed to the decoder as data, and is never merged."""
+"""LoRA adapters on a decoder's projections. An adapter is passed to the decoder as data, and is never merged."""
 
 from collections.abc import Iterator, Mapping
 from copy import copy
@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from binac_fast.model.families import ModelSpec, Packing
+from binac_fast.model.architecture import Architecture, Packing
 from binac_fast.model.runtime import Runtime
 
 Scope = Literal["reply", "all"]  # an adapter acts from the last assistant header on, or on every token
@@ -33,13 +33,23 @@ class Lora:
         return rank * sum(packing.inputs + outputs for outputs in packing.outputs.values())
 
 
+def lora_sizes(spec: Architecture, rank: int) -> list[int]:
+    """Return the number of weights in each of an adapter's LoRAs."""
+    return [Lora.size(packing, rank) for layer in spec.layer_packings for packing in layer.values()]
+
+
+def adapted_modules(spec: Architecture) -> list[str]:
+    """Return the full names that the projections which take LoRA have in transformers."""
+    layers = enumerate(spec.layer_packings)
+    return [spec.module_name(index, name) for index, layer in layers for p in layer.values() for name in p.outputs]
+
+
 class Adapter:
     """LoRA on every linear layer. `weights` is one fp32 tensor; the backward pass adds to `grad`."""
 
-    def __init__(self, spec: ModelSpec, runtime: Runtime, rank: int, alpha: float, seed: int = 0) -> None:
+    def __init__(self, spec: Architecture, runtime: Runtime, rank: int, alpha: float, seed: int = 0) -> None:
         self.spec, self.rank, self.alpha = spec, rank, alpha
-        size = spec.layers * sum(Lora.size(packing, rank) for packing in spec.packings.values())
-        self.weights = torch.zeros(size, device=runtime.device)
+        self.weights = torch.zeros(sum(lora_sizes(spec, rank)), device=runtime.device)
         self.grad = torch.zeros_like(self.weights)
         self.layers = self._loras_in(self.weights, self.grad)
         generator = torch.Generator().manual_seed(seed)
@@ -96,7 +106,7 @@ class Adapter:
     def _factors(self, layers: list[dict[str, Lora]]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
         """Yield each factor's name, its view, and the order of its rows if that is not PEFT's."""
         for index, layer in enumerate(layers):
-            for name, packing in self.spec.packings.items():
+            for name, packing in self.spec.layer_packings[index].items():
                 lora = layer[name]
                 for module, (rows, ranks) in zip(packing.outputs, lora.parts, strict=True):
                     prefix = f"base_model.model.{self.spec.module_name(index, module)}"
@@ -105,12 +115,11 @@ class Adapter:
                     yield f"{prefix}.lora_B.weight", lora.b[rows], order
 
     def _loras_in(self, weights: Tensor, grad: Tensor) -> list[dict[str, Lora]]:
-        packings, rank = self.spec.packings, self.rank
-        sizes = [Lora.size(packing, rank) for packing in packings.values()] * self.spec.layers
+        sizes, rank = lora_sizes(self.spec, self.rank), self.rank
         pieces = zip(weights.split(sizes), grad.split(sizes), strict=True)
         return [
             {name: Lora(packing, rank, self.alpha / rank, *next(pieces)) for name, packing in packings.items()}
-            for _ in range(self.spec.layers)
+            for packings in self.spec.layer_packings
         ]
 
     def _loras(self) -> Iterator[Lora]:

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from binac_fast.errors import UserError
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.families import ModelSpec, drops_softcap, match_activation
 from binac_fast.model.loading import locate
@@ -70,11 +71,12 @@ def _module(tensor_name: str) -> str:
     return tensor_name.removeprefix("base_model.model.").rpartition(".lora_")[0]
 
 
-def _targets(tensors: dict[str, Tensor], spec: ModelSpec) -> list[str]:
-    """The projections' short names, or their full ones if layers differ or another tower has the same short names."""
+def _targets(tensors: dict[str, Tensor], spec: Architecture) -> list[str]:
+    """Return the projections' short names if those can match nothing else, and otherwise their full ones."""
     modules = list(dict.fromkeys(map(_module, tensors)))
     kinds = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
-    return kinds if len(modules) == len(kinds) * spec.layers and not spec.tower else modules
+    alone = isinstance(spec, ModelSpec) and not spec.tower  # other models may have towers or experts with these names
+    return kinds if alone and len(modules) == len(kinds) * len(spec.layer_packings) else modules
 
 
 def _is_idle(name: str, tensors: dict[str, Tensor]) -> bool:

@@ -17,8 +17,8 @@ from binac_fast.integrations.vllm.checks import require_same_policy, require_usa
 from binac_fast.integrations.vllm.sampler import VllmSampler
 from binac_fast.methods import method_class
 from binac_fast.methods.base import Method
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import ModelSpec
 from binac_fast.model.loading import Pretrained
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime, choose_device
@@ -97,7 +97,7 @@ def assemble(
     return Assembly(config, world, model, task, budgets, engine, Stream(engine), grading, method, kernels)
 
 
-def _adapter(config: Config, spec: ModelSpec, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:
+def _adapter(config: Config, spec: Architecture, runtime: Runtime, stored: StoredAdapter | None) -> Adapter:
     """Make an adapter. All fresh ones start from the same A, so that averaging two of them makes sense."""
     adapter = Adapter(spec, runtime, config.lora_rank, config.lora_alpha, config.seed)
     if stored:

@@ -3,10 +3,10 @@
 import torch
 
 from binac_fast.config import Config
-from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets, weight_bytes
+from binac_fast.engine.budgets import GIB, Budgets, free_memory, plan_budgets
 from binac_fast.errors import UserError
-from binac_fast.model.families import ModelSpec
-from binac_fast.model.lora import Lora
+from binac_fast.model.architecture import Architecture
+from binac_fast.model.lora import lora_sizes
 from binac_fast.model.runtime import Runtime
 
 ADAPTER_COPIES = 3  # the fp32 weights, their gradient and the decoder's working copy
@@ -14,13 +14,12 @@ OPTIMISER_COPIES = 2  # AdamW's moments
 SAVED_COPIES = 3  # the weights and moments of the last finished step, on the host
 
 
-def adapter_bytes(config: Config, spec: ModelSpec) -> int:
+def adapter_bytes(config: Config, spec: Architecture) -> int:
     """Return the bytes of one adapter's weights."""
-    layer = sum(Lora.size(packing, config.lora_rank) for packing in spec.packings.values())
-    return spec.layers * layer * torch.float32.itemsize
+    return sum(lora_sizes(spec, config.lora_rank)) * torch.float32.itemsize
 
 
-def held_back(config: Config, spec: ModelSpec, lag: int | None = None) -> int:
+def held_back(config: Config, spec: Architecture, lag: int | None = None) -> int:
     """Return the bytes that training allocates after the budgets are planned.
 
     They hold AdamW's moments, and the copies of earlier weights that a staleness of `lag` steps needs.
@@ -32,17 +31,17 @@ def held_back(config: Config, spec: ModelSpec, lag: int | None = None) -> int:
     return adapter_bytes(config, spec) * (moments + len(rates) * stale)
 
 
-def require_room_for_adapters(config: Config, spec: ModelSpec, runtime: Runtime, count: int) -> None:
+def require_room_for_adapters(config: Config, spec: Architecture, runtime: Runtime, count: int) -> None:
     copies = ADAPTER_COPIES + OPTIMISER_COPIES + (SAVED_COPIES if runtime.device.type == "cpu" else 0)
     needed = count * copies * adapter_bytes(config, spec)
-    if needed > (free := free_memory(runtime.device) - weight_bytes(spec, runtime)):
+    if needed > (free := free_memory(runtime.device) - spec.weight_bytes(runtime)):
         raise UserError(
             f"adapters of --lora-rank {config.lora_rank} need {needed / GIB:,.1f} GiB on {runtime.device}, "
             f"where {free / GIB:.1f} are free beside the model"
         )
 
 
-def budgets_for(config: Config, spec: ModelSpec, runtime: Runtime, free: int, longest: int) -> Budgets:
+def budgets_for(config: Config, spec: Architecture, runtime: Runtime, free: int, longest: int) -> Budgets:
     """Divide `free` bytes as `plan_budgets` does, but keep the sizes that the config gives."""
     return plan_budgets(
         spec,

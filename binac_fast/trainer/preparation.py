@@ -51,7 +51,7 @@ def prepare(config: Config, task: Task, adapters: Folders, references: Folders |
     chat = model.chat(config.template_arguments)
     for adapter in stored.values():
         adapter.require_scope(config.adapter_scope, chat)
-    model.spec.require_same_rope(config.longest(1, chat.length))
+    model.spec.require_length(config.longest(1, chat.length))
     task, longest = within_limits(task, config, chat, model.spec.max_positions)
     target_modules(config.target_modules, model.spec)
     if config.epochs and task.train:

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from binac_fast.errors import UserError
-from binac_fast.model.families import ModelSpec
-from binac_fast.model.lora import Adapter
+from binac_fast.model.architecture import Architecture
+from binac_fast.model.lora import Adapter, adapted_modules
 
 
-def target_modules(targets: Sequence[str] | None, spec: ModelSpec) -> set[str]:
+def target_modules(targets: Sequence[str] | None, spec: Architecture) -> set[str]:
     """Return the targeted modules' full names. As in PEFT, a target is the end of a name, or a regex for all of it."""
-    kinds = [module for packing in spec.packings.values() for module in packing.outputs]
-    modules = {spec.module_name(index, kind) for index in range(spec.layers) for kind in kinds}
+    modules = adapted_modules(spec)
     if targets is None:
-        return modules
+        return set(modules)
     found = {target: {module for module in modules if _matches(target, module)} for target in targets}
     unmatched = [target for target, matches in found.items() if not matches]
     if unmatched or not found:
         fault = f"{unmatched[0]!r} matches no layer that can be adapted" if found else "is empty"
-        raise UserError(f"--target-modules {fault}; choose from {', '.join(k.rpartition('.')[2] for k in kinds)}")
+        kinds = dict.fromkeys(module.rpartition(".")[2] for module in modules)
+        raise UserError(f"--target-modules {fault}; choose from {', '.join(kinds)}")
     return set().union(*found.values())
 
 

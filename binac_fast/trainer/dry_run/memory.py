@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from binac_fast.engine.budgets import GIB, activation_bytes, free_memory, kv_bytes, weight_bytes
+from binac_fast.engine.budgets import GIB, free_memory
 from binac_fast.errors import UserError
 from binac_fast.model.runtime import Runtime
 from binac_fast.trainer.memory import adapter_bytes, budgets_for, held_back
@@ -18,15 +18,15 @@ def memory_lines(prepared: Prepared, gpu_memory: float | None) -> Iterator[str]:
     where = f"free on {runtime.device.type}" if gpu_memory is None else f"usable on a GPU of {gpu_memory:g} GiB"
     adapters = len(config.learning_rates()) + len(prepared.frozen)
     parts = {
-        "model weights": weight_bytes(spec, runtime),
+        "model weights": spec.weight_bytes(runtime),
         "adapters, gradients and optimiser": 2 * adapters * adapter_bytes(config, spec) + held_back(config, spec),
     }
     if (fixed := sum(parts.values())) >= free:
         raise UserError(f"the model and its adapters need {fixed / GIB:.1f} GiB, and {free / GIB:.1f} are {where}")
     budgets = budgets_for(config, spec, runtime, free - fixed, longest)
-    saved, recomputed = activation_bytes(spec, runtime)
+    saved, recomputed = spec.activation_bytes(runtime)
     activations = max(budgets.micro_batch_tokens * saved, longest * recomputed)
-    parts[f"KV cache, {budgets.cache_tokens:,} tokens"] = budgets.cache_tokens * kv_bytes(spec, runtime)
+    parts[f"KV cache, {budgets.cache_tokens:,} tokens"] = budgets.cache_tokens * spec.kv_bytes(runtime)
     parts[f"a micro-batch, {budgets.micro_batch_tokens:,} tokens"] = activations
     if (total := sum(parts.values())) > free:
         raise UserError(
