@@ -19,7 +19,8 @@ LONGEST_REST = 16  # rounds
 
 class Batches:
     def __init__(self, decoder: Decoder, cache: PrefixCache, draft_tokens: int) -> None:
-        self.decoder, self.cache, self.draft_tokens = decoder, cache, draft_tokens
+        self.decoder, self.cache = decoder, cache
+        self.draft_tokens = 0 if cache.states else draft_tokens  # a recurrent state cannot take back a wrong draft
         self._cuda = decoder.runtime.device.type == "cuda"
         self.use_graphs = self._cuda and decoder.runtime.graphs
         self._graphs: dict[tuple[int, int, bool], DecodeBatch] = {}

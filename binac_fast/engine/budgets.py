@@ -1,4 +1,4 @@
-"""How many tokens the KV cache and a micro-batch may hold, from the model's shape and the free memory."""
+"""How much the cache and a micro-batch may hold, from the model's shape and the free memory."""
 
 import gc
 import os
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from binac_fast.engine.state_cache import EXTRA_STATES
 from binac_fast.errors import UserError
-from binac_fast.model.backends import choose_backend
-from binac_fast.model.families import ModelSpec
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.runtime import Runtime
 
 GIB = 1 << 30
@@ -21,6 +21,7 @@ LEAST_CUDA_CACHE = 4 * GIB  # keeps a step's contexts for its update. The cache 
 LARGEST_MICRO_BATCH = 16_384  # tokens: more makes a GPU no faster
 HEADROOM = 0.9  # the share of its memory that a micro-batch plans for, since the allocator's blocks fragment
 LEAST_MICRO_BATCH = 512  # tokens: under this GEMMs slow down, so it outranks the ceiling
+SNAPSHOTS_A_ROW = 2  # at most. Recurrent states take up to a third of the memory, before the KV cache gets its share
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Budgets:
     cache_tokens: int
     micro_batch_tokens: int  # a single longer reply runs with activation checkpointing
     decode_rows: int
+    snapshots: int = 0  # the recurrent states that the cache can keep beside the rows' own
+
+    @property
+    def states(self) -> int:
+        """The number of slots for recurrent states."""
+        return self.snapshots + self.decode_rows + EXTRA_STATES if self.snapshots else 0
 
 
 def free_memory(device: torch.device) -> int:
@@ -44,33 +51,22 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
-    layer = sum(packing.inputs * sum(packing.outputs.values()) for packing in spec.packings.values())
-    tables = spec.vocabulary * spec.hidden * (1 if spec.tied else 2)
-    return (layer * spec.layers + tables) * runtime.dtype.itemsize
+def weight_bytes(spec: Architecture, runtime: Runtime) -> int:
+    return spec.weight_bytes(runtime)
 
 
-def require_room_for_weights(spec: ModelSpec, runtime: Runtime) -> None:
-    needed, free = weight_bytes(spec, runtime), free_memory(runtime.device)
+def activation_bytes(spec: Architecture, runtime: Runtime) -> tuple[int, int]:
+    return spec.activation_bytes(runtime)
+
+
+def require_room_for_weights(spec: Architecture, runtime: Runtime) -> None:
+    needed, free = spec.weight_bytes(runtime), free_memory(runtime.device)
     if needed > free:
         raise UserError(f"the model needs {needed / GIB:.1f} GiB on {runtime.device}, where {free / GIB:.1f} are free")
 
 
-def kv_bytes(spec: ModelSpec, runtime: Runtime) -> int:
-    """Return the bytes that one token takes in the KV cache."""
-    return spec.layers * 2 * spec.kv_heads * spec.head_size * runtime.dtype.itemsize
-
-
-def activation_bytes(spec: ModelSpec, runtime: Runtime) -> tuple[int, int]:
-    """Return the most bytes that one token of an update takes, without and with activation checkpointing."""
-    size = runtime.dtype.itemsize
-    layer = choose_backend(spec, runtime).saved_width * size
-    # Two more layers' worth are the backward pass's own buffers.
-    return (spec.layers + 2) * layer, spec.layers * 2 * spec.hidden * size + 3 * layer
-
-
 def plan_budgets(
-    spec: ModelSpec,
+    spec: Architecture,
     runtime: Runtime,
     free: int,
     longest: int,
@@ -80,17 +76,27 @@ def plan_budgets(
     decode_rows: int | None = None,
 ) -> Budgets:
     """Divide the `free` bytes that are left beside the weights, so that a conversation of `longest` tokens fits."""
-    cache_bytes, cuda = kv_bytes(spec, runtime), runtime.device.type == "cuda"
-    saved_bytes, recomputed_bytes = activation_bytes(spec, runtime)
-    rows = decode_rows or (256 if cuda else 64)
+    cache_bytes, cuda = spec.kv_bytes(runtime), runtime.device.type == "cuda"
+    saved_bytes, recomputed_bytes = spec.activation_bytes(runtime)
+    rows, snapshots = decode_rows or (256 if cuda else 64), 0
     cache_ceiling, saved_ceiling = CPU_CEILINGS
+    usable = free - min(RESERVE, free // 4)
+    if state_bytes := spec.state_bytes(runtime):
+        fit = min(usable / 3, usable if cuda else cache_ceiling) / state_bytes - EXTRA_STATES
+        rows = decode_rows or min(rows, _round_down(max(fit, 0) * 2 / 3))
+        snapshots = _round_down(min(max(fit - rows, 1), SNAPSHOTS_A_ROW * rows))
+        usable -= (rows + snapshots + EXTRA_STATES) * state_bytes
+        if usable <= 0:
+            raise UserError(
+                f"{free / GIB:.1f} GiB of free memory cannot hold the recurrent states of {rows} rows, which take "
+                f"{state_bytes / (1 << 20):.0f} MiB each; lower --decode-rows"
+            )
     if cuda:  # a full batch of the longest conversations
         cache_ceiling = max(LEAST_CUDA_CACHE, rows * longest * cache_bytes)
         saved_ceiling = LARGEST_MICRO_BATCH * saved_bytes
 
     if cache_tokens is not None and cache_tokens < longest:
         raise UserError(f"--cache-tokens {cache_tokens} is less than the longest conversation, {longest} tokens")
-    usable = free - min(RESERVE, free // 4)
     cache_tokens = cache_tokens or max(longest, _round_down(min(cache_ceiling, usable / 3) / cache_bytes))
     usable -= cache_tokens * cache_bytes
     if usable < longest * recomputed_bytes:
@@ -99,7 +105,7 @@ def plan_budgets(
             f"conversation of {longest}; lower --cache-tokens, --max-new-tokens or --max-prompt-tokens"
         )
     fitting = min(max(saved_ceiling / saved_bytes, LEAST_MICRO_BATCH), HEADROOM * usable / saved_bytes)
-    return Budgets(cache_tokens, micro_batch_tokens or _round_down(fitting), rows)
+    return Budgets(cache_tokens, micro_batch_tokens or _round_down(fitting), rows, snapshots)
 
 
 def _round_down(tokens: float) -> int:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from binac_fast.engine.graphs import captured
-from binac_fast.engine.kv_cache import SCRATCH, PrefixCache
+from binac_fast.engine.kv_cache import EMPTY, SCRATCH, PrefixCache
 from binac_fast.model.bank import NO_ADAPTER
-from binac_fast.model.decoder import Decoder, Store
+from binac_fast.model.decoder import Decoder, States, Store
 from binac_kernels.transfer import fill
 
 ROUND = 16  # the most decode passes that run before the host reads their results
@@ -27,6 +27,7 @@ class Seat(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     text: np.ndarray | None = None  # the tokens to take drafts from, which end with `token`
+    state: int = EMPTY  # the slot of its recurrent state, which every pass advances
 
 
 class Rows(NamedTuple):
@@ -53,6 +54,7 @@ class DecodeBatch:
 
     Apart from the sampled tokens, all inputs of a round's passes are known beforehand, so the host uploads them once,
     as `script`. A row goes on past its stop token until the round ends, and what it samples there is dropped.
+    So the recurrent state of a finished row is of no further use.
     """
 
     reach = ROUND  # the most tokens that a row samples in a round
@@ -71,10 +73,14 @@ class DecodeBatch:
             self.cursor = torch.zeros(1, dtype=torch.int64)
             self.sampled = torch.zeros(ROUND, rows, dtype=torch.int64)
             self.logp = torch.zeros(ROUND, rows)
+            self.states: States | None = None
+            if cache.states:
+                own = torch.zeros(rows, dtype=torch.int32)
+                self.states = States(cache.states, own, own)
 
     def load(self, seats: Sequence[Seat]) -> None:
         seats = [*seats, *[IDLE] * (len(self.table) - len(seats))]
-        slots, lengths, tokens, adapters, *sampling, _ = zip(*seats, strict=True)
+        slots, lengths, tokens, adapters, *sampling, _, states = zip(*seats, strict=True)
         self._table = np.full(self.table.shape, SCRATCH, np.int32)
         for row, held in zip(self._table, slots, strict=True):
             row[: len(held)] = held
@@ -87,6 +93,8 @@ class DecodeBatch:
         fill(self.table, table)
         for buffer, values in ((self.tokens, tokens), (self.adapters, adapters), (self.sampling, sampling)):
             fill(buffer, torch.tensor(values, dtype=buffer.dtype))
+        if self.states:
+            fill(self.states.sources, torch.tensor(states, dtype=torch.int32))
 
     def start(self, uniform: np.ndarray, stop_ids: Collection[int]) -> int:
         """Queue one round, and return its number of passes. `uniform` holds random numbers, [rows in use, reach]."""
@@ -134,7 +142,7 @@ class DecodeBatch:
         self._graph, _ = captured(self.step, pool, stream)
 
     def _sample(self, rows: Rows, plan: Tensor) -> tuple[Tensor, Tensor]:
-        decoder, store = self.decoder, Store(self.cache.pools, rows.slots)
+        decoder, store = self.decoder, Store(self.cache.pools, rows.slots, self.states)
         logits = decoder.decode(rows.tokens, rows.positions, rows.adapters, store, rows.table, rows.lengths, plan)
         limits = (rows.top_k, rows.top_p) if self.truncates else ()
         return decoder.sample(logits, rows.uniform, rows.temperatures, *limits)

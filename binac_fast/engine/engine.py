@@ -7,11 +7,11 @@ import numpy as np
 
 from binac_fast.engine.budgets import Budgets
 from binac_fast.engine.interface import Engine
-from binac_fast.engine.kv_cache import PrefixCache
 from binac_fast.engine.learner import Learner
 from binac_fast.engine.prefill import Prefill
 from binac_fast.engine.request import Sampler
 from binac_fast.engine.scheduler import Scheduler
+from binac_fast.engine.state_cache import new_cache
 from binac_fast.engine.sums import Sums
 from binac_fast.model.chat import ChatFormat
 from binac_fast.model.decoder import Decoder
@@ -43,7 +43,7 @@ class ModelEngine(Engine):
         self.max_positions = decoder.max_positions
         for adapter in adapters.values():
             decoder.bank.reserve(adapter.rank, versions * len(adapters))
-        self.cache = PrefixCache(decoder.kv_pools, budgets.cache_tokens)
+        self.cache = new_cache(decoder, budgets.cache_tokens, budgets.snapshots, 0 if sampler else budgets.decode_rows)
 
         def prefill() -> Prefill:
             return Prefill(decoder, self.cache, PREFILL_FACTOR * budgets.micro_batch_tokens)

@@ -3,13 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from binac_fast.engine.path import TokenPath, common_prefix
 from binac_fast.model.decoder import Pool
 
 SCRATCH = 0  # the slot that the padding rows of a decode batch write to
+EMPTY = 0  # the state slot that stays zero
 
 
 @dataclass(eq=False)
@@ -21,6 +24,15 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)  # by their first key
 
 
+class Stretch(NamedTuple):
+    """The positions of a path that must be computed, and the slots of the recurrent states before and after them."""
+
+    start: int
+    end: int
+    source: int = EMPTY
+    target: int = EMPTY
+
+
 @dataclass(frozen=True, eq=False)
 class Lease:
     """A hold on a path's slots, which nothing evicts until it is released."""
@@ -29,10 +41,20 @@ class Lease:
     slots: np.ndarray  # one for each token of the path, and then the spare ones
     hit: int  # how many of the path's tokens were cached already. The holder computes the others' KV
     node: _Node
+    stretches: Sequence[Stretch]  # what the holder computes. With recurrent layers, that may begin before `hit`
+    state: int = EMPTY  # the slot of the state after the path
+
+    @property
+    def missing(self) -> int:
+        """How many of the path's tokens the holder computes."""
+        return len(self.path) - self.stretches[0].start if self.stretches else 0
 
 
 class PrefixCache:
     """Decides which slot holds which token. It never looks inside `pools`, which the decoder makes and fills."""
+
+    states: list[list[Tensor]] | None = None  # the pools of recurrent layers, which a `StateCache` has
+    most_contexts: float = np.inf  # the number of paths that can always be leased at once beside the sampler's rows
 
     def __init__(self, make_pools: Callable[[int], list[Pool]], capacity: int) -> None:
         self.capacity = capacity
@@ -49,8 +71,12 @@ class PrefixCache:
         self._root = _Node(np.empty(0, np.int64), self._stack[:0], None, users=1)
         self._evictable: OrderedDict[_Node, None] = OrderedDict()  # leaves without users, least recently used first
 
-    def acquire(self, path: TokenPath, spare: int = 0) -> Lease | None:
-        """Lease slots for the path, and `spare` more for the tokens that follow. Return None if there is no room."""
+    def acquire(self, path: TokenPath, spare: int = 0, context: int | None = None) -> Lease | None:
+        """Lease slots for the path, and `spare` more for the tokens that follow. Return None if there is no room.
+
+        With recurrent layers, a lease with spare slots has a state of its own, and a snapshot is kept after the first
+        `context` tokens, by default all.
+        """
         node, hit = self._match(self._root, path.keys)
         self._use(node, 1)
         fresh = len(path) - hit
@@ -59,7 +85,10 @@ class PrefixCache:
             return None
         new = self._allocate(fresh + spare)
         slots = np.concatenate([*reversed([above.slots for above in _upwards(node)]), new])
-        return Lease(path, slots, hit, self._attach(node, path.keys[hit:], new[:fresh]))
+        return Lease(path, slots, hit, self._attach(node, path.keys[hit:], new[:fresh]), [Stretch(hit, len(path))])
+
+    def filled(self) -> None:
+        """Take note that every lease's stretches have been computed."""
 
     def release(self, lease: Lease, longer: TokenPath | None = None) -> None:
         """End a lease. Its path stays cached until the slots are needed.

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from binac_fast.engine.kv_cache import Lease
 from binac_fast.engine.memory import TokenBudget
 from binac_fast.engine.path import TokenPath, pack_paths
 from binac_fast.engine.prefill import Prefill
 from binac_fast.engine.sums import QueuedSums, Sums, read_sums
 from binac_fast.losses import CLIP_RATIO, call_loss, example_signals, inputs_of, joined, k3, per_token
+from binac_fast.model.decoder import States
 from binac_fast.model.lora import BASE, Adapter, Scope
 from binac_fast.model.rows import select_rows
 from binac_fast.types import Completion, Example, Loss, Update
@@ -22,6 +24,7 @@ from binac_kernels.transfer import upload
 
 LIVE = BASE + 1  # the label of tokens computed in the pass itself; the others are read from the KV cache
 HEAD_WORKSPACE = 3 << 29  # bytes: enough for a tile of 8,192 tokens and as many logits
+REPLY_TOKENS = 32  # in a recurrent layer, a reply's state and padding take about as much memory as this many tokens
 
 Scores = Mapping[Example, Sequence[float]]  # the log-prob of each token of an example's reply
 
@@ -203,17 +206,22 @@ class Learner:
                 _Item(index, reply, TokenPath.of(reply.context.followed_by(reply.ids[:-1]), start, LIVE), start)
             )
         batch: list[_Item] = []
-        live = cached = rows = 0
+        live = cached = rows = contexts = 0
+        most_replies = self.micro_batch.tokens // REPLY_TOKENS if self.cache.states else len(items)
         for item in sorted(items, key=lambda item: (item.kind, item.path.key)):
             shared = item.path.shared(batch[-1].path if batch else None)
+            new_context = item.start > 0 and (shared < item.start or item.start != batch[-1].start)
             if batch and (
                 max(live + len(item.path) - max(shared, item.start), rows + len(item.reply.ids))
                 > self.micro_batch.tokens
                 or cached + max(0, item.start - shared) > self.cache.capacity
+                or contexts + new_context > self.cache.most_contexts
+                or len(batch) >= most_replies
                 or item.kind != batch[-1].kind
             ):
                 yield batch, live
-                batch, live, cached, rows, shared = [], 0, 0, 0, 0
+                batch, live, cached, rows, contexts, shared = [], 0, 0, 0, 0, 0
+            contexts += new_context or not batch
             batch.append(item)
             live += len(item.path) - max(shared, item.start)
             cached += max(0, item.start - shared)
@@ -226,27 +234,40 @@ class Learner:
         device = self.decoder.runtime.device
         forest = pack_paths([item.path for item in items])
         live, slots = forest.labels == LIVE, torch.zeros(len(forest), dtype=torch.int64)
+        states = None
         if not live.all():
-            for index, held in enumerate(self._contexts([item.path.head(item.start) for item in items])):
-                slots.numpy()[forest.path(index).numpy()[: len(held)]] = held
+            leases = self._contexts([item.path.head(item.start) for item in items])
+            for index, lease in enumerate(leases):
+                slots.numpy()[forest.path(index).numpy()[: len(lease.slots)]] = lease.slots
+            if self.cache.states:
+                sources = torch.tensor([lease.state for lease in leases])
+                states = States(self.cache.states, sources, torch.zeros_like(sources))
         parents = torch.cat([forest.path(i)[len(item.reply.context.ids) - 1 :] for i, item in enumerate(items)])
         keep, rows = (live.cumsum(0) - 1)[parents].unique(return_inverse=True)
-        hidden = self.decoder.hidden_states(forest, live, slots, self.cache.pools, adapter, keep, recompute)
+        hidden = self.decoder.hidden_states(forest, live, slots, self.cache.pools, adapter, keep, recompute, states)
         return select_rows(hidden, upload(rows, device), repeats=True)
 
-    def _contexts(self, paths: list[TokenPath]) -> list[np.ndarray]:
-        """The KV slots of each of the sorted paths. They are valid until the cache next hands out slots."""
+    def _contexts(self, paths: list[TokenPath]) -> list[Lease]:
+        """An ended lease for each of the sorted paths. Its slots are valid until the cache next hands out slots."""
         self._make_room(
             sum(len(path) - path.shared(before) for before, path in zip([None, *paths], paths, strict=False))
         )
-        leases = [self.cache.acquire(path) for path in paths]
-        held = [lease for lease in leases if lease]
-        assert len(held) == len(paths)
-        self.prefill(held)
-        for lease in held:
-            self.prefilled += len(lease.path) - lease.hit
-            self.cache.release(lease)
-        return [lease.slots for lease in held]
+        held: list[Lease] = []
+        try:
+            while len(held) < len(paths):  # more than once only if the snapshots that they go on from crowd them out
+                leases = []
+                for path in paths[len(held) :]:
+                    if (lease := self.cache.acquire(path)) is None:
+                        break
+                    leases.append(lease)
+                assert leases
+                self.prefill(leases)
+                held += leases
+        finally:
+            for lease in held:
+                self.prefilled += lease.missing
+                self.cache.release(lease)
+        return held
 
     def _logp(self, hidden: Tensor, items: list[_Item]) -> tuple[Tensor, Tensor]:
         """Each reply token's log-prob, and the entropy at its position."""

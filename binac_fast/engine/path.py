@@ -9,6 +9,7 @@ import numpy as np
 from binac_kernels.forest import Forest, pack_forest
 
 TOKEN_BITS = 32
+LOW_BITS = (1 << TOKEN_BITS) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,5 +45,9 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return at if n and differs[at := int(differs.argmax())] else n
 
 
-def pack_paths(paths: Sequence[TokenPath]) -> Forest:
-    return pack_forest([p.keys & (1 << TOKEN_BITS) - 1 for p in paths], [p.keys >> TOKEN_BITS for p in paths])
+def pack_paths(paths: Sequence[TokenPath], marks: Sequence[np.ndarray] | None = None) -> Forest:
+    """Tokens with different `marks` are kept apart. A mark goes in the bits of the forest's label above `LOW_BITS`."""
+    labels = [p.keys >> TOKEN_BITS for p in paths]
+    if marks is not None:
+        labels = [label | mark << TOKEN_BITS for label, mark in zip(labels, marks, strict=True)]
+    return pack_forest([p.keys & LOW_BITS for p in paths], labels)

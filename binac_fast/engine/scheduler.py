@@ -33,7 +33,7 @@ class _Row:
         context, ids = self.request.context.ids, self.request.ids
         params, length = self.request.params, len(context) + len(ids)
         sampling = params.temperature, params.top_k, params.top_p
-        return Seat(self.lease.slots, length, (ids or context)[-1], adapter_index, *sampling, text)
+        return Seat(self.lease.slots, length, (ids or context)[-1], adapter_index, *sampling, text, self.lease.state)
 
 
 class _Started(NamedTuple):
@@ -43,6 +43,7 @@ class _Started(NamedTuple):
     rows: list[_Row]
     span: int
     passes: int
+    preempted: frozenset[tuple[int, int]] = frozenset()  # the turns of rows that have given way since
 
 
 class Scheduler(Sampler):
@@ -76,10 +77,11 @@ class Scheduler(Sampler):
         Rows that are admitted meanwhile join the round after it.
         """
         self._admit()
-        batch, rows, span, passes = self._started or self._start(before_capture)
+        batch, rows, span, passes, preempted = self._started or self._start(before_capture)
         results = batch.results()
         for row, (ids, logp) in zip(rows, results, strict=True):
-            self._extend(row.request, ids, logp)
+            if row.turn not in preempted:
+                self._extend(row.request, ids, logp)
         self.batches.note(span, max(len(ids) for ids, _ in results) / passes)
         finished = [row for row in rows if not row.left]
         for row in finished:
@@ -93,7 +95,9 @@ class Scheduler(Sampler):
         while self._running and self.cache.room < tokens:
             row = max(self._running)
             self._running = [other for other in self._running if other is not row]
-            self._loaded = self._started = None  # a queued round is dropped, and sampled again without this row
+            # A queued round is dropped, and sampled again without this row, unless it advances the others' states.
+            queued, self._loaded = self._started if self.cache.states else None, None
+            self._started = queued and queued._replace(preempted=queued.preempted | {row.turn})
             self._release(row)
             heapq.heappush(self._waiting, row)
 
@@ -118,10 +122,10 @@ class Scheduler(Sampler):
         joining: list[_Row] = []
         while self._waiting and len(joining) < seats:
             row = self._waiting[0]
-            if (lease := self.cache.acquire(self._path(row.request), row.left)) is None:
+            if (lease := self.cache.acquire(self._path(row.request), row.left, row.request.context.header)) is None:
                 break
             row.lease, request = lease, row.request
-            request.computed += len(lease.path) - lease.hit
+            request.computed += lease.missing
             size = request.params.max_tokens + ROUND * (self.batches.draft_tokens + 1)
             row.uniform = np.random.default_rng(request.seed).random(size, dtype=np.float32)
             joining.append(heapq.heappop(self._waiting))

@@ -1,18 +1,21 @@
 """The interface between the engine and a model.
 
 The scheduler, the KV cache, the prefill and the learner use these names alone, so they do not depend on a model's
-architecture. `PackedDecoder` implements them.
+architecture. `PackedDecoder` and `GeneralDecoder` implement them.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.bank import AdapterBank
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest
+from binac_kernels.recurrent import RecurrentShape
 
 Pool = tuple[Tensor, Tensor]  # one layer's cached keys and values, each [slots, Hkv, D]. A slot holds one token
 
@@ -27,7 +30,7 @@ class States(NamedTuple):
     the same int32 [B] on the device, so each row's state is updated in place. An idle row has slot 0.
     """
 
-    pools: list[Tensor]
+    pools: list[list[Tensor]]  # for each recurrent layer, its `RecurrentShape.pools`
     sources: Tensor
     targets: Tensor
 
@@ -53,11 +56,21 @@ class Decoder(ABC):
     adds a bias to them must fold that into h and `head`, because the fused loss reads nothing else.
     """
 
+    spec: Architecture
     runtime: Runtime  # the device, the precision and the kernels
     bank: AdapterBank  # the working copies of the adapters, which a mixed pass chooses among by index
     head: Tensor  # [vocabulary, H]
     logit_softcap: float | None
     max_positions: int  # the most tokens in a conversation that the model was made for
+    recurrent: Sequence[RecurrentShape] = ()  # one for each layer that carries a state from token to token
+
+    @abstractmethod
+    def plain(self) -> "Decoder":
+        """Return the same model on plain torch ops."""
+
+    @abstractmethod
+    def on(self, runtime: Runtime) -> "Decoder":
+        """Return the same model on other kernels."""
 
     @abstractmethod
     def require_length(self, tokens: int) -> None:
@@ -67,12 +80,9 @@ class Decoder(ABC):
     def kv_pools(self, slots: int) -> list[Pool]:
         """Allocate a zeroed pool for each layer that caches keys and values. Only this decoder reads or writes them."""
 
-    def state_pools(self, slots: int) -> list[Tensor]:
-        """Allocate a zeroed [slots, ...] pool for each state of each recurrent layer. Most models have none.
-
-        The engine copies one slot to another, and otherwise only this decoder reads or writes them.
-        """
-        return []
+    def state_pools(self, slots: int) -> list[list[Tensor]]:
+        """Allocate each recurrent layer's zeroed pools. The engine does no more with them than copy a slot."""
+        return [shape.pools(slots, self.runtime.dtype, self.runtime.device) for shape in self.recurrent]
 
     @abstractmethod
     def prefill(
@@ -87,6 +97,7 @@ class Decoder(ABC):
         """Compute the live nodes' keys and values, and write them to those nodes' own `slots`.
 
         `adapter` acts on all live nodes, or is an int32 [T] on the host with each node's index from `bank.hold`.
+        With `states`, nodes that are computed again just for their state all have a slot that nothing may read.
         """
 
     @abstractmethod
