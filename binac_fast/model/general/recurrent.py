@@ -1,0 +1,116 @@
+"""The recurrent and convolutional layers that the general decoder knows, run on a forest or one token a row.
+
+transformers' versions read their tokens in the order given, which is wrong for both. Ours take their place, and call
+the layer's own projections and norm, so adapters act on those as on any other.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from binac_fast.errors import UserError
+from binac_fast.model.decoder import States
+from binac_fast.model.general.passes import Change, current, own_forward
+from binac_fast.model.runtime import Runtime
+from binac_kernels import Forest, recurrent
+from binac_kernels.recurrent import RecurrentLayout, RecurrentShape
+from binac_kernels.recurrent.step import delta_gates
+
+
+class Recurrence(NamedTuple):
+    """How the tokens of one pass follow each other: as `layout` says, or without one, each after its row's state."""
+
+    runtime: Runtime
+    states: States | None
+    layout: RecurrentLayout | None = None
+
+    def convolve(self, layer: int, conv: nn.Conv1d, x: Tensor, silu: bool) -> Tensor:
+        weight, tails = conv.weight[:, 0], self.states.pools[layer][0] if self.states else None
+        if self.layout:
+            return recurrent.convolve(x, weight, conv.bias, self.layout, tails, silu=silu)
+        assert self.states and tails is not None
+        variant = self.runtime.variant("recurrent_step")
+        return recurrent.convolve_step(x, weight, conv.bias, tails, self.states.sources, silu=silu, backend=variant)
+
+    def delta_rule(self, layer: int, heads: list[Tensor], a: Tensor, b: Tensor, gates: tuple[Tensor, Tensor]) -> Tensor:
+        (q, k, v), pool, variant = heads, self.states.pools[layer][1] if self.states else None, self.runtime.variant
+        if self.layout:
+            g, beta = delta_gates(a, b, *gates)
+            return recurrent.delta_rule(q, k, v, g, beta, self.layout, pool, backend=variant("delta_rule"))
+        assert self.states and pool is not None
+        slots = self.states.sources
+        return recurrent.delta_step(q, k, v, a, b, pool, slots, gates=gates, backend=variant("recurrent_step"))
+
+
+class RecurrentLayers:
+    """The known recurrent layers of a model. With `changes` made, they follow the current pass's `recurrence`."""
+
+    def __init__(self, lm: nn.Module) -> None:
+        layers = [module for module in lm.modules() if type(module).__name__ in FORWARDS]
+        self.shapes = [_shape(module) for module in layers]
+        self.changes: list[Change] = [
+            (module, own_forward(module), partial(_forward, module, index)) for index, module in enumerate(layers)
+        ]
+        if len({shape.width for shape in self.shapes}) > 1:
+            raise UserError("its convolutions differ in width")
+
+    def along(self, forest: Forest, live: Tensor | None, states: States | None, runtime: Runtime) -> Recurrence | None:
+        """Return the recurrence of a pass over a forest's live nodes. A decode pass's is `Recurrence(runtime, states)`."""
+        if not self.shapes:
+            return None
+        slots, width = states[1:] if states else (), self.shapes[0].width
+        return Recurrence(
+            runtime, states, recurrent.recurrent_layout(forest, live, *slots, width=width, device=runtime.device)
+        )
+
+
+def _shape(layer: Any) -> RecurrentShape:
+    if FORWARDS[type(layer).__name__] is _short_convolution:
+        return RecurrentShape(layer.conv.in_channels, layer.conv.kernel_size[0])
+    if layer.activation not in ("silu", "swish"):
+        raise UserError(f"its convolutions end in {layer.activation}, and only silu is supported")
+    heads = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
+    return RecurrentShape(layer.conv1d.in_channels, layer.conv1d.kernel_size[0], *heads)
+
+
+def _forward(layer: nn.Module, index: int, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
+    return FORWARDS[type(layer).__name__](layer, index, hidden_states)
+
+
+def _short_convolution(layer: Any, index: int, x: Tensor) -> Tensor:
+    before, after, values = layer.in_proj(x)[0].chunk(3, -1)
+    mixed = current().recurrence.convolve(index, layer.conv, before * values, silu=False)
+    return layer.out_proj((after * mixed)[None])
+
+
+def _qwen3_5(layer: Any, index: int, x: Tensor) -> Tensor:
+    projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
+    return _delta_net(layer, index, *(projection(x)[0] for projection in projections))
+
+
+def _qwen3_next(layer: Any, index: int, x: Tensor) -> Tensor:
+    q, k, v, z, b, a = (y[0] for y in layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x)))
+    return _delta_net(layer, index, torch.cat([y.flatten(1) for y in (q, k, v)], 1), z, b, a)
+
+
+def _delta_net(layer: Any, index: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    recurrence, tokens = current().recurrence, len(qkv)
+    q, k, v = recurrence.convolve(index, layer.conv1d, qkv, silu=True).split([layer.key_dim] * 2 + [layer.value_dim], 1)
+    heads = [
+        y.unflatten(1, (-1, size)) for y, size in ((q, layer.head_k_dim), (k, layer.head_k_dim), (v, layer.head_v_dim))
+    ]
+    out = recurrence.delta_rule(index, heads, a, b, (-layer.A_log.float().exp(), layer.dt_bias.float()))
+    return layer.out_proj(layer.norm(out.flatten(0, 1), z.reshape(-1, layer.head_v_dim)).view(1, tokens, -1))
+
+
+# By the name of transformers' class. Each takes the layer, its index among these layers, and its input [1, T, H].
+FORWARDS: dict[str, Callable[[Any, int, Tensor], Tensor]] = {
+    "Lfm2ShortConv": _short_convolution,
+    "Lfm2MoeShortConv": _short_convolution,
+    "Qwen3_5GatedDeltaNet": _qwen3_5,
+    "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
+    "Qwen3NextGatedDeltaNet": _qwen3_next,
+}
