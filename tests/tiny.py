@@ -1,13 +1,15 @@
 """Tiny random models of every family, saved as a user's model would be, and their transformers + PEFT twins."""
 
 import asyncio
+import json
 from contextlib import closing
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from binac_fast.engine.budgets import Budgets
 from binac_fast.engine.engine import ModelEngine
@@ -70,9 +72,22 @@ MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 1.7,
 }
+# The heads' sizes all differ, and a recurrent layer comes both first and last.
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+}
 # These run the code of one above but for a detail, and get only the tests that could show it.
 VARIANTS = {
     "gemma3": FAMILIES["gemma3_text"],
+    "qwen3_5_text": (CHATML, QWEN3_5),
+    "qwen3_5": (CHATML, QWEN3_5 | {"num_hidden_layers": 2, "layer_types": QWEN3_5["layer_types"][:2]}),
     "mistral": (BRACKETS, {"sliding_window": 7}),
     "ministral": (BRACKETS, WINDOWS),
     "smollm3": (CHATML, {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 7}),
@@ -96,6 +111,11 @@ VISION = {
     "num_attention_heads": 2,
     "image_size": 32,
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+WRAPPERS = {
+    "gemma3": {"vision_config": VISION, "mm_tokens_per_image": 4},
+    "qwen3_5": {"vision_config": QWEN_VISION | {"out_hidden_size": 64, "patch_size": 2}, "tie_word_embeddings": True},
+}
 CORPUS = "user assistant model system User: Assistant: What is the answer to the problem? Feedback again\nab\nab " * 3
 
 
@@ -112,6 +132,10 @@ def make_tokenizer(template):
     return tokenizer
 
 
+def _auto_class(model_type):
+    return AutoModelForImageTextToText if model_type in WRAPPERS else AutoModelForCausalLM
+
+
 def save_model(folder, family, **overrides):
     template, settings = deepcopy((FAMILIES | VARIANTS)[family])
     tokenizer = make_tokenizer(template)
@@ -120,13 +144,15 @@ def save_model(folder, family, **overrides):
     ids = {"vocab_size": len(tokenizer), "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": 1}
     torch.manual_seed(0)
     settings = sizes | heads | ids | settings | overrides
-    if family == "gemma3":
-        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), trust_remote_code=False)
+    if family in WRAPPERS:
+        settings = {"text_config": settings, **deepcopy(WRAPPERS[family])}
+    model = _auto_class(family).from_config(AutoConfig.for_model(family, **settings), trust_remote_code=False)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+            elif name.endswith("A_log"):  # otherwise a state would fade within a few tokens, and hide mistakes
+                parameter.uniform_(-5, -2)
             else:
                 parameter.normal_(std=0.12)
     model.save_pretrained(folder)
@@ -187,7 +213,8 @@ def score(engine, completions, adapter):
 
 
 def load_base(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    model_type = json.loads(Path(folder, "config.json").read_bytes())["model_type"]
+    return _auto_class(model_type).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
 def peft_twin(folder, engine, name="actor"):
@@ -197,7 +224,7 @@ def peft_twin(folder, engine, name="actor"):
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         target_modules="all-linear",
-        exclude_modules=".*vision_tower.*" if adapter.spec.tower else None,
+        exclude_modules=".*(vision_tower|visual).*" if adapter.spec.tower else None,
         task_type="CAUSAL_LM",
         alora_invocation_tokens=header,
     )

@@ -1,12 +1,13 @@
 """One layer of the packed decoder: four projections, and what its back end does between them."""
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from binac_fast.model.backends import ModelBackend
-from binac_fast.model.backends.base import Angles, Attend, Selection
+from binac_fast.model.backends.base import Angles, Attend, Paths, Selection
 from binac_fast.model.bank import Linear
 from binac_fast.model.decoder import Store
 from binac_fast.model.rows import select_rows
@@ -20,15 +21,18 @@ class Weights(Protocol):
     def read(self, name: str, *shape: int) -> Tensor: ...
 
 
-class Layer:
+class Layer(ABC):
     """A layer also applies the next layer's first norm, or the final norm, since that is fused with its last sum."""
 
-    def __init__(self, index: int, weights: Weights, backend: ModelBackend) -> None:
-        self.index, spec = index, backend.spec
-        prefix = f"model.layers.{index}"
+    index: int  # among the layers of its kind, which is also the place of its pools
+    output: str  # the projection that follows `mix`
+    qk_norms: tuple[Tensor, Tensor] | None = None
 
-        def norm(name: str, size: int = spec.hidden) -> Tensor:
-            return backend.constant(weights.read(f"{name}.weight", size))
+    def __init__(self, number: int, weights: Weights, backend: ModelBackend) -> None:
+        spec, prefix = backend.spec, f"model.layers.{number}"
+
+        def norm(name: str) -> Tensor:
+            return backend.constant(weights.read(f"{name}.weight", spec.hidden))
 
         def linear(name: str) -> Linear:
             packing = spec.packings[name]
@@ -41,11 +45,8 @@ class Layer:
                 weight, bias = weight[packing.order], None if bias is None else bias[packing.order]
             return backend.linear(weight, bias, tuple(parts.values()))
 
-        self.linears = {name: linear(name) for name in spec.packings}
-        self.qk_norms: tuple[Tensor, Tensor] | None = None
-        if spec.qk_norm:
-            self.qk_norms = tuple(norm(f"{prefix}.self_attn.{x}_norm", spec.head_size) for x in "qk")  # type: ignore[assignment]
-        following = norm(f"model.layers.{index + 1}.input_layernorm" if index + 1 < spec.layers else "model.norm")
+        self.linears = {name: linear(name) for name in spec.layer_packings[number]}
+        following = norm(f"model.layers.{number + 1}.input_layernorm" if number + 1 < spec.layers else "model.norm")
         # After attention and after the MLP: the norm of the residual sum, and that of the update before it is added.
         self.attention_norms: tuple[Tensor, Tensor | None] = norm(f"{prefix}.post_attention_layernorm"), None
         self.mlp_norms: tuple[Tensor, Tensor | None] = following, None
@@ -63,16 +64,45 @@ class Layer:
         selection: Selection,
         store: Store | None,
         keep: Tensor | None,
+        paths: Paths | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Take the residual stream and its norm `x`, each [T, H], and return the next two for the rows in `keep`."""
         linears, project = self.linears, backend.project
-        target = store and (*store.pools[self.index], store.slots)
-        q, k, v = backend.qkv(project(linears["qkv"], x, selection), angles, self.qk_norms, target)
-        if keep is not None and not len(keep):
+        mixed = self.mix(backend, x, angles, attend, selection, store, paths, keep is not None and not len(keep))
+        if mixed is None:
             return stream[:0], x[:0]
-        x = attend(self.index, q, k, v).flatten(1)
         if keep is not None:
-            stream, x = (select_rows(whole, keep, repeats=False) for whole in (stream, x))
-        stream, x = backend.add_norm(stream, project(linears["out"], x, selection), *self.attention_norms)
+            stream, mixed = (select_rows(whole, keep, repeats=False) for whole in (stream, mixed))
+        stream, x = backend.add_norm(stream, project(linears[self.output], mixed, selection), *self.attention_norms)
         x = backend.gate(project(linears["gate_up"], x, selection))
         return backend.add_norm(stream, project(linears["down"], x, selection), *self.mlp_norms)
+
+    @abstractmethod
+    def mix(
+        self, backend: ModelBackend, x: Tensor, angles: Angles, attend: Attend, selection: Selection,
+        store: Store | None, paths: Paths | None, only_stores: bool,
+    ) -> Tensor | None:  # fmt: skip
+        """Let each token read those before it. With `only_stores`, write to the pools and return None."""
+
+
+class AttentionLayer(Layer):
+    output = "out"
+
+    def __init__(self, number: int, weights: Weights, backend: ModelBackend) -> None:
+        super().__init__(number, weights, backend)
+        spec = backend.spec
+        self.index = spec.attention_layers.index(number)
+        if spec.qk_norm:
+            q, k = (weights.read(f"model.layers.{number}.self_attn.{x}_norm.weight", spec.head_size) for x in "qk")
+            self.qk_norms = backend.constant(q[spec.head_order]), backend.constant(k[spec.head_order])
+
+    def mix(
+        self, backend: ModelBackend, x: Tensor, angles: Angles, attend: Attend, selection: Selection,
+        store: Store | None, paths: Paths | None, only_stores: bool,
+    ) -> Tensor | None:  # fmt: skip
+        gate, projected = backend.take_gate(backend.project(self.linears["qkv"], x, selection))
+        q, k, v = backend.qkv(projected, angles, self.qk_norms, store and (*store.pools[self.index], store.slots))
+        if only_stores:
+            return None
+        x = attend(self.index, q, k, v).flatten(1)
+        return x if gate is None else x * gate.sigmoid()

@@ -1,4 +1,4 @@
-"""The decoder of the Llama-shaped families, which packs projections that share an input into one GEMM."""
+"""The decoder of the most used families, which packs projections that share an input into one GEMM."""
 
 from copy import copy
 from dataclasses import replace
@@ -10,23 +10,27 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from binac_fast.model.backends import choose_backend
-from binac_fast.model.backends.base import Angles, Attend
+from binac_fast.model.backends.base import Angles, Attend, Paths
 from binac_fast.model.bank import AdapterBank
-from binac_fast.model.decoder import Decoder, Pool, Store
+from binac_fast.model.decoder import Decoder, Pool, States, Store
+from binac_fast.model.delta_net import DeltaNetLayer
 from binac_fast.model.families import ModelSpec
-from binac_fast.model.layer import Layer, Weights
+from binac_fast.model.layer import AttentionLayer, Layer, Weights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest
+from binac_kernels.recurrent import recurrent_layout
 from binac_kernels.transfer import upload
 
 
 class PackedDecoder(Decoder):
     """Runs the architecture that a `ModelSpec` describes, on a back end of fused ops."""
 
+    spec: ModelSpec
+
     def __init__(self, spec: ModelSpec, weights: Weights, runtime: Runtime) -> None:
         self.spec, self.runtime, self._weights = spec, runtime, weights
-        self.logit_softcap, self.max_positions = spec.logit_softcap, spec.max_positions
+        self.logit_softcap, self.max_positions, self.recurrent = spec.logit_softcap, spec.max_positions, spec.recurrent
         self.backend = choose_backend(spec, runtime)
 
         def table(name: str) -> Tensor:
@@ -36,7 +40,10 @@ class PackedDecoder(Decoder):
         self.head = self.embedding if spec.tied else table("lm_head.weight")
         self._logits = self.backend.head(self.head)
         self.first_norm = self.backend.constant(weights.read("model.layers.0.input_layernorm.weight", spec.hidden))
-        self.layers = [Layer(index, weights, self.backend) for index in range(spec.layers)]
+        self.layers: list[Layer] = [
+            (DeltaNetLayer if number in spec.recurrent_layers else AttentionLayer)(number, weights, self.backend)
+            for number in range(spec.layers)
+        ]
         self.bank = AdapterBank([layer.linears for layer in self.layers])
         self._ropes = {rope: rope.to(runtime.device) for rope in set(spec.ropes)}
         self._embedding_scale = spec.embedding_scale
@@ -44,21 +51,27 @@ class PackedDecoder(Decoder):
             self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=runtime.dtype).item()
 
     def require_length(self, tokens: int) -> None:
-        self.spec.require_same_rope(tokens)
+        self.spec.require_length(tokens)
 
     def kv_pools(self, slots: int) -> list[Pool]:
-        return [self.backend.pool(slots) for _ in self.layers]
+        return [self.backend.pool(slots) for _ in self.spec.attention_layers]
 
     def prefill(
-        self, forest: Forest, live: Tensor, slots: Tensor, pools: list[Pool], adapter: Adapter | Tensor | None
+        self,
+        forest: Forest,
+        live: Tensor,
+        slots: Tensor,
+        pools: list[Pool],
+        adapter: Adapter | Tensor | None,
+        states: States | None = None,
     ) -> None:
         device = self.runtime.device
         if isinstance(adapter, Tensor):
             adapter = upload(adapter, device)
         columns = np.stack([forest.tokens.numpy(), forest.positions.numpy(), slots.numpy()])[:, live.numpy()]
         tokens, positions, targets = upload(torch.from_numpy(np.ascontiguousarray(columns)), device)  # in one copy
-        attend = self.backend.prefill_attention(forest, live, slots, pools)
-        self(tokens, positions, attend, adapter, store=Store(pools, targets), keep=targets[:0])
+        attend, paths = self.backend.prefill_attention(forest, live, slots, pools), self._paths(forest, live, states)
+        self(tokens, positions, attend, adapter, store=Store(pools, targets), keep=targets[:0], paths=paths)
 
     def hidden_states(
         self,
@@ -69,11 +82,12 @@ class PackedDecoder(Decoder):
         adapter: Adapter | None,
         keep: Tensor,
         recompute: bool = False,
+        states: States | None = None,
     ) -> Tensor:
-        attend = self.backend.tree_attention(forest, live, slots, pools)
+        attend, paths = self.backend.tree_attention(forest, live, slots, pools), self._paths(forest, live, states)
         indices = forest.tokens[live], forest.positions[live], keep
         tokens, positions, keep = (upload(index, self.runtime.device) for index in indices)
-        return self(tokens, positions, attend, adapter, keep=keep, recompute=recompute)
+        return self(tokens, positions, attend, adapter, keep=keep, recompute=recompute, paths=paths)
 
     def __call__(
         self,
@@ -85,6 +99,7 @@ class PackedDecoder(Decoder):
         store: Store | None = None,
         keep: Tensor | None = None,
         recompute: bool = False,
+        paths: Paths | None = None,
     ) -> Tensor:
         """Run T tokens through all layers, and return the head's input for the rows in `keep`, or for all of them.
 
@@ -96,7 +111,7 @@ class PackedDecoder(Decoder):
         for layer, angles in zip(self.layers, self._layer_angles(positions), strict=True):
             run = partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False) if recompute else layer
             rows = keep if layer is self.layers[-1] else None
-            stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows)
+            stream, x = run(self.backend, stream, x, angles, attend, selection, store, rows, paths)
         return self._for_head(x)
 
     def plan_decode(self, table: Tensor, lengths: Tensor) -> Tensor:
@@ -134,6 +149,13 @@ class PackedDecoder(Decoder):
         twin = copy(self)
         twin.runtime, twin.backend = runtime, backend
         return twin
+
+    def _paths(self, forest: Forest, live: Tensor, states: States | None) -> Paths | None:
+        if not self.recurrent:
+            return None
+        pools, sources, targets = states or (None, None, None)
+        width, device = self.recurrent[0].width, self.runtime.device
+        return Paths(recurrent_layout(forest, live, sources, targets, width=width, device=device), pools)
 
     def _embed(self, tokens: Tensor, requires_grad: bool) -> tuple[Tensor, Tensor]:
         """Return the first layer's residual stream and its norm, each [T, H]."""

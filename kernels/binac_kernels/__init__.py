@@ -10,7 +10,7 @@ from binac_kernels.head import (
     sample_tokens,
     token_logprobs,
 )
-from binac_kernels.layer import LoraLinear, Projection, add_norm, gated_activation, qkv_rotary
+from binac_kernels.layer import LoraLinear, Projection, add_norm, gated_activation, qkv_rotary, split_projection
 from binac_kernels.rotary import rotary
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "qkv_rotary",
     "rotary",
     "sample_tokens",
+    "split_projection",
     "token_logprobs",
     "tree_attention",
     "tree_layout",

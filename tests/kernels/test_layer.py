@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from binac_kernels import LoraLinear, add_norm, gated_activation, qkv_rotary
+from binac_kernels import LoraLinear, add_norm, gated_activation, qkv_rotary, split_projection
 from binac_kernels.layer import reference
 from tests.kernels.head_cases import ON_GPU, ON_TRITON, assert_near, poisoned_buffers, wide  # noqa: F401
 
@@ -35,13 +35,17 @@ class Case:
             self.angles = angles = turns.cos(), turns.sin()
             self.fused = lambda y, **how: qkv_rotary(y, *angles, 3, 1, weights=weights, eps=0.01, offset=1, **how)
             self.exact = lambda y: reference.qkv_rotary(y, *angles, 3, 1, weights, 0.01, 1)
+        elif name == "split":
+            self.splits, sizes = (2 * size, size, 3, 2), (size + 1, 2 * size + 4)
+            self.fused = lambda y, **how: split_projection(y, sizes, **how)
+            self.exact = lambda y: y.split(sizes, 1)
         else:
             self.splits = size, size
             self.fused = lambda y, **how: (gated_activation(y, name, **how),)
             self.exact = lambda y: (reference.gated_activation(y, name),)
 
 
-NAMES = ["norm", "norm twice", "qkv", "qkv norm", "silu", "gelu_tanh"]
+NAMES = ["norm", "norm twice", "qkv", "qkv norm", "silu", "gelu_tanh", "split"]
 
 
 def make_linear(splits, inputs, rank, slots, device, dtype):

@@ -17,7 +17,7 @@ from binac_fast.engine.self_check.check import Check
 from binac_fast.engine.self_check.inputs import Inputs, Workload
 from binac_fast.model.backends.base import Projected
 from binac_fast.model.bank import AdapterBank
-from binac_fast.model.layer import Layer
+from binac_fast.model.layer import AttentionLayer as Layer
 from binac_fast.model.loading import RandomWeights
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime

@@ -4,7 +4,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,12 +14,20 @@ from binac_fast.model.decoder import Pool, Store
 from binac_fast.model.families import ModelSpec
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest, tree_attention, tree_layout
+from binac_kernels.recurrent import RecurrentLayout
 
 Projected = Any  # what a back end's `project` returns, which only the same back end reads
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each fp32 [T, D/2]
 Selection = int | Tensor | None  # an index in the adapter bank for all rows, int32 [T] with one for each, or none
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer, q [T, Hq, D], k [T, Hkv, D], v [T, Hkv, D]) -> [T, Hq, D]"""
+"""(the layer's index among those with attention, q [T, Hq, D], k [T, Hkv, D], v [T, Hkv, D]) -> [T, Hq, D]"""
+
+
+class Paths(NamedTuple):
+    """What recurrent layers need of a pass over a forest."""
+
+    layout: RecurrentLayout
+    pools: list[list[Tensor]] | None  # each layer's, unless the pass neither reads nor writes a state
 
 
 class DecoderLayer(Protocol):
@@ -40,15 +48,15 @@ class ModelBackend(ABC):
 
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         self.spec, self.runtime = spec, runtime
+        self.windows = [attention.window for attention in spec.attentions]
 
     def constant(self, tensor: Tensor) -> Tensor:
         """Copy a norm's weight to the device, in the precision that the ops take."""
         return tensor.to(self.runtime.device, self.runtime.dtype, copy=True)
 
-    @property
     @abstractmethod
-    def saved_width(self) -> int:
-        """How many values of the runtime's dtype one layer saves for each token, for the backward pass."""
+    def saved_width(self, layer: int) -> int:
+        """How many values of the runtime's dtype a layer saves for each token, for the backward pass."""
 
     @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> Linear: ...
@@ -61,6 +69,10 @@ class ModelBackend(ABC):
         self, stream: Tensor, update: Projected | None, weight: Tensor, update_weight: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Add the update to the residual stream, and return the sum and its norm, each [T, H]."""
+
+    def take_gate(self, projected: Projected) -> tuple[Tensor | None, Projected]:
+        """Split the "qkv" projection into the output gate, if the model has one, and what `qkv` takes."""
+        return None, projected
 
     @abstractmethod
     def qkv(
@@ -102,7 +114,7 @@ class ModelBackend(ABC):
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return tree_attention(
                 q, k, v, layout, context=pools[layer], scale=spec.attention_scale, softcap=spec.attention_softcap,
-                window=spec.windows[layer], backend=self.runtime.variant("tree_attention"),
+                window=self.windows[layer], backend=self.runtime.variant("tree_attention"),
             )  # fmt: skip
 
         return attend
@@ -126,7 +138,7 @@ class ModelBackend(ABC):
         """Run one token of each row through all layers, from the residual stream and its norm `x`, each [B, H]."""
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.decode_attention(q, store.pools[layer], table, lengths, plan, self.spec.windows[layer])
+            return self.decode_attention(q, store.pools[layer], table, lengths, plan, self.windows[layer])
 
         for layer, own in zip(layers, angles, strict=True):
             stream, x = layer(self, stream, x, own, attend, adapters, store, None)

@@ -71,8 +71,7 @@ class NativeBackend(ModelBackend):
         super().__init__(spec, runtime)
         self._packed_layers: dict[DecoderLayer, cpu.PackedLayer] = {}
 
-    @property
-    def saved_width(self) -> int:
+    def saved_width(self, layer: int) -> int:
         spec = self.spec
         q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         streams = 2 * 4 // self.runtime.dtype.itemsize
@@ -139,7 +138,7 @@ class NativeBackend(ModelBackend):
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return cpu.decode_attention(
                 q, *pools[layer], table, lengths, scale=spec.attention_scale, softcap=spec.attention_softcap,
-                window=spec.windows[layer], table_rows=table_rows,
+                window=self.windows[layer], table_rows=table_rows,
             )  # fmt: skip
 
         return attend
@@ -181,7 +180,7 @@ class NativeBackend(ModelBackend):
             [linear.packed for linear in linears], [linear.bias for linear in linears],
             layer.qk_norms, layer.attention_norms, layer.mlp_norms,
             heads=spec.heads, kv_heads=spec.kv_heads, kind=spec.activation, eps=spec.norm_eps, offset=spec.norm_offset,
-            scale=spec.attention_scale, softcap=spec.attention_softcap, window=spec.windows[layer.index],
+            scale=spec.attention_scale, softcap=spec.attention_softcap, window=self.windows[layer.index],
         )  # fmt: skip
         return self._packed_layers[layer]
 

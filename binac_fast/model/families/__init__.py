@@ -10,14 +10,13 @@ from binac_fast.model.families.granite import Granite
 from binac_fast.model.families.llama import Llama, SmolLM3
 from binac_fast.model.families.mistral import Ministral, Mistral
 from binac_fast.model.families.phi import Phi3
-from binac_fast.model.families.qwen import Qwen2, Qwen3
+from binac_fast.model.families.qwen import Qwen2, Qwen3, Qwen35, Qwen35Text
 from binac_fast.model.families.rope import require_static_rope
-from binac_fast.model.families.spec import Activation, DeltaNet, ModelSpec
+from binac_fast.model.families.spec import Activation, ModelSpec
 
 __all__ = [
     "FAMILIES",
     "Activation",
-    "DeltaNet",
     "Family",
     "ModelSpec",
     "Packing",
@@ -33,6 +32,8 @@ FAMILIES: dict[str, type[Family]] = {  # by model_type
     "llama": Llama,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_text": Qwen35Text,
+    "qwen3_5": Qwen35,
     "gemma": Gemma,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3Text,

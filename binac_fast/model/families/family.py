@@ -28,6 +28,7 @@ class Family:
     bias_settings: ClassVar[tuple[str, ...]] = ()  # those of BIASES that transformers heeds
     allowed_layer_types: ClassVar[tuple[str, ...]] = (FULL,)
     ported_class: ClassVar[str | None] = None  # the authors' own code, if transformers has taken it over
+    partial_rope: ClassVar[bool] = False  # whether transformers heeds `partial_rotary_factor`
     tower: ClassVar[str | None] = None  # as in ModelSpec
     plain_logits: ClassVar[dict[str, Any]] = {}  # the settings under which transformers leaves the head's output alone
     example: ClassVar[dict[str, Any]] = {"head_dim": 128}  # what `binac doctor` sets in a small model
@@ -67,7 +68,7 @@ class Family:
             attention_softcap=self.attention_softcap(),
             logit_softcap=self.logit_softcap(),
             logit_divisor=self.logit_divisor(),
-            tied=config.tie_word_embeddings,
+            tied=self.tied(),
             windows=self.windows(),
             ropes=self.ropes(),
             tower=self.tower,
@@ -77,6 +78,9 @@ class Family:
         """The settings under which transformers would compute something else than we do."""
         return unsupported_settings(self.config, (*COMMON_SETTINGS, *self.settings), self.ported_class)
 
+    def tied(self) -> bool:
+        return self.config.tie_word_embeddings
+
     def activation(self) -> str:
         return self.config.hidden_act
 
@@ -84,6 +88,11 @@ class Family:
         return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
 
     def rotary_size(self) -> int:
+        if self.partial_rope:
+            size = int(self.head_size() * (share := self.config.rope_parameters.get("partial_rotary_factor", 1.0)))
+            if size % 2 or not 0 < size <= self.head_size():
+                raise UserError(f"a partial_rotary_factor of {share} is not supported with heads of {self.head_size()}")
+            return size
         if any((rope_settings(self.config, t).get("partial_rotary_factor") or 1) != 1 for t in self.layer_types()):
             raise UserError(f"a {self.config.model_type} model with a partial_rotary_factor is not supported")
         return self.head_size()

@@ -1,14 +1,12 @@
 """Gemma 1, 2 and 3."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from binac_fast.model.families.family import FULL, SHORT_WINDOW, SLIDING, Family, unsupported_settings
+from binac_fast.model.families.family import FULL, SHORT_WINDOW, SLIDING, Family
 from binac_fast.model.families.spec import ModelSpec
-
-IMAGE_SETTINGS = ("vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
+from binac_fast.model.families.tower import TextTower
 
 
 class Gemma(Family):
@@ -53,35 +51,13 @@ class Gemma3Text(Gemma2):
         return None  # transformers never applies the setting
 
 
-class Gemma3(Gemma3Text):
-    """The text tower of the sizes that also read images."""
+class Gemma3(TextTower, Gemma3Text):
+    """The sizes that also read images."""
 
-    tower = "model.language_model"
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config.text_config)
-        self._whole = config
-
-    @classmethod
-    def example_config(cls, model_type: str, /, **sizes: Any) -> Any:
-        return cls.make_config(model_type, text_config=sizes | cls.example)
-
-    def describe(self) -> ModelSpec:
-        return replace(super().describe(), tied=bool(self._whole.tie_word_embeddings))
+    text_type = "gemma3_text"
+    image_settings = ("mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index")
 
     def unsupported(self) -> Iterator[str]:
-        if self.config.model_type != "gemma3_text":
-            yield f"text_config's model_type to {self.config.model_type!r}"
-        known = ("text_config", "tie_word_embeddings", "initializer_range", *IMAGE_SETTINGS)
-        yield from unsupported_settings(self._whole, known)
         yield from super().unsupported()
         if self.logit_softcap():
             yield "final_logit_softcapping, which transformers applies only without a vision tower,"
-
-    def weight_name(self, stored: str) -> str:
-        """Return a text-only model's name for a weight. Checkpoints store the text tower under several prefixes."""
-        name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored)
-        return name.replace("model.lm_head.", "lm_head.")
-
-    def end_ids(self) -> int | list[int] | None:
-        return getattr(self._whole, "eos_token_id", None) or super().end_ids()

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from binac_fast.errors import UserError
 from binac_fast.model.families.mistral import WindowInEveryLayer
 from binac_fast.model.families.spec import ModelSpec
 
@@ -11,6 +10,7 @@ from binac_fast.model.families.spec import ModelSpec
 class Phi3(WindowInEveryLayer):
     settings = ("original_max_position_embeddings", "resid_pdrop", "embd_pdrop")
     ported_class = "modeling_phi3.Phi3ForCausalLM"
+    partial_rope = True
     example: ClassVar[dict[str, Any]] = {"head_dim": 96, "sliding_window": 32, "partial_rotary_factor": 0.75}
 
     def describe(self) -> ModelSpec:
@@ -22,9 +22,3 @@ class Phi3(WindowInEveryLayer):
 
     def has_long_rope(self) -> bool:
         return self.config.rope_parameters["rope_type"] == "longrope"
-
-    def rotary_size(self) -> int:
-        size = int(self.head_size() * (share := self.config.rope_parameters.get("partial_rotary_factor", 1.0)))
-        if size % 2 or not 0 < size <= self.head_size():
-            raise UserError(f"a partial_rotary_factor of {share} is not supported with heads of {self.head_size()}")
-        return size

@@ -10,6 +10,7 @@ from torch import Tensor
 from binac_fast.errors import UserError
 from binac_fast.model.architecture import Packing
 from binac_fast.model.runtime import Attention, Runtime
+from binac_kernels.recurrent import RecurrentShape
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -28,29 +29,6 @@ class Rope:
         turns = positions[:, None] * self.frequencies
         cos, sin = turns.cos(), turns.sin()
         return (cos, sin) if self.gains is None else (cos * self.gains, sin * self.gains)
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """The sizes of a Gated DeltaNet, the recurrent layer that takes attention's place in most of Qwen3.5's layers."""
-
-    key_heads: int
-    value_heads: int  # a multiple of the key heads
-    key_size: int
-    value_size: int
-    taps: int  # the convolution reads a token and those before it, this many in all
-
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        """The widths of q, k and v, which the convolution reads side by side."""
-        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
-
-    def packings(self, hidden: int) -> dict[str, Packing]:
-        outputs = {"qkv": sum(self.widths), "z": self.widths[2], "b": self.value_heads, "a": self.value_heads}
-        return {
-            "delta_in": Packing(hidden, {f"linear_attn.in_proj_{name}": size for name, size in outputs.items()}),
-            "delta_out": Packing(self.widths[2], {"linear_attn.out_proj": hidden}),
-        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +59,7 @@ class ModelSpec:
     fused_modules: bool = False  # transformers has one qkv_proj and one gate_up_proj, so each has one LoRA
     tower: str | None = None  # the text model's module, in a model that has others beside it
     output_gate: bool = False  # q_proj also computes a gate, whose sigmoid scales attention's output
-    delta_net: DeltaNet | None = None
+    delta_net: RecurrentShape | None = None
     recurrent_layers: tuple[int, ...] = ()  # those that have the `delta_net`. Their windows and RoPEs mean nothing
 
     @property
@@ -96,6 +74,10 @@ class ModelSpec:
     def attentions(self) -> list[Attention]:
         shape = self.heads, self.kv_heads, self.head_size, self.attention_scale, self.attention_softcap
         return [Attention(*shape, self.windows[layer]) for layer in self.attention_layers]
+
+    @property
+    def recurrent(self) -> list[RecurrentShape]:
+        return [self.delta_net] * len(self.recurrent_layers) if self.delta_net else []
 
     @cached_property
     def packings(self) -> dict[str, Packing]:
@@ -113,7 +95,7 @@ class ModelSpec:
             "qkv": Packing(self.hidden, qkv, self._qkv_order()),
             "out": Packing(q, {"self_attn.o_proj": self.hidden}),
         }
-        recurrence = self.delta_net.packings(self.hidden) if self.delta_net else {}
+        recurrence = _delta_net_packings(self.delta_net, self.hidden) if self.delta_net else {}
         mlp = {"gate_up": Packing(self.hidden, gate_up), "down": Packing(wide, {"mlp.down_proj": self.hidden})}
         return tuple((recurrence if n in self.recurrent_layers else attention) | mlp for n in range(self.layers))
 
@@ -146,13 +128,17 @@ class ModelSpec:
     def kv_bytes(self, runtime: Runtime) -> int:
         return len(self.attention_layers) * 2 * self.kv_heads * self.head_size * runtime.dtype.itemsize
 
+    def state_bytes(self, runtime: Runtime) -> int:
+        return sum(shape.state_bytes(runtime.dtype) for shape in self.recurrent)
+
     def activation_bytes(self, runtime: Runtime) -> tuple[int, int]:
         from binac_fast.model.backends import choose_backend  # which needs this module
 
         backend, size = choose_backend(self, runtime), runtime.dtype.itemsize
-        layers = [backend.saved_width] * self.layers
-        # Two more layers' worth are the backward pass's own buffers.
-        return (sum(layers) + 2 * max(layers)) * size, (self.layers * 2 * self.hidden + 3 * max(layers)) * size
+        layers = [backend.saved_width(number) * size for number in range(self.layers)]
+        # The backward pass's own buffers are two more layers' worth, or what the delta rule works in.
+        working = max([2 * max(layers), *(shape.working_bytes() for shape in self.recurrent)])
+        return sum(layers) + working, self.layers * 2 * self.hidden * size + max(layers) + working
 
     @property
     def head_order(self) -> Tensor:
@@ -173,3 +159,12 @@ class ModelSpec:
         q, k, v = torch.arange(sum(counts) * self.head_size, device="cpu").view(-1, self.head_size).split(counts)
         gates, q = (q[1::2], q[::2]) if self.output_gate else (q[:0], q)
         return torch.cat([gates, q[:, self.head_order], k[:, self.head_order], v]).flatten()
+
+
+def _delta_net_packings(shape: RecurrentShape, hidden: int) -> dict[str, Packing]:
+    values = shape.value_heads * shape.value_size
+    outputs = {"qkv": shape.channels, "z": values, "b": shape.value_heads, "a": shape.value_heads}
+    return {
+        "delta_in": Packing(hidden, {f"linear_attn.in_proj_{name}": size for name, size in outputs.items()}),
+        "delta_out": Packing(values, {"linear_attn.out_proj": hidden}),
+    }

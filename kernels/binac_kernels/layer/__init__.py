@@ -5,5 +5,6 @@ from binac_kernels.layer.linear import LoraLinear
 from binac_kernels.layer.norm import add_norm
 from binac_kernels.layer.projection import Projection
 from binac_kernels.layer.qkv import qkv_rotary
+from binac_kernels.layer.split import split_projection
 
-__all__ = ["LoraLinear", "Projection", "add_norm", "gated_activation", "qkv_rotary"]
+__all__ = ["LoraLinear", "Projection", "add_norm", "gated_activation", "qkv_rotary", "split_projection"]

@@ -18,7 +18,7 @@ from binac_kernels.head.gemm import gemm
 from binac_kernels.layer.projection import Projection, check_rows
 
 ALIGNMENT = 16  # of the output's rows, in elements: vector loads need it
-MOST_PARTS = 3
+MOST_PARTS = 4
 LARGEST_FUSED_RANK = 32  # above it, the kernel's partial sums take more traffic than a second read of the gradient
 
 
@@ -36,7 +36,7 @@ class _Loaded(NamedTuple):
 class LoraLinear:
     """`weight` [N, K] and `bias` [N], both frozen, with `slots` adapters of one rank.
 
-    `splits` are the sizes of up to three projections packed in `weight`, each with LoRA factors of its own.
+    `splits` are the sizes of up to four projections packed in `weight`, each with LoRA factors of its own.
     """
 
     def __init__(

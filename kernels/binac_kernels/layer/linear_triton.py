@@ -6,6 +6,8 @@ them in a fixed order, so the result repeats bit for bit.
 
 # mypy: allow-untyped-defs
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -32,7 +34,7 @@ def low_rank_backward(
     chunks = triton.cdiv(tokens, chunk)
     low_sums = grad.new_empty(tiles, tokens, rank, dtype=torch.float32)
     b_sums = grad.new_empty(chunks, width, rank, dtype=torch.float32)
-    shape = dict(zip(("FIRST", "SECOND", "THIRD"), (*splits, 0, 0), strict=False))
+    shape = part_sizes(splits)
     shape |= {"PARTS": len(splits), "RANK": rank, "BLOCK_N": block_n, "BLOCK_R": max(16, triton.next_power_of_2(rank))}
     warps *= 1 if rank <= 16 else 2
     with torch.cuda.device_of(grad):
@@ -46,27 +48,47 @@ def low_rank_backward(
         )
 
 
+def part_sizes(splits: Sequence[int]) -> dict[str, int]:
+    return dict(zip(("FIRST", "SECOND", "THIRD", "FOURTH"), (*splits, 0, 0, 0), strict=False))
+
+
 @triton.jit
-def _part(part, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, BLOCK_N: tl.constexpr):
+def _sum_before(part, first, second, third):
+    return (part > 0).to(tl.int32) * first + (part > 1).to(tl.int32) * second + (part > 2).to(tl.int32) * third
+
+
+@triton.jit
+def _part(
+    part, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr, BLOCK_N: tl.constexpr
+):  # fmt: skip
     """A part's first column, one past its last, and its first tile."""
-    start = (part > 0).to(tl.int32) * FIRST + (part > 1).to(tl.int32) * SECOND
-    end = FIRST + (part > 0).to(tl.int32) * SECOND + (part > 1).to(tl.int32) * THIRD
-    tile = (part > 0).to(tl.int32) * tl.cdiv(FIRST, BLOCK_N) + (part > 1).to(tl.int32) * tl.cdiv(SECOND, BLOCK_N)
-    return start, end, tile
+    start, end = _sum_before(part, FIRST, SECOND, THIRD), FIRST + _sum_before(part, SECOND, THIRD, FOURTH)
+    return start, end, _sum_before(part, tl.cdiv(FIRST, BLOCK_N), tl.cdiv(SECOND, BLOCK_N), tl.cdiv(THIRD, BLOCK_N))
+
+
+@triton.jit
+def locate_tile(
+    tile, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr, BLOCK_N: tl.constexpr
+):  # fmt: skip
+    """Return a tile's part, its columns, and the column at which that part ends. Each part begins a new tile."""
+    later = tile - tl.cdiv(FIRST, BLOCK_N)
+    part = (later >= 0).to(tl.int32) + (later >= tl.cdiv(SECOND, BLOCK_N)).to(tl.int32)
+    if FOURTH:
+        part += (later >= tl.cdiv(SECOND, BLOCK_N) + tl.cdiv(THIRD, BLOCK_N)).to(tl.int32)
+    start, end, first_tile = _part(part, FIRST, SECOND, THIRD, FOURTH, BLOCK_N)
+    return part, start + (tile - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N), end
 
 
 @triton.jit(do_not_specialize=["tokens", "chunk"])
 def products_kernel(
     grad_ptr, grad_stride, low_ptr, b_ptr, low_sums_ptr, b_sums_ptr, tokens, chunk,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    WIDTH: tl.constexpr = FIRST + SECOND + THIRD
+    WIDTH: tl.constexpr = FIRST + SECOND + THIRD + FOURTH
     tile, first_row = tl.program_id(0), tl.program_id(1) * chunk
-    later = tile - tl.cdiv(FIRST, BLOCK_N)
-    part = (later >= 0).to(tl.int32) + (later >= tl.cdiv(SECOND, BLOCK_N)).to(tl.int32)
-    start, end, first_tile = _part(part, FIRST, SECOND, THIRD, BLOCK_N)
-    columns, ranks = start + (tile - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R)[None, :]
+    part, columns, end = locate_tile(tile, FIRST, SECOND, THIRD, FOURTH, BLOCK_N)
+    ranks = tl.arange(0, BLOCK_R)[None, :]
     b_mask = (columns < end)[:, None] & (ranks < RANK)
     b = tl.load(b_ptr + ranks * WIDTH + columns[:, None], mask=b_mask, other=0.0)
 
@@ -94,11 +116,11 @@ def _sum(pointers, stride, count, mask):
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def sums_kernel(
     low_sums_ptr, b_sums_ptr, d_low_ptr, d_low_stride, grad_b_ptr, scale, tokens, chunks,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
     """The first programs take rows of `grad_b`, and the others rows of one part of `d_low`."""
-    WIDTH: tl.constexpr = FIRST + SECOND + THIRD
+    WIDTH: tl.constexpr = FIRST + SECOND + THIRD + FOURTH
     ranks, later = tl.arange(0, BLOCK_R)[None, :], tl.program_id(0) - tl.cdiv(WIDTH, SUM_ROWS)
     if later < 0:
         places = (tl.program_id(0) * SUM_ROWS + tl.arange(0, SUM_ROWS))[:, None] * RANK + ranks
@@ -107,7 +129,7 @@ def sums_kernel(
         tl.store(grad_b_ptr + places, tl.load(grad_b_ptr + places, mask=real) + total, mask=real)
     else:
         part, rows = later % PARTS, ((later // PARTS).to(tl.int64) * SUM_ROWS + tl.arange(0, SUM_ROWS))[:, None]
-        start, end, first_tile = _part(part, FIRST, SECOND, THIRD, BLOCK_N)
+        start, end, first_tile = _part(part, FIRST, SECOND, THIRD, FOURTH, BLOCK_N)
         real, stride = (rows < tokens) & (ranks < RANK), tokens.to(tl.int64) * RANK
         total = _sum(
             low_sums_ptr + first_tile * stride + rows * RANK + ranks, stride, tl.cdiv(end - start, BLOCK_N), real
