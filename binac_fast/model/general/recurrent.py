@@ -58,7 +58,7 @@ class RecurrentLayers:
             raise UserError("its convolutions differ in width")
 
     def along(self, forest: Forest, live: Tensor | None, states: States | None, runtime: Runtime) -> Recurrence | None:
-        """Return the recurrence of a pass over a forest's live nodes. A decode pass's is `Recurrence(runtime, states)`."""
+        """Return the recurrence of a pass over a forest's live nodes, or None if the model needs none."""
         if not self.shapes:
             return None
         slots, width = states[1:] if states else (), self.shapes[0].width
