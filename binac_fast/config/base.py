@@ -216,6 +216,12 @@ class Config(BaseModel):
         "the activations' precision; unless given, bfloat16 on a GPU and on a CPU with instructions for it",
         use="answering",
     )
+    decoder: Literal["auto", "packed", "general"] = _hardware(
+        "auto",
+        "packed: our fused layers; general: transformers' own model; auto takes the packed one if the model fits it",
+        change="in use",
+        use="answering",
+    )
     kernels: Literal["auto", "torch", "triton"] = _hardware(
         "auto",
         "torch: plain torch ops; otherwise each op takes its fastest variant that passes a check",

@@ -46,7 +46,7 @@ LOCAL_KEYS = {
 def export(
     start: Start, output: Path, say: Callable[[str], None], *, merge: bool | None, dtype: str, base_model: str | None
 ) -> None:
-    config, model = start.config, Pretrained(start.config.model)
+    config, model = start.config, Pretrained(start.config.model, start.config.decoder)
     if merge and config.adapter_scope == "reply":
         raise UserError("an adapter of scope reply acts on some tokens only, so it cannot be merged; leave out --merge")
     merged = config.adapter_scope == "all" and merge is not False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -14,8 +14,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from binac_fast.errors import UserError, first_line
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import ModelSpec, family_of, require_family
+from binac_fast.model.decoder import Decoder
+from binac_fast.model.families import FAMILIES, Family, ModelSpec, family_of
 from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 
@@ -49,10 +51,21 @@ def locate(model: str) -> str:
     return model
 
 
+def _known_type(model_type: object) -> str:
+    import transformers
+
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"the architecture {model_type!r} is not supported: transformers {transformers.__version__} does not know "
+            "it, though a newer release may"
+        )
+    return model_type
+
+
 class Pretrained:
     """A model's files. The config is read and checked at once; the weights only by `decoder`."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, decoder: Literal["auto", "packed", "general"] = "auto") -> None:
         self.name = locate(model)
         # What `from_pretrained` should read: a folder, a Hub id, or the cached copy if the Hub cannot be reached.
         self.source, self._cached_only = self.name, ""
@@ -61,11 +74,25 @@ class Pretrained:
         settings = self._json("config.json")
         if settings is None:
             raise UserError(f"the model {self.name} has no config.json")
-        family = require_family(model_type := settings.pop("model_type", None))
+        family = FAMILIES.get(model_type := _known_type(settings.pop("model_type", None)))
         with self._reading("config.json"):
-            self.config = family.make_config(model_type, **settings)
-        self._family = family_of(self.config)
-        self.spec: ModelSpec = self._family.describe()
+            self.config = (family or Family).make_config(model_type, **settings)
+        self.spec: Architecture
+        self.choice = "Decoder: general, as --decoder asks"  # the line that says which decoder runs
+        if decoder != "general":
+            try:
+                self.spec, self.choice = family_of(self.config).describe(), "Decoder: packed"
+                return
+            except UserError as misfit:
+                if decoder == "packed":
+                    raise UserError(f"--decoder packed cannot run {self.name}: {misfit}") from None
+                reason = f"on the packed one {misfit}" if family else f"{model_type} is no packed family"
+                self.choice = f"Decoder: general (transformers' own model), since {reason}"
+        from binac_fast.model.general import GeneralSpec
+        from binac_fast.model.general.stock import require_stock_code
+
+        require_stock_code(self.config)
+        self.spec = GeneralSpec.of_config(self.config)
 
     def chat(self, template_arguments: dict[str, Any] | None = None) -> ChatFormat:
         from transformers import AutoTokenizer
@@ -77,14 +104,25 @@ class Pretrained:
             tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False, mistral_format=False)
         if not tokenizer.chat_template:
             self._file("chat_template.jinja")  # raises if the Hub may have one that could not be fetched
-        ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._family.end_ids())
+        ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._end_ids())
         return ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or [], template_arguments)
 
-    def decoder(self, runtime: Runtime) -> PackedDecoder:
-        weights = SafetensorsWeights(self.weight_files(), self._family.weight_name)
-        weights.require_biases(self._family.biased_modules())
+    def decoder(self, runtime: Runtime) -> Decoder:
+        if not isinstance(self.spec, ModelSpec):
+            from binac_fast.model.general import GeneralDecoder
+
+            return GeneralDecoder(self.stock(runtime.dtype), runtime)
+        family = family_of(self.config)
+        weights = SafetensorsWeights(self.weight_files(), family.weight_name)
+        weights.require_biases(family.biased_modules())
         tied = self.spec.tied and weights.tie(self.spec.vocabulary, self.spec.hidden)
         return PackedDecoder(replace(self.spec, tied=tied), weights, runtime)
+
+    def stock(self, dtype: torch.dtype) -> Any:
+        """Return transformers' own model, on the host."""
+        from binac_fast.model.general.stock import open_stock
+
+        return open_stock(str(self.weight_files()[0].parent), self.config, dtype)
 
     def weight_files(self) -> list[Path]:
         """Download the weights, and return their files. As in transformers, one file outranks an index of shards."""
@@ -97,6 +135,11 @@ class Pretrained:
     def processor_files(self) -> list[Path]:
         """Return the files that a model which also reads images needs beside its weights and tokenizer."""
         return [path for name in PROCESSOR_FILES if self.spec.tower and (path := self._file(name))]
+
+    def _end_ids(self) -> int | list[int] | None:
+        return getattr(self.config, "eos_token_id", None) or getattr(
+            self.config.get_text_config(), "eos_token_id", None
+        )
 
     def _shards(self, index: str) -> list[Path]:
         listing = self._json(index) or {}

@@ -209,9 +209,9 @@ def test_opcheck(backend, triton_device):
     case = replies_over_context(device=triton_device)
     q, k, v = (x.detach().contiguous().requires_grad_() for x in case.inputs)
     rest = (*(cache.nan_to_num() for cache in case.context), list(case.layout), 0.25, 3.0, 6, backend)
-    torch.library.opcheck(torch.ops.binac.tree_attention, (q, k, v, *rest))
+    torch.library.opcheck(torch.ops.binac.tree_attention, (q, k, v, *rest, None))
     inputs = (q.detach(), k.detach(), v.detach(), *rest)
-    out, lse = torch.ops.binac.tree_attention(*inputs)
+    out, lse = torch.ops.binac.tree_attention(*inputs, None)
     torch.library.opcheck(torch.ops.binac.tree_attention_backward, (torch.randn_like(out), out, lse, *inputs))
 
 

@@ -27,6 +27,9 @@ def memory_lines(prepared: Prepared, gpu_memory: float | None) -> Iterator[str]:
     saved, recomputed = spec.activation_bytes(runtime)
     activations = max(budgets.micro_batch_tokens * saved, longest * recomputed)
     parts[f"KV cache, {budgets.cache_tokens:,} tokens"] = budgets.cache_tokens * spec.kv_bytes(runtime)
+    if budgets.states:
+        states = f"recurrent states, {budgets.decode_rows} rows and {budgets.snapshots} snapshots"
+        parts[states] = budgets.states * spec.state_bytes(runtime)
     parts[f"a micro-batch, {budgets.micro_batch_tokens:,} tokens"] = activations
     if (total := sum(parts.values())) > free:
         raise UserError(

@@ -8,6 +8,7 @@ from torch import Tensor
 from binac_kernels import cpu
 from binac_kernels.attention.checks import check_options, check_pool, resolve_options
 from binac_kernels.attention.plan import check_table, plan_shape
+from binac_kernels.attention.sinks import check_sinks, drained
 from binac_kernels.autocast import autocast
 from binac_kernels.backend import Backend, uses_native, uses_triton
 from binac_kernels.checks import check_kind, shape_of
@@ -26,6 +27,7 @@ def decode_attention(
     scale: float | None = None,
     softcap: float | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
     """Let row b of q [B, Hq, D] attend to slots table[b, :lengths[b]] of the pool [S, Hkv, D] -> [B, Hq, D].
@@ -38,6 +40,7 @@ def decode_attention(
     check_pool(q, k_cache, v_cache)
     check_table(table, lengths)
     check_options(q, scale, softcap, window, backend)
+    check_sinks(q, sinks)
     if torch.is_grad_enabled() and q.requires_grad:
         raise ValueError("q gets no gradient from decode_attention: call it under torch.no_grad()")
     if table.shape[0] != q.shape[0]:
@@ -47,7 +50,7 @@ def decode_attention(
         raise ValueError(f"plan must come from plan_decode for {rows} rows and group {heads // shape_of(k_cache)[1]}")
     if not q.device == table.device == plan.device:
         raise ValueError(f"q, table and plan must be on one device, not {q.device}, {table.device} and {plan.device}")
-    return _decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window, backend)
+    return _decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window, backend, sinks)
 
 
 @torch.library.custom_op("binac::decode_attention", mutates_args=())
@@ -62,6 +65,7 @@ def _decode(
     softcap: float | None,
     window: int | None,
     backend: str,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     scale, softcap, window = resolve_options(q, scale, softcap, window)
     if not len(q):
@@ -69,13 +73,13 @@ def _decode(
     if uses_triton(backend, q):
         from binac_kernels.attention import decode_triton
 
-        return decode_triton.decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window, backend)
-    if uses_native(backend, q):
+        return decode_triton.decode(q, k_cache, v_cache, table, lengths, plan, scale, softcap, window, backend, sinks)
+    if uses_native(backend, q) and sinks is None:
         return cpu.decode_attention(q, k_cache, v_cache, table, lengths, scale=scale, softcap=softcap, window=window)
     if q.is_cpu:
         _check_slots(table, lengths, len(k_cache))
     with torch.autocast(q.device.type, enabled=False):
-        return _decode_torch(q, k_cache, v_cache, table, lengths, scale, softcap, window)
+        return _decode_torch(q, k_cache, v_cache, table, lengths, scale, softcap, window, sinks)
 
 
 @_decode.register_fake
@@ -99,6 +103,7 @@ def _decode_torch(
     scale: float,
     softcap: float | None,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     width = int(lengths.max()) if q.is_cpu else table.shape[1]
     width = min(width, window or width)
@@ -114,5 +119,6 @@ def _decode_torch(
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         scores.masked_fill_(positions[rows, None, None] < 0, -torch.inf)
-        out[rows] = scores.softmax(-1) @ v_cache[slots[rows]].to(dtype).transpose(1, 2)
+        mixed = scores.softmax(-1) @ v_cache[slots[rows]].to(dtype).transpose(1, 2)
+        out[rows] = mixed if sinks is None else drained(mixed, scores.logsumexp(-1), sinks.view(len(k_cache[0]), -1))
     return out.flatten(1, 2)

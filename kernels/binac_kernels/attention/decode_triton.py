@@ -6,6 +6,8 @@ into splits, a program scores one split against all of the block's queries, and 
 
 # mypy: allow-untyped-defs
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -21,6 +23,7 @@ from binac_kernels.attention.blocks_triton import (
     store_rows,
     strided,
 )
+from binac_kernels.attention.sinks import drained
 from binac_kernels.attention.tiles import chip, tile_for
 
 MAX_SPLITS = tl.constexpr(128)
@@ -38,6 +41,7 @@ def decode(
     softcap: float | None,
     window: int | None,
     backend: str = "triton",
+    sinks: Tensor | None = None,
 ) -> Tensor:
     common = common_arguments(q, k_cache, scale, softcap, window)
     blocks, block_rows, _ = plan.shape
@@ -69,7 +73,7 @@ def decode(
         )
         grid = q.shape[0] * q.shape[1], triton.cdiv(q.shape[2], MERGE_DIMS.value)
         merge_kernel[grid](partial, lse, out, splits, common["SIZE"])
-    return out
+    return out if sinks is None else drained(out, (lse * math.log(2)).logsumexp(2), sinks)
 
 
 @triton.jit

@@ -28,15 +28,19 @@ def forward(
     scale: float,
     softcap: float | None,
     window: int | None,
+    with_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     keys, values = all_keys(k, v, context, layout)
     queries = _by_kv_head(q, keys)
     out = queries.new_empty(len(q) + 1, *queries.shape[1:])
+    lse = queries.new_empty(len(q) + 1, k.shape[1], q.shape[1] // k.shape[1])
     for batch in _batches(layout, window):
         tile_q = _take(queries, batch.rows, q.shape[2])
         scores = _scores(tile_q, _take(keys, batch.keys, q.shape[2]), scale, softcap)
         _put(out, batch, _softmax(scores, batch) @ _take(values, batch.keys, q.shape[2]))
-    return out[:-1].view(q.shape).to(q.dtype), q.new_empty(0, dtype=torch.float32)
+        if with_lse:
+            _put(lse, batch, scores.logsumexp(-1))
+    return out[:-1].view(q.shape).to(q.dtype), lse[:-1].flatten(1) if with_lse else q.new_empty(0, dtype=torch.float32)
 
 
 def backward(
@@ -52,7 +56,7 @@ def backward(
     softcap: float | None,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A tile holds all of its keys, so the softmax is computed again without `out` and `lse`."""
+    """A tile holds all of its keys, so the softmax is computed again. `lse` is given only if it holds sinks."""
     size = q.shape[2]
     keys, values = all_keys(k, v, context, layout)
     queries, d_out = _by_kv_head(q, keys), _by_kv_head(d_out, keys)
@@ -65,6 +69,8 @@ def backward(
         scores = _scores(tile_q, tile_k, scale, softcap)
         slope = None if softcap is None else 1 - (scores / softcap).square_()
         p = _softmax(scores, batch)
+        if lse.numel():
+            p *= (scores.logsumexp(-1, True) - _take(lse.view(len(q), k.shape[1], -1), batch.rows, 1)).exp_()
         dp = torch.bmm(tile_d_out, _take(values, batch.keys, size).mT, out=scores)
         ds = torch.ops.aten._softmax_backward_data(dp, p, -1, p.dtype)
         if slope is not None:
@@ -151,5 +157,6 @@ def _scores(q: Tensor, k: Tensor, scale: float, softcap: float | None) -> Tensor
 
 
 def _softmax(scores: Tensor, batch: Batch) -> Tensor:
+    """Mask the scores in place, and return their softmax."""
     _by_row(scores, batch).add_(torch.where(batch.unseen, -torch.inf, 0.0)[:, :, None])
     return scores.softmax(-1)

@@ -1,0 +1,137 @@
+"""Opening a model as transformers does, with its weights or as a hollow one that takes no memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from binac_fast.errors import UserError, first_line
+from binac_fast.model.families import FAMILIES
+from binac_fast.model.general.flat import text_modules
+from binac_fast.model.general.support import refusal
+
+DEQUANTISED = ("mxfp4", "fp8")  # the quant_methods that transformers can widen as it loads
+LARGEST_DENSE_BUFFER = 1 << 20  # elements
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class of transformers that opens a checkpoint whole. Adapters take their names from its modules."""
+    if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    raise refusal(config, "transformers has no causal language model of that type")
+
+
+def require_stock_code(config: Any) -> None:
+    """Refuse a checkpoint that asks for code of its own, unless transformers has taken that class over."""
+    code = (vars(config).get("auto_map") or {}).get("AutoModelForCausalLM")
+    if code is None:
+        return
+    if family := FAMILIES.get(config.model_type):
+        ported = str(code).rpartition("--")[2] == family.ported_class
+    else:
+        ported = (
+            str(code).rpartition(".")[2].lower() == auto_class(config)._model_mapping[type(config)].__name__.lower()
+        )
+    if not ported:
+        raise refusal(config, f"its config sets auto_map, to run {code}, which is code of its own")
+
+
+def quantisation(config: Any) -> dict[str, Any] | None:
+    """Return the quantization_config under which the weights load in full precision, if the checkpoint has one."""
+    for holder in (config, config.get_text_config()):
+        if settings := vars(holder).get("quantization_config"):
+            if settings.get("quant_method") not in DEQUANTISED:
+                kinds = " and ".join(DEQUANTISED)
+                raise refusal(config, f"it has a quantization_config, and only {kinds} weights can be widened to bf16")
+            return settings | {"dequantize": True}
+    return None
+
+
+def open_stock(source: str, config: Any, dtype: torch.dtype) -> Any:
+    """Load the weights on the host. Where transformers would warn and go on with other weights, this raises."""
+    config = deepcopy(config)
+    if widened := quantisation(config):
+        config.quantization_config = widened
+    try:
+        with _quiet():
+            model, report = auto_class(config).from_pretrained(
+                source, config=config, dtype=dtype, trust_remote_code=False, use_safetensors=True,
+                output_loading_info=True, ignore_mismatched_sizes=True,
+            )  # fmt: skip
+    except Exception as error:  # transformers and safetensors raise many kinds
+        raise UserError(f"cannot read the model's weights: {first_line(error)}") from error
+    used = text_modules(model)
+    layers = tuple(f"{name}." for name in used if name.rpartition(".")[2].isdigit())
+    faults = [
+        *(f"lack {name}" for name in sorted(report["missing_keys"]) if name.rpartition(".")[0] in used),
+        *(
+            f"hold {name} in shape {tuple(ours)}, not {tuple(theirs)}"
+            for name, ours, theirs in report["mismatched_keys"]
+        ),
+        *(f"hold {n}" for n in sorted(report["unexpected_keys"]) if n.startswith(layers)),
+    ]
+    if faults:
+        raise UserError(f"against its config, the model's weights {faults[0]}")
+    return model
+
+
+def hollow(config: Any) -> Any:
+    """Return the model with every weight a broadcast zero. Run it under `Hollow`, or products would copy them."""
+    quantisation(config)
+    try:
+        with torch.device("meta"), _quiet():
+            model = auto_class(config).from_config(deepcopy(config), dtype=torch.bfloat16, trust_remote_code=False)
+    except UserError:
+        raise
+    except Exception as error:  # a config that does not fit its model fails in any way
+        raise refusal(config, f"transformers cannot build it ({first_line(error)})") from error
+    made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+
+    def zeros(tensor: Tensor) -> Tensor:
+        broadcast = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        if isinstance(tensor, nn.Parameter):
+            return made.setdefault(tensor, nn.Parameter(broadcast, requires_grad=False))
+        return broadcast.clone() if tensor.numel() <= LARGEST_DENSE_BUFFER else broadcast
+
+    for module in model.modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            table.update(
+                {name: zeros(held) for name, held in table.items() if isinstance(held, Tensor) and held.is_meta}
+            )
+    return model
+
+
+class Hollow(TorchDispatchMode):
+    """Gives the product of a broadcast zero, or a row of it, without computing it."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        aten = torch.ops.aten
+        if op.overloadpacket in (aten.mm, aten.addmm, aten.bmm, aten._grouped_mm):
+            left, right = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()][-2:]
+            if not any(right.stride()[-2:]):
+                return left.new_zeros(*left.shape[:-1], right.shape[-1])
+        elif op.overloadpacket is aten.embedding:
+            return arguments[0].new_zeros(*arguments[1].shape, arguments[0].shape[1])
+        return op(*arguments, **keywords or {})
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide transformers' progress bar and its report on the weights, which we read ourselves."""
+    logging = transformers.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,126 @@
+"""Whether a transformers model gives the same numbers on a forest as on separate sequences, and up to what length."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from binac_fast.errors import UserError, first_line
+from binac_fast.model.families.rope import STATIC_ROPE
+from binac_fast.model.general.flat import FlatModel, configs_of, text_modules
+from binac_fast.model.general.passes import Pass, changed
+from binac_fast.model.general.survey import Survey
+from binac_kernels import Forest, pack_forest
+
+TRUNK, BRANCH, TREES = 4, 3, 4  # each tree of the check has a trunk and two equal branches
+POISONED = 1  # this tree's embeddings are NaN
+
+
+class Limit(NamedTuple):
+    """The longest conversation that is computed exactly."""
+
+    tokens: int
+    reason: str
+
+    def require(self, tokens: int, advice: str = "") -> None:
+        if tokens > self.tokens:
+            raise UserError(f"a conversation may reach {tokens} tokens, and {self.reason}, {self.tokens}{advice}")
+
+
+@contextmanager
+def examining(lm: Any) -> Iterator[None]:
+    """Turn dropout off for the checks, and turn their findings and the model's own errors into a refusal."""
+    try:
+        with changed((module, "training", False) for module in lm.modules()), torch.compiler.set_stance("force_eager"):
+            yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # a model that does not fit fails in any way
+        reason = error if isinstance(error, UserError) else f"it fails on a flat row of tokens ({first_line(error)})"
+        raise refusal(lm.config, reason) from error
+
+
+def refusal(config: Any, reason: object) -> UserError:
+    return UserError(f"this {config.model_type} model is not supported: {reason}")
+
+
+def length_limit(model: FlatModel, found: Survey) -> Limit | None:
+    """Read what a short pass cannot show: the length from which a token's result depends on the tokens after it."""
+    limits = [limit for config in configs_of(text_modules(model.lm).values()) for limit in _limits(config)]
+    if found.chunk:
+        limits.append(Limit(found.chunk, "chunked attention is supported up to the model's attention_chunk_size"))
+    return min(limits, default=None)
+
+
+def _limits(config: Any) -> Iterator[Limit]:
+    settings = vars(config).get("rope_parameters") or {}
+    for rope in [settings] if "rope_type" in settings else filter(lambda x: isinstance(x, dict), settings.values()):
+        if (kind := rope.get("rope_type", "default")) == "longrope":
+            reason = "LongRoPE is supported up to the model's original_max_position_embeddings"
+            yield Limit(rope["original_max_position_embeddings"], reason)
+        elif kind == "dynamic":
+            reason = "dynamic RoPE is supported up to the model's max_position_embeddings"
+            yield Limit(config.max_position_embeddings, reason)
+        elif kind not in (*STATIC_ROPE, "proportional"):
+            raise UserError(f"its RoPE is of the unknown type {kind!r}")
+    if vars(config).get("attn_temperature_tuning"):
+        yield Limit(config.floor_scale - 1, "attn_temperature_tuning is supported below the model's floor_scale")
+
+
+@torch.no_grad()
+def require_independent_branches(model: FlatModel, wrapped: nn.Module | None = None) -> None:
+    """Raise a `UserError` unless a token's result depends on its ancestors and its position alone.
+
+    In bf16, rounding can move a result further from transformers' than a fault does. So these checks compare the model
+    with itself, on inputs for which a right model does the same arithmetic twice.
+    """
+    size, device = TRUNK + BRANCH, model.device
+    tokens = model.some_tokens(TREES * size).view(TREES, size).tolist()
+    rows = [row for row in tokens for _ in range(2)]
+    labels = [[tree] * TRUNK + [TREES + twin] * BRANCH for tree in range(TREES) for twin in range(2)]
+    forest, limit = pack_forest(rows, labels), 1e-3 if model.head.weight.dtype == torch.float32 else 2e-2
+    paths = torch.stack([forest.path(index) for index in range(len(rows))]).view(TREES, 2, size).to(device)
+
+    def run(forest: Forest, placed: bool = True) -> Tensor:
+        check = _PathByPath(forest, device)
+        model.run_whole(check, forest, wrapped, placed=placed)
+        return check.hidden.float()
+
+    def poison(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output.index_fill(-2, paths[POISONED].flatten().to(output.device), torch.nan)
+
+    chain = pack_forest(rows[:1])
+    if not (given := run(chain)).isfinite().all():
+        raise FloatingPointError("its output is not finite")
+    if _gap(given, run(chain, placed=False)) > limit:
+        raise UserError("it does not count positions from 0")
+    with model.lm.get_input_embeddings().register_forward_hook(poison):
+        hidden = run(forest)
+    clean = torch.stack([hidden[paths[tree].to(hidden.device)] for tree in range(TREES) if tree != POISONED])
+    if not clean.isfinite().all():
+        raise UserError("it mixes tokens outside attention, in a way that we cannot follow along a branch")
+    if min(_gap(first[TRUNK:], second[TRUNK:]) for first, second in clean) > limit:
+        raise UserError("it reads a token's place in the batch, and not only its position_ids")
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    return float((a - b).norm() / a.norm().clamp(min=1e-30))
+
+
+class _PathByPath(Pass):
+    """Plain causal attention along each of a forest's sequences, which have one length. Equal ones round equally."""
+
+    masked = True
+
+    def __init__(self, forest: Forest, device: torch.device) -> None:
+        self._paths = forest.nodes.view(len(forest.offsets) - 1, -1).to(device)
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        out = q.new_empty(*q.shape[:2], v.shape[2])
+        for path in self._paths.to(q.device):
+            heads = (x[path].float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
+            out[path] = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(0, 1).to(q.dtype)
+        return out
