@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,6 +45,7 @@ ANSWERS: dict[str, Any] = {
     "current_stream": streams.current_stream,
     "synchronize": lambda: transfers.synchronize("torch.cuda.synchronize"),
     "is_current_stream_capturing": lambda: device.capturing is not None,
+    "get_sync_debug_mode": lambda: device.sync_debug_mode,
     "graph_pool_handle": lambda: (0, 1),
     "mem_get_info": lambda: (device.card.memory - device.allocated, device.card.memory),
     "memory_allocated": lambda: device.allocated,
@@ -66,6 +68,7 @@ def install() -> None:
         {name: _ignoring_arguments(answer) for name, answer in ANSWERS.items()},
         device=DeviceGuard,
         device_of=DeviceGuard,
+        set_sync_debug_mode=partial(setattr, device, "sync_debug_mode"),
         Stream=streams.Stream,
         stream=streams.use_stream,
         Event=streams.Event,

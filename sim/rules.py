@@ -60,7 +60,7 @@ def _check_indexing(op: OpOverload, args: Sequence[Any], strays: list[Tensor]) -
         if len(masks) == len(indices) == 1:  # torch makes this a masked_fill
             return
     if strays:
-        device.refuse_in_capture(f"a copy between host and device (an index or value of {op})")
+        device.refuse_to_wait(f"a copy between host and device (an index or value of {op})")
         device.counts["blocking copies"] += len(strays)
         transfers.finish()
     if masks:

@@ -28,6 +28,7 @@ class Device:
     # Of "ops", "kernels", "captures", "replays", "syncs", "blocking copies" and "non-blocking copies".
     counts: Counter[str] = field(default_factory=Counter)
     launches: dict[str, Launch] = field(default_factory=dict)  # one for each kernel that Triton would compile
+    sync_debug_mode: int | str = 0  # as in `torch.cuda.set_sync_debug_mode`
 
     @property
     def capturing(self) -> Graph | None:
@@ -36,6 +37,11 @@ class Device:
     def refuse_in_capture(self, what: str) -> None:
         if self.capturing is not None:
             raise DeviceError(f"{what} is not permitted while a stream is capturing")
+
+    def refuse_to_wait(self, what: str) -> None:
+        self.refuse_in_capture(what)
+        if self.sync_debug_mode in (2, "error"):
+            raise DeviceError(f"called a synchronizing CUDA operation: {what}")
 
     def summary(self) -> str:
         counts = "".join(f"{count:,} {name}, " for name, count in sorted(self.counts.items()))

@@ -41,6 +41,8 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         device.counts["non-blocking copies"] += 1
         in_flight.append(Transfer(next(clock), host, source.clone(), to_host))
         return poison(target) if to_host else target.copy_(source)
+    if not non_blocking:
+        device.refuse_to_wait("a blocking copy")
     device.counts["blocking copies"] += 1
     if to_host or not non_blocking:  # CUDA stages pageable memory for the device without waiting for earlier work
         finish()
@@ -48,7 +50,7 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def synchronize(what: str, until: int | None = None) -> None:
-    device.refuse_in_capture(f"a sync with the host ({what})")
+    device.refuse_to_wait(f"a sync with the host ({what})")
     device.counts["syncs"] += 1
     finish(until)
 

@@ -12,8 +12,10 @@ from binac_fast.engine.self_check import Kernels, Workload, checked_decoder, exa
 from binac_fast.engine.self_check.record import versions
 from binac_fast.engine.self_check.timing import KERNELS
 from binac_fast.errors import UserError
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import Context
-from binac_fast.model.families import FAMILIES, ModelSpec, describe
+from binac_fast.model.decoder import Decoder
+from binac_fast.model.families import FAMILIES, describe
 from binac_fast.model.loading import Pretrained, RandomWeights
 from binac_fast.model.lora import Scope
 from binac_fast.model.packed import PackedDecoder
@@ -34,8 +36,10 @@ def doctor(model: str | None = None, device: str | None = None, dtype: str | Non
     for name, spec, load, contexts in _models(model):
         work = Workload.filling(runtime.device, spec, defaults.lora_rank, adapters)
         decoder, kernels = checked_decoder(load, work, runtime, contexts, get_args(Scope), World(), timed=bool(model))
-        print("\n".join([f"{name}:", *_choices(kernels), *(_timings(kernels, decoder) if model and cuda else ())]))
-        faults += sum(len(choice.rejected) for choice in (*kernels.ops.values(), kernels.model))
+        print(
+            "\n".join([f"{name}:", *_choices(kernels), *(_timings(kernels, decoder, work) if model and cuda else ())])
+        )
+        faults += kernels.faults
     if faults:
         advice = "training takes the variants that passed" if cuda else "train with --kernels torch on this machine"
         raise UserError(f"{faults} variants failed their check; {advice}")
@@ -49,7 +53,7 @@ def small_config(model_type: str) -> Any:
     return FAMILIES[model_type].example_config(model_type, **sizes, **heads)
 
 
-def _models(model: str | None) -> Iterator[tuple[str, ModelSpec, Callable[[Runtime], PackedDecoder], list[Context]]]:
+def _models(model: str | None) -> Iterator[tuple[str, Architecture, Callable[[Runtime], Decoder], list[Context]]]:
     if model:
         files = Pretrained(model)
         yield files.name, files.spec, files.decoder, example_contexts(files.chat())
@@ -64,13 +68,16 @@ def _choices(kernels: Kernels) -> Iterator[str]:
     for name, choice in (kernels.ops | {"whole model": kernels.model}).items():
         taken = "C++" if choice.taken == "auto" else choice.taken
         yield f"  {name}: {taken}" + (f" (closest check: {choice.closest})" if choice.closest else "")
+        if choice.obstacle:
+            yield f"    since {choice.obstacle}"
         for variant, fault in choice.rejected.items():
             yield f"    FAIL {variant}:\n{indent(fault.details or fault.summary, ' ' * 6)}"
 
 
-def _timings(kernels: Kernels, decoder: PackedDecoder) -> Iterator[str]:
+def _timings(kernels: Kernels, decoder: Decoder, work: Workload) -> Iterator[str]:
     for kernel, op in KERNELS.items():
-        if (taken := kernels.ops[op].taken).startswith("triton"):
-            yield f"  tile of {op}, {kernel}: {tile_for(kernel, taken, decoder.head, decoder.spec.head_size)}"
-    yield f"  drafts fill a decode pass up to {decoder.runtime.cheap_rows} rows"
+        if op in kernels.ops and (taken := kernels.ops[op].taken).startswith("triton"):
+            yield f"  tile of {op}, {kernel}: {tile_for(kernel, taken, decoder.head, work.head_size)}"
+    if not decoder.recurrent:
+        yield f"  drafts fill a decode pass up to {decoder.runtime.cheap_rows} rows"
     yield f"  these timings are kept in {kernels.record.path}; delete it to measure again"

@@ -32,6 +32,7 @@ class Attention(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None
+    sinks: bool = False
 
 
 def op_name(op: str, head_size: int) -> str:

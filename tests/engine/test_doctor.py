@@ -16,7 +16,6 @@ from binac_fast.engine.self_check import Workload, _agreeing_model, checked_deco
 from binac_fast.engine.self_check.inputs import Inputs
 from binac_fast.engine.self_check.ops import _error, compare_op
 from binac_fast.engine.self_check.record import Record
-from binac_fast.engine.self_check.variants import VARIANTS
 from binac_fast.errors import UserError
 from binac_fast.model.backends.native import NativeBackend
 from binac_fast.model.bank import AdapterBank
@@ -32,9 +31,9 @@ def start(folder, runtime):
     return checked_decoder(files.decoder, work, runtime, example_contexts(files.chat()), ["reply"], World())[1]
 
 
-def op_checks(spec, runtime, rank, ops=VARIANTS):
+def op_checks(spec, runtime, rank, ops=None):
     work = Workload.filling(runtime.device, spec, rank, 2)
-    return [check for op in ops for check in compare_op(op, runtime.backend, work, runtime)]
+    return [check for op in ops or work.ops() for check in compare_op(op, runtime.backend, work, runtime)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -114,7 +113,7 @@ def test_the_checks_loops_run_as_long_as_an_updates_on_a_real_card(monkeypatch, 
         assert steps[name] > options["num_stages"]
     assert steps["gate_up"] >= 27
 
-    q, k, v, layout, pool = Inputs(work, Runtime.on("cpu", "torch", "bfloat16")).tree(cached=True)
+    q, k, v, layout, pool = Inputs(work, Runtime.on("cpu", "torch", "bfloat16")).tree(work.attentions[0], cached=True)
     tree_triton.backward(q, q, q[..., 0], q, k, v, pool, layout, 1.0, None, None)
     given = kernels.dkv_kernel.__getitem__.return_value.call_args.kwargs
     total = layout.key_work.numpy().astype(np.int64)
@@ -122,7 +121,7 @@ def test_the_checks_loops_run_as_long_as_an_updates_on_a_real_card(monkeypatch, 
     assert (np.diff(total) / pieces * given["GROUP"] / given["BLOCK_M"]).max() >= dkv_steps
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_5"])
 def test_bf16s_rounding_stays_far_below_the_limit(family):
     checks = op_checks(describe(small_config(family)), Runtime.on("cpu", "torch", "bfloat16"), 16)
     assert 0 < max(check.value / check.limit for check in checks) < 0.5

@@ -84,7 +84,7 @@ def test_a_softcap_rules_out_torchs_fused_attention(tiny_model, monkeypatch):
 
 def test_inference_checks_no_backward_pass(tiny_model, monkeypatch):
     compile_error(monkeypatch, {"products_kernel", "dkv_kernel", "qkv_backward_kernel", "add_norm_backward_kernel"})
-    choices = [choose(tiny_model("gemma"), op, trains=False) for op in variants.VARIANTS]
+    choices = [choose(tiny_model("gemma"), op, trains=False) for op in dict.fromkeys(OPS.values())]
     assert {choice.taken for choice in choices} == {"triton"}
 
 
@@ -139,7 +139,7 @@ def test_too_little_memory_is_not_blamed_on_the_kernels(tiny_model, monkeypatch)
 
 def test_heads_too_wide_for_triton_take_torchs_attention(tmp_path, monkeypatch):
     monkeypatch.setattr(self_check, "compare_model", lambda *_: [Check("model", 0, 1)])
-    monkeypatch.setattr(self_check, "VARIANTS", ["tree_attention", "decode_attention"])
+    monkeypatch.setattr(Workload, "ops", lambda work: {op: (op, work) for op in ("tree_attention", "decode_attention")})
     decoder, _ = start(save_model(tmp_path / "model", "gemma", head_dim=512))
     assert decoder.runtime.variants == {"tree_attention": "torch", "decode_attention": "torch"}
 

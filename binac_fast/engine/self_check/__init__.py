@@ -12,13 +12,13 @@ from binac_fast.engine.ranks import World
 from binac_fast.engine.self_check import timing
 from binac_fast.engine.self_check.check import Check
 from binac_fast.engine.self_check.inputs import Workload
-from binac_fast.engine.self_check.model import compare_model
+from binac_fast.engine.self_check.model import compare_model, waits_for_the_host
 from binac_fast.engine.self_check.record import Record
-from binac_fast.engine.self_check.variants import VARIANTS, Choice, choose_variant, first_that_agrees
+from binac_fast.engine.self_check.variants import Choice, choose_variant, first_that_agrees
 from binac_fast.errors import UserError
 from binac_fast.model.chat import ChatFormat, Context
+from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import Scope
-from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 
 __all__ = ["Kernels", "Workload", "checked_decoder", "example_contexts"]
@@ -34,20 +34,27 @@ class Kernels:
     model: Choice
     record: Record
 
+    @property
+    def faults(self) -> int:
+        """The number of variants that failed their check."""
+        return sum(len(choice.rejected) for choice in (*self.ops.values(), self.model))
+
     def __str__(self) -> str:
-        """Describe the choices in one line, which names the first fault of each op that fell back."""
-
-        def fallback(name: str, choice: Choice) -> str:
-            return f"{name} on {choice.taken} ({next(iter(choice.rejected.values())).summary})"
-
+        """Describe the choices in one line, which gives the reason for each op that fell back."""
+        details = ["`binac doctor` has the details"] * bool(self.faults)
         if self.model.rejected:
-            return f"Kernels: {fallback('the model', self.model)}; `binac doctor` has the details"
-        fallen = [fallback(op, choice) for op, choice in self.ops.items() if choice.rejected]
-        if not fallen:
-            kind = "plain torch" if self.ops["head"].taken == "torch" else "Triton, checked on this card"
-            return f"Kernels: {kind}; decoding in CUDA graphs"
-        rest = ["the rest on Triton"] * (len(fallen) < len(self.ops))
-        return f"Kernels: {'; '.join(fallen + rest)}; decoding in CUDA graphs; `binac doctor` has the details"
+            return f"Kernels: the model on {self.model.taken} ({self.model.reason}); {details[0]}"
+        parts = [f"{op} on {choice.taken} ({choice.reason})" for op, choice in self.ops.items() if choice.reason]
+        if not parts:
+            parts = ["plain torch" if self.ops["head"].taken == "torch" else "Triton, checked on this card"]
+        elif len(parts) < len(self.ops):
+            parts.append("the rest on Triton")
+        graphs = (
+            f"decoding without CUDA graphs ({self.model.obstacle})"
+            if self.model.obstacle
+            else "decoding in CUDA graphs"
+        )
+        return f"Kernels: {'; '.join([*parts, graphs, *details])}"
 
 
 def example_contexts(chat: ChatFormat) -> list[Context]:
@@ -55,7 +62,7 @@ def example_contexts(chat: ChatFormat) -> list[Context]:
 
 
 def checked_decoder(
-    load: Callable[[Runtime], PackedDecoder],
+    load: Callable[[Runtime], Decoder],
     work: Workload,
     runtime: Runtime,
     contexts: Sequence[Context],
@@ -64,7 +71,7 @@ def checked_decoder(
     *,
     earlier: Path | None = None,
     timed: bool = True,
-) -> tuple[PackedDecoder, Kernels]:
+) -> tuple[Decoder, Kernels]:
     """Choose each op's variant, load the decoder on them, check it as a whole, and return it with the choices.
 
     The ops are tried before `load` takes the memory. `earlier` is the record of a run that is being resumed. Only the
@@ -72,7 +79,7 @@ def checked_decoder(
     """
     timed = timed and runtime.device.type == "cuda"
     record = world.by_leader(lambda: _with_tiles(Record.find(work, runtime, earlier), work, runtime, timed))
-    ops = {op: choose_variant(op, work, runtime, record, world) for op in VARIANTS}
+    ops = {name: choose_variant(op, own, runtime, record, world) for name, (op, own) in work.ops().items()}
     _free_memory(runtime)
     if runtime.device.type == "cuda":  # a CPU's kernels come as a whole
         runtime = replace(runtime, variants={op: choice.taken for op, choice in ops.items()})
@@ -80,7 +87,7 @@ def checked_decoder(
     decoder.bank.reserve(work.rank, work.adapters)
     decoder, model = _agreeing_model(decoder, contexts, scopes, record, world)
     _free_memory(runtime)
-    if timed and record.cheap_rows is None:
+    if timed and record.cheap_rows is None and not decoder.recurrent:  # with states there are no drafts
         record = world.by_leader(lambda: _with_cheap_rows(Kernels(ops, model, record), decoder))
     if record.cheap_rows:
         decoder = decoder.on(replace(decoder.runtime, cheap_rows=record.cheap_rows))
@@ -88,15 +95,17 @@ def checked_decoder(
 
 
 def _agreeing_model(
-    decoder: PackedDecoder, contexts: Sequence[Context], scopes: Sequence[Scope], record: Record, world: World
-) -> tuple[PackedDecoder, Choice]:
+    decoder: Decoder, contexts: Sequence[Context], scopes: Sequence[Scope], record: Record, world: World
+) -> tuple[Decoder, Choice]:
     """Return the fastest form of the model that passes. Ops that pass alone may fail together, or in a graph."""
     plain = decoder.plain()
     plain.bank.reserve(decoder.bank.rank, decoder.bank.count)  # on a CPU it has weights of its own
     forms = ({} if decoder.runtime.backend == "torch" else {"the chosen variants": decoder}) | {"plain torch": plain}
+    waits = False
     if decoder.runtime.device.type == "cuda":
         eager = {f"{name}, without CUDA graphs": d.on(replace(d.runtime, graphs=False)) for name, d in forms.items()}
-        forms |= eager
+        waits = any(world.gather(waits_for_the_host(plain)))
+        forms = eager if waits else forms | eager
 
     def checks(form: str) -> list[Check]:
         with record.trying("the model", form):
@@ -106,7 +115,7 @@ def _agreeing_model(
     if choice.taken not in forms:
         faults = [f"on {form}: {fault.summary}" for form, fault in choice.rejected.items()]
         raise UserError(f"the model fails its check here on any kernels ({'; '.join(faults)}); try --dtype float32")
-    return forms[choice.taken], choice
+    return forms[choice.taken], replace(choice, obstacle="the model's code waits for the host" if waits else None)
 
 
 def _with_tiles(record: Record, work: Workload, runtime: Runtime, timed: bool) -> Record:
@@ -117,13 +126,13 @@ def _with_tiles(record: Record, work: Workload, runtime: Runtime, timed: bool) -
     return record
 
 
-def _with_cheap_rows(kernels: Kernels, decoder: PackedDecoder) -> Record:
+def _with_cheap_rows(kernels: Kernels, decoder: Decoder) -> Record:
     """Time the decode pass. The result is not cached after a fallback, which the next start may not need."""
     record = kernels.record
     if decoder.runtime.graphs:
         with suppress(RuntimeError), record.trying("the model", kernels.model.taken):  # the default then holds
             record.cheap_rows = timing.cheap_rows(decoder)
-            if not any(choice.rejected for choice in (*kernels.ops.values(), kernels.model)):
+            if not kernels.faults:
                 record.save()
     record.cheap_rows = record.cheap_rows or decoder.runtime.cheap_rows
     return record

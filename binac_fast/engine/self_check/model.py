@@ -3,20 +3,23 @@
 Gradients are compared op by op, since through many bf16 layers rounding alone can change one by half.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import chain, count
 
 import numpy as np
+import torch
 
-from binac_fast.engine.kv_cache import PrefixCache
+from binac_fast.engine.decode import DecodeBatch
 from binac_fast.engine.learner import Learner
 from binac_fast.engine.prefill import Prefill
 from binac_fast.engine.request import Request, gap_limit, run_all
 from binac_fast.engine.scheduler import Scheduler
 from binac_fast.engine.self_check.check import Check
+from binac_fast.engine.state_cache import new_cache
 from binac_fast.model.chat import Context
+from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import Adapter, Scope
-from binac_fast.model.packed import PackedDecoder
 from binac_fast.types import Completion, SamplingParams
 
 REPLY_TOKENS = 12
@@ -34,13 +37,13 @@ class _Endless:
         return None
 
 
-def compare_model(
-    decoder: PackedDecoder, reference: PackedDecoder, contexts: Sequence[Context], scope: Scope
-) -> Iterator[Check]:
+def compare_model(decoder: Decoder, reference: Decoder, contexts: Sequence[Context], scope: Scope) -> Iterator[Check]:
     contexts = [*contexts, *contexts]
     capacity = sum(len(context.ids) + REPLY_TOKENS for context in contexts)
     fast, plain = (
-        Learner(Prefill(model, PrefixCache(model.kv_pools, capacity), capacity), scope, capacity, lambda tokens: None)
+        Learner(
+            Prefill(model, new_cache(model, capacity, rows=len(contexts)), capacity), scope, capacity, lambda _: None
+        )
         for model in (decoder, reference)
     )
     sampler = Scheduler(fast.prefill, _Endless(), scope, len(contexts), DRAFT_TOKENS)
@@ -70,3 +73,24 @@ def compare_model(
     yield Check(f"sampler log-probs after an update, scope {scope}", gap(after), min(limit, max(moved / 2, rounding)))
     yield Check(f"forward log-probs, scope {scope}", gap(after, fast.score(after, adapter)), limit)
     decoder.bank.release(adapter)
+
+
+def waits_for_the_host(decoder: Decoder) -> bool:
+    """Whether a decode pass syncs with the host, as a model's own code may.
+
+    A capture would fail then, and a failed capture can leave torch's allocator unusable. So an eager pass is watched.
+    """
+    batch = DecodeBatch(decoder, new_cache(decoder, 1, 1), rows=2, width=1)
+    batch.load([])
+    batch.begin_round(np.zeros((0, batch.reach), np.float32))
+    batch.step()  # a module may make its constants in its first pass
+    before = torch.cuda.get_sync_debug_mode()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        batch.step()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return False

@@ -15,8 +15,6 @@ from binac_fast.errors import UserError, first_line
 from binac_fast.model.runtime import Runtime
 from binac_kernels.attention.tiles import chip
 
-SHAPE = "layers", "vocabulary", "hidden", "intermediate", "heads", "kv_heads", "head_size", "attention_softcap"
-
 
 class Record(BaseModel):
     key: str  # the card, the versions and the shapes that it holds for
@@ -86,6 +84,7 @@ def _answers() -> bool:
 def _key(work: Workload, runtime: Runtime) -> str:
     device, spec = runtime.device, work.spec
     card = f"{torch.cuda.get_device_name(device)} × {chip(device).multiprocessors}" if device.type == "cuda" else "CPU"
-    shapes = [f"{name} {getattr(spec, name)}" for name in SHAPE] + [f"windows {work.windows}", f"rank {work.rank}"]
+    shapes = [type(spec).__name__, f"{spec.weight_bytes(runtime)} bytes", f"head {spec.vocabulary} × {spec.hidden}"]
+    shapes += [*map(str, dict.fromkeys([*spec.attentions, *spec.recurrent])), f"rank {work.rank}"]
     use = [str(runtime.dtype), runtime.backend, "training" if runtime.trains else "inference"]
     return ", ".join([card, versions("binac-fast", "torch", "triton"), *shapes, *use])

@@ -51,11 +51,11 @@ def seconds(call: Callable[[], object]) -> float:
 @torch.no_grad()
 def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str, int]:
     """Return each kernel's fastest tile. A tile that fails is skipped, and so is a kernel whose default tile fails."""
-    if work.spec.head_size > MAX_HEAD_SIZE:
+    if work.head_size > MAX_HEAD_SIZE:
         return {}
     deadline, inputs = time.monotonic() + BUDGET, Inputs(work, runtime)
-    kernels = list(KERNELS)[: None if runtime.trains else 2]
-    counts = {k: len(candidates(k, runtime.dtype, runtime.device, work.spec.head_size)) for k in kernels}
+    kernels = [kernel for kernel in list(KERNELS)[: None if runtime.trains else 2] if KERNELS[kernel] in work.ops()]
+    counts = {k: len(candidates(k, runtime.dtype, runtime.device, work.head_size)) for k in kernels}
     chosen, best = dict[str, int](), dict[str, float]()
     # Every kernel gets its turn before any gets another.
     for number, kernel in [(n, k) for n in range(max(counts.values())) for k in kernels if n < counts[k] > 1]:
@@ -101,17 +101,17 @@ def _launch(kernel: str, inputs: Inputs) -> Launch:
     from binac_kernels.attention import decode_triton, tree_triton
     from binac_kernels.layer.linear_triton import low_rank_backward
 
-    work, spec = inputs.work, inputs.spec
-    options = spec.attention_scale, spec.attention_softcap, max(work.windows, key=lambda window: window or math.inf)
+    work, shape = inputs.work, max(inputs.work.attentions, key=lambda shape: shape.window or math.inf)
+    options = shape.scale, shape.softcap, shape.window
     if kernel == "decode":
-        q, (keys, values), table, lengths, plan = inputs.decode()
+        q, (keys, values), table, lengths, plan = inputs.decode(shape)
         return partial(decode_triton.decode, q, keys, values, table, lengths, plan, *options)
     if kernel == "products":
-        splits = list(spec.packings["gate_up"].outputs.values())
+        splits = list(work.spec.layer_packings[0]["gate_up"].outputs.values())
         grad, low = inputs.random(work.tokens, sum(splits)), inputs.random(work.tokens, len(splits) * work.rank)
         b = inputs.random(work.rank, sum(splits))
         return partial(low_rank_backward, grad, low, b, splits, 1.0, low.clone(), b.T.float().contiguous())
-    q, k, v, layout, context = inputs.tree(cached=True)
+    q, k, v, layout, context = inputs.tree(shape, cached=True)
     if kernel == "forward":
         return partial(tree_triton.forward, q, k, v, context, layout, *options)
     lse = torch.full(q.shape[:2], math.log2(work.reply), device=q.device)  # the time does not depend on the values
