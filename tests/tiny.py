@@ -72,7 +72,7 @@ MULTIPLIERS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 1.7,
 }
-# The heads' sizes all differ, and a recurrent layer comes both first and last.
+# A recurrent layer comes both first and last. Its keys differ from its values in number and in size.
 QWEN3_5 = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -80,7 +80,7 @@ QWEN3_5 = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
-    "linear_value_head_dim": 8,
+    "linear_value_head_dim": 32,
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
 }
 # These run the code of one above but for a detail, and get only the tests that could show it.

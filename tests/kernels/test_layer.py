@@ -35,8 +35,9 @@ class Case:
             self.angles = angles = turns.cos(), turns.sin()
             self.fused = lambda y, **how: qkv_rotary(y, *angles, 3, 1, weights=weights, eps=0.01, offset=1, **how)
             self.exact = lambda y: reference.qkv_rotary(y, *angles, 3, 1, weights, 0.01, 1)
-        elif name == "split":
-            self.splits, sizes = (2 * size, size, 3, 2), (size + 1, 2 * size + 4)
+        elif name in ("split", "whole"):
+            self.splits = 2 * size, size, 3, 2
+            sizes = (size + 1, 2 * size + 4) if name == "split" else (3 * size + 5,)
             self.fused = lambda y, **how: split_projection(y, sizes, **how)
             self.exact = lambda y: y.split(sizes, 1)
         else:
@@ -45,7 +46,7 @@ class Case:
             self.exact = lambda y: (reference.gated_activation(y, name),)
 
 
-NAMES = ["norm", "norm twice", "qkv", "qkv norm", "silu", "gelu_tanh", "split"]
+NAMES = ["norm", "norm twice", "qkv", "qkv norm", "silu", "gelu_tanh", "split", "whole"]
 
 
 def make_linear(splits, inputs, rank, slots, device, dtype):

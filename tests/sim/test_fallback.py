@@ -139,7 +139,9 @@ def test_too_little_memory_is_not_blamed_on_the_kernels(tiny_model, monkeypatch)
 
 def test_heads_too_wide_for_triton_take_torchs_attention(tmp_path, monkeypatch):
     monkeypatch.setattr(self_check, "compare_model", lambda *_: [Check("model", 0, 1)])
-    monkeypatch.setattr(Workload, "ops", lambda work: {op: (op, work) for op in ("tree_attention", "decode_attention")})
+    monkeypatch.setattr(
+        Workload, "ops", lambda work, _: {op: (op, work) for op in ("tree_attention", "decode_attention")}
+    )
     decoder, _ = start(save_model(tmp_path / "model", "gemma", head_dim=512))
     assert decoder.runtime.variants == {"tree_attention": "torch", "decode_attention": "torch"}
 

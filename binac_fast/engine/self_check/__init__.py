@@ -79,7 +79,9 @@ def checked_decoder(
     """
     timed = timed and runtime.device.type == "cuda"
     record = world.by_leader(lambda: _with_tiles(Record.find(work, runtime, earlier), work, runtime, timed))
-    ops = {name: choose_variant(op, own, runtime, record, world) for name, (op, own) in work.ops().items()}
+    ops = {
+        name: choose_variant(op, own, runtime, record, world) for name, (op, own) in work.ops(runtime.device).items()
+    }
     _free_memory(runtime)
     if runtime.device.type == "cuda":  # a CPU's kernels come as a whole
         runtime = replace(runtime, variants={op: choice.taken for op, choice in ops.items()})

@@ -42,7 +42,7 @@ class Cases(Inputs):
     def head(self) -> Iterator[Results]:
         """Check up to three tiles of the vocabulary. The last is as wide as the real model's last."""
         words = min(self.spec.vocabulary, 2 * MAX_TILE_WIDTH + self.spec.vocabulary % MAX_TILE_WIDTH)
-        weight, backend = self._head_weight(words), self.runtime.variant("head")
+        weight, backend = self._weight(words, self.spec.hidden), self.runtime.variant("head")
         scaling = {"temperature": 0.8, "softcap": self.spec.logit_softcap}
 
         def arguments(rows: int, trains: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,7 +62,7 @@ class Cases(Inputs):
     def sample(self) -> Iterator[Results]:
         """Check the logits and the sampling. A few tokens hold nearly all the mass, so rounding changes no draw."""
         words, device = self.spec.vocabulary, self.runtime.device
-        head = self._logits(self._head_weight(min(words, MAX_TILE_WIDTH)))
+        head = self._logits(self._weight(min(words, MAX_TILE_WIDTH), self.spec.hidden))
         yield {"logits": head(self.random(self.work.rows, self.spec.hidden))}
         logits = self.random(SAMPLED_ROWS, words).float() - 40
         likely = logits[:, :: max(words // LIKELY_TOKENS, 1)]
@@ -135,6 +135,10 @@ class Cases(Inputs):
             gates,
         )
 
+    def _indices(self) -> range:
+        """Return the bank's indices to check: the last, or all if the rank is unaligned and each may compile anew."""
+        return range(self.work.adapters)[::-1][: None if self.work.rank % 8 else 1]
+
     def _logits(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(head_logits, weight=weight)
 
@@ -146,8 +150,9 @@ class Cases(Inputs):
         gradients = torch.autograd.grad(list(outputs.values()), list(inputs.values()), upstream)
         return {f"gradient of the {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
 
-    def _head_weight(self, words: int) -> Tensor:
-        return self.random(words, self.spec.hidden) * 2.0 ** -round(math.log2(self.spec.hidden) / 2 - 1)
+    def _weight(self, outputs: int, inputs: int) -> Tensor:
+        """Return a weight whose outputs are about twice its inputs. The scale is a power of 2, so it rounds nothing."""
+        return self.random(outputs, inputs) * 2.0 ** -round(math.log2(inputs) / 2 - 1)
 
 
 def _attention(shape: Attention) -> str:

@@ -66,11 +66,13 @@ class Workload:
         shapes = [shape for shape in self.spec.attentions if shape.head_size == self.head_size]
         return list(dict.fromkeys(s._replace(window=s.window and min(s.window, 3 * self.reply // 4)) for s in shapes))
 
-    def ops(self) -> dict[str, tuple[str, "Workload"]]:
+    def ops(self, device: torch.device) -> dict[str, tuple[str, "Workload"]]:
         """Return each op that the model runs and the workload to try it on, under its name in `Runtime.variants`."""
-        spec, ops = self.spec, []
+        spec, ops = self.spec, ["linear"]
         if isinstance(spec, ModelSpec):
-            ops += ["linear", "add_norm", "qkv", "gate"] + ["split"] * bool(spec.output_gate or spec.recurrent)
+            ops += ["add_norm", "qkv", "gate"] + ["split"] * bool(spec.output_gate or spec.recurrent)
+        elif device.type == "cuda":
+            ops += ["split", "liger"]
         ops += [*ATTENTION_OPS, "head", "sample"]
         ops += ["recurrent_step"] * bool(spec.recurrent)
         ops += ["delta_rule"] * any(shape.value_heads for shape in spec.recurrent)

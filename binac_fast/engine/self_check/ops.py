@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from binac_fast.engine.self_check.cases import Cases
 from binac_fast.engine.self_check.check import Check
+from binac_fast.engine.self_check.general_cases import GeneralCases
 from binac_fast.engine.self_check.inputs import Workload
 from binac_fast.engine.self_check.packed_cases import PackedCases
 from binac_fast.model.families import ModelSpec
@@ -27,7 +27,7 @@ def compare_op(op: str, variant: Backend, work: Workload, runtime: Runtime) -> I
     tested = runtime if variant == "auto" else replace(runtime, backend="torch", variants={op: variant})
     exact = replace(runtime, dtype=torch.float32, backend="torch", variants={})
     limit = LIMITS[torch.float32 if op == "sample" else runtime.dtype]  # logits are always fp32
-    cases = PackedCases if isinstance(work.spec, ModelSpec) else Cases
+    cases = PackedCases if isinstance(work.spec, ModelSpec) else GeneralCases
     with torch.enable_grad():
         for ours, theirs in zip(*(getattr(cases(work, on), op)() for on in (tested, exact)), strict=True):
             errors = torch.stack([_error(ours[name].detach(), theirs[name].detach()) for name in theirs])

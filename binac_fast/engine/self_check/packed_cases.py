@@ -118,10 +118,6 @@ class PackedCases(Cases):
         readers: dict[str, Reader] = {"qkv": qkv, "out": out, "gate_up": lambda y, *_: {"product": backend.gate(y)}}
         return readers | {"down": down} | ({"delta_in": delta_in, "delta_out": out} if spec.recurrent else {})
 
-    def _indices(self) -> range:
-        """Return the bank's indices to check: the last, or all if the rank is unaligned and each may compile anew."""
-        return range(self.work.adapters)[::-1][: None if self.work.rank % 8 else 1]
-
     def _trained(self, name: str, reader: Reader) -> Iterator[Results]:
         home = self._home(name)
         packing, linear = self.spec.packings[name], self._layers[home].linears[name]

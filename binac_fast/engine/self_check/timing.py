@@ -54,7 +54,7 @@ def fastest_tiles(work: Workload, runtime: Runtime, record: Record) -> dict[str,
     if work.head_size > MAX_HEAD_SIZE:
         return {}
     deadline, inputs = time.monotonic() + BUDGET, Inputs(work, runtime)
-    kernels = [kernel for kernel in list(KERNELS)[: None if runtime.trains else 2] if KERNELS[kernel] in work.ops()]
+    kernels = list(KERNELS)[: None if runtime.trains else 2]
     counts = {k: len(candidates(k, runtime.dtype, runtime.device, work.head_size)) for k in kernels}
     chosen, best = dict[str, int](), dict[str, float]()
     # Every kernel gets its turn before any gets another.
@@ -107,7 +107,7 @@ def _launch(kernel: str, inputs: Inputs) -> Launch:
         q, (keys, values), table, lengths, plan = inputs.decode(shape)
         return partial(decode_triton.decode, q, keys, values, table, lengths, plan, *options)
     if kernel == "products":
-        splits = list(work.spec.layer_packings[0]["gate_up"].outputs.values())
+        splits = max((list(packing.outputs.values()) for packing in work.spec.layer_packings[0].values()), key=sum)
         grad, low = inputs.random(work.tokens, sum(splits)), inputs.random(work.tokens, len(splits) * work.rank)
         b = inputs.random(work.rank, sum(splits))
         return partial(low_rank_backward, grad, low, b, splits, 1.0, low.clone(), b.T.float().contiguous())

@@ -34,6 +34,7 @@ VARIANTS = {
     "sample": ("triton",),
     "recurrent_step": ("triton",),
     "delta_rule": ("fla",),
+    "liger": ("triton",),  # liger-kernel's norms and gates, in the general decoder
 }
 LEAST_TOKENS = 139
 
@@ -68,6 +69,8 @@ def variants_of(op: str, tiles: Mapping[str, int]) -> list[Backend]:
 def _obstacle(op: str, work: Workload, runtime: Runtime) -> str | None:
     if op in ATTENTION_OPS and work.head_size > MAX_HEAD_SIZE:
         return f"the fused kernels take heads of up to {MAX_HEAD_SIZE}"
+    if op == "liger" and not find_spec("liger_kernel"):
+        return "liger-kernel is not installed"
     return fla_obstacle(runtime.device) if op == "delta_rule" else None
 
 

@@ -70,6 +70,10 @@ class ModelBackend(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Add the update to the residual stream, and return the sum and its norm, each [T, H]."""
 
+    def finish(self, projected: Projected) -> Tensor:
+        """Return a projection's result as a contiguous tensor [T, N]."""
+        return projected
+
     def take_gate(self, projected: Projected) -> tuple[Tensor | None, Projected]:
         """Split the "qkv" projection into the output gate, if the model has one, and what `qkv` takes."""
         return None, projected

@@ -54,6 +54,9 @@ class FusedBackend(ModelBackend):
             eps=self.spec.norm_eps, offset=self.spec.norm_offset, backend=self.runtime.variant("add_norm"),
         )  # fmt: skip
 
+    def finish(self, projected: Projection) -> Tensor:
+        return ops.split_projection(projected, [sum(projected.splits)], backend=self.runtime.variant("split"))[0]
+
     def take_gate(self, projected: Projection) -> tuple[Tensor | None, Tensor | Projection]:
         if not self.spec.output_gate:
             return None, projected

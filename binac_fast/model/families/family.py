@@ -135,9 +135,6 @@ class Family:
         """Return the name that a tensor of the checkpoint has in a text-only model."""
         return stored
 
-    def end_ids(self) -> int | list[int] | None:
-        return self.config.eos_token_id
-
 
 def unsupported_settings(config: Any, known: Collection[str], ported_class: str | None = None) -> Iterator[str]:
     """Yield the settings that are not `known` and differ from their defaults, and any that asks for remote code."""

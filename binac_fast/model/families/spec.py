@@ -119,8 +119,6 @@ class ModelSpec:
                 f"original_max_position_embeddings, {self.max_positions}; lower --max-new-tokens or --max-prompt-tokens"
             )
 
-    require_same_rope = require_length
-
     def weight_bytes(self, runtime: Runtime) -> int:
         layers = sum(p.inputs * sum(p.outputs.values()) for layer in self.layer_packings for p in layer.values())
         return (layers + self.vocabulary * self.hidden * (1 if self.tied else 2)) * runtime.dtype.itemsize

@@ -36,6 +36,3 @@ class TextTower(Family):
         """Return a text-only model's name for a weight. Checkpoints store the text tower under several prefixes."""
         name = re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", stored)
         return name.replace("model.lm_head.", "lm_head.")
-
-    def end_ids(self) -> int | list[int] | None:
-        return getattr(self.whole, "eos_token_id", None) or super().end_ids()

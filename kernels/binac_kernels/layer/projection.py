@@ -31,7 +31,8 @@ class Projection(NamedTuple):
             low = low.where(chosen[:, :, None, None], 0)
         parts = zip(out.split(self.splits, 1), low.unbind(2), self.b.split(self.splits, 2), strict=True)
         with without_autocast(out):
-            return torch.cat([torch.addmm(y, x.flatten(1), b.flatten(0, 1)) for y, x, b in parts], 1)
+            finished = [torch.addmm(y, x.flatten(1), b.flatten(0, 1)) for y, x, b in parts]
+        return torch.cat(finished, 1) if len(finished) > 1 else finished[0]
 
     def arguments(self) -> tuple[Tensor, list[int], Tensor | None, int, Tensor | None]:
         """The fields, as a custom op takes them."""
