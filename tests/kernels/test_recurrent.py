@@ -1,5 +1,7 @@
 """The convolution and the delta rule on a forest, against fp64 torch on each sequence alone."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -11,23 +13,24 @@ from binac_kernels.recurrent.reference import conv_reference, delta_reference
 
 SHAPE = RecurrentShape(channels=6, width=4, key_heads=2, value_heads=4, key_size=8, value_size=5)
 SLOTS = 12
+RICH = 14  # the seed of a case with three stages and two sources
 
 
 class Case:
     """Sequences that fork from each other after stems of all lengths. Some go on from a slot, and some are stored."""
 
-    def __init__(self, seed, stores, shape=SHAPE, dtype=torch.float32, device="cpu", sequences=6):
+    def __init__(self, seed, stores, shape=SHAPE, dtype=torch.float32, device="cpu", sequences=8):
         rng, self.shape, self.dtype, self.device = np.random.default_rng(seed), shape, dtype, device
         self.generator = torch.Generator().manual_seed(seed)
         rows, self.sources = [], []
         for number in range(sequences):
-            if number and rng.random() < 0.8:
-                source, stem = self.sources[parent := rng.integers(number)], rows[parent]
-                stem = stem[: rng.choice([len(stem), rng.integers(2, len(stem) + 1)])]
+            if number % 4:
+                source, stem = self.sources[parent := rng.integers(max(number - 2, 0), number)], rows[parent]
+                stem = stem[: max(2, rng.choice([len(stem), len(stem) - 1, rng.integers(len(stem))]))]
             else:
                 source = int(rng.integers(3))
                 stem = [1000 + source, 0] if source else [0, 0]  # a first token from 1000 up is context
-            rows.append(stem + rng.integers(2, size=rng.choice([0, 1, 2, 9, CHUNK - 1, CHUNK + 7])).tolist())
+            rows.append(stem + rng.integers(2, size=rng.choice([0, 1, 9, CHUNK - 2, CHUNK + 7, CHUNK + 7])).tolist())
             self.sources.append(source)
         # The first target is also a source.
         self.targets = [slot * (stores and rng.random() < 0.7) for slot in rng.permutation(range(2, 2 + sequences))]
@@ -87,16 +90,29 @@ class Case:
 
 
 @pytest.mark.parametrize("stores", [False, True])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(7), RICH])
 def test_every_sequence_gets_what_it_would_alone(seed, stores):
     case = Case(seed, stores, SHAPE._replace(width=2 + seed % 3, key_heads=4 >> seed % 3))
     assert max(case.conv_errors(biased=seed % 2, silu=seed % 4 < 2)) < 1e-6
     assert max(case.delta_errors()) < 1e-5
 
 
+def test_the_rich_case_has_several_stages_and_sources():
+    case = Case(RICH, stores=False)
+    assert (len(case.layout.stages), len(set(case.sources))) == (3, 2)
+
+
+def test_a_nan_stays_in_its_own_sequence():
+    layout = recurrent_layout(pack_forest([[1] * 9, [2] * 3]), width=4, device="cpu")
+    x = torch.rand(12, 2)
+    x[:9] = torch.nan
+    heads = convolve(x, torch.ones(2, 4), None, layout, silu=True)[:, None]
+    assert delta_rule(heads, heads, heads, -x[:, :1], x[:, :1], layout)[9:].isfinite().all()
+
+
 @pytest.mark.parametrize("stores", [False, True])
 def test_bf16_is_only_rounded(stores):
-    case = Case(3, stores, dtype=torch.bfloat16)
+    case = Case(RICH, stores, dtype=torch.bfloat16)
     with torch.autocast("cpu"):
         assert max(*case.conv_errors(biased=True, silu=True), *case.delta_errors()) < 6e-3
 
@@ -108,8 +124,31 @@ def test_bf16_is_only_rounded(stores):
 def test_on_a_gpu(backend, stores):
     if backend == "fla" and (obstacle := fla_obstacle(torch.device("cuda"))):
         pytest.skip(obstacle)
-    case = Case(3, stores, RecurrentShape(512, 4, 2, 4, 128, 128), torch.bfloat16, "cuda")
+    case = Case(RICH, stores, RecurrentShape(512, 4, 2, 4, 128, 128), torch.bfloat16, "cuda")
     assert max(*case.conv_errors(biased=False, silu=True), *case.delta_errors(backend)) < 2e-2
+
+
+@pytest.mark.large
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels themselves")
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+@pytest.mark.parametrize("stores", [False, True])
+def test_fla_in_the_interpreter(monkeypatch, stores):
+    pytest.importorskip("fla.ops.gated_delta_rule")
+    import triton.language as tl
+    from triton.runtime.autotuner import Autotuner
+
+    class Counter(int):
+        """The kernels cast their loops' counters, which in the interpreter are plain integers."""
+
+        def to(self, dtype):
+            return tl.full([], int(self), dtype)
+
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda self, _: self.configs[:1])
+    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0.0])
+    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda self, key, configs, measure: measure())
+    for name in [name for name in sys.modules if name.startswith("fla.ops")]:
+        monkeypatch.setitem(vars(sys.modules[name]), "range", lambda *limits: map(Counter, range(*limits)))
+    assert max(Case(RICH, stores, RecurrentShape(8, 4, 1, 2, 16, 16)).delta_errors("fla")) < 1e-5
 
 
 def test_a_long_stem_is_computed_once_and_a_short_one_in_each_branch():

@@ -110,6 +110,8 @@ def _delta_net(layer: Any, index: int, qkv: Tensor, z: Tensor, b: Tensor, a: Ten
 FORWARDS: dict[str, Callable[[Any, int, Tensor], Tensor]] = {
     "Lfm2ShortConv": _short_convolution,
     "Lfm2MoeShortConv": _short_convolution,
+    "Lfm3ShortConv": _short_convolution,
+    "LaraMiniGatedDeltaNet": _qwen3_5,
     "Qwen3_5GatedDeltaNet": _qwen3_5,
     "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
     "Qwen3NextGatedDeltaNet": _qwen3_next,

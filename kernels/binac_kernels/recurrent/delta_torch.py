@@ -18,7 +18,7 @@ def run(
 ) -> tuple[Tensor, Tensor]:
     """Return a stage's outputs [L, Hv, V], and its runs' last states [R, Hv, K, V]."""
     dtype, group, real = v.dtype, v.shape[1] // k.shape[1], (stage.chunks >= 0)[:, None]
-    tokens, size = stage.chunks.clamp(min=0), stage.chunks.shape[1]
+    tokens, size = stage.chunks.maximum(~stage.chunks), stage.chunks.shape[1]
     q, k, v, g, beta = (gather(x, tokens).transpose(1, 2).float().contiguous() for x in (q, k, v, g, beta))
     q, k = (x * (x.square().sum(-1, keepdim=True) + EPSILON).rsqrt() for x in (q, k))
     q = q * q.shape[-1] ** -0.5

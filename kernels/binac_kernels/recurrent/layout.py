@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     stored: Tensor  # [S], the runs whose last state is kept
     targets: Tensor  # [S], and the slot for each
     # The torch variant pads the runs to whole chunks, and takes every run's first chunk, then every second, and so on.
-    chunks: Tensor  # [chunks, size], indices in `rows`, or -1
+    chunks: Tensor  # [chunks, size], indices in `rows`. Padding is ~index of its run's last token
     places: Tensor  # [L], where each token lies in the flattened `chunks`
     active: tuple[int, ...]  # how many runs have a first chunk, a second, and so on
 
@@ -185,4 +185,4 @@ def _chunks(bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]
     real = chunks < bounds[runs + 1, None]
     places = np.empty(bounds[-1], np.int64)
     places[chunks[real]] = np.flatnonzero(real)
-    return np.where(real, chunks, -1), places, tuple(np.bincount(steps).tolist())
+    return np.where(real, chunks, -bounds[runs + 1, None]), places, tuple(np.bincount(steps).tolist())

@@ -36,5 +36,5 @@ class RecurrentShape(NamedTuple):
 
     def working_bytes(self) -> int:
         """Return about the most bytes that a token takes inside the torch variants, in a backward pass."""
-        head = 8 * (self.key_size + self.value_size + CHUNK) + self.key_size * self.value_size // CHUNK
-        return 4 * max(4 * self.channels, self.value_heads * head)
+        head = 12 * (self.key_size + self.value_size + CHUNK) + self.key_size * self.value_size // CHUNK
+        return 4 * max(6 * self.channels, self.value_heads * head)
