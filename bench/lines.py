@@ -36,6 +36,8 @@ LINES = {
     "step.least_memory": Line("GRPO step, peak memory", "TRL, leanest one tried", _both(), "memory"),
     "bfloat16.peer": Line("Whole GRPO step in bf16", "TRL's GRPOTrainer in bf16", {"cpu": 11}),
     "bfloat16.gain": Line("Whole GRPO step in bf16", "ours in fp32", {"cpu": 1.5}, "own"),
+    "general.peer": Line("GRPO step, general decoder", "TRL's GRPOTrainer", _both(cpu=2)),
+    "general.packed": Line("GRPO step, general decoder", "ours, packed decoder", _both(), "own"),
     "dropped.gain": Line("GRPO step, half the groups tied", "ours, no group dropped", _both(), "own"),
     "ragged.staleness": Line("Ragged Bi-NAC step, staleness 1", "ours, staleness 0", _both(), "own"),
     "ragged.0": Line("Ragged Bi-NAC step, staleness 0", "the ledger's lower bound", {"gpu": None}, "estimate"),

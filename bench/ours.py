@@ -39,10 +39,15 @@ class Ours:
 
     @classmethod
     def grpo(
-        cls, work: Workload, model: str, prompts: Sequence[Messages], reward: Callable[..., Any] = random_reward
+        cls,
+        work: Workload,
+        model: str,
+        prompts: Sequence[Messages],
+        reward: Callable[..., Any] = random_reward,
+        **settings: Any,
     ) -> "Ours":
         sizes, task = work.rollouts, Task([Problem(messages) for messages in prompts], [], reward)
-        settings = {"problems": sizes.problems, "group_size": sizes.group, "max_new_tokens": sizes.reply}
+        settings |= {"problems": sizes.problems, "group_size": sizes.group, "max_new_tokens": sizes.reply}
         return cls(work, model, task, method="grpo", adapter_scope="all", temperature=1.0, **settings)
 
     @classmethod

@@ -69,6 +69,14 @@ def measure_bfloat16(sheet: Sheet, model: str) -> None:
     sheet.line("bfloat16.gain", ours.seconds, sheet.enter(name, wider.seconds))
 
 
+def measure_general(sheet: Sheet, model: str) -> None:
+    """Under `--decoder general`, beside TRL and beside the packed decoder."""
+    conversations = prompts(sheet, model)[0]
+    ours, _ = _beside_trl(sheet, model, conversations, _micro_batches(sheet.work), "general")
+    packed = isolated(_run_ours, sheet.work, model, conversations, {})
+    sheet.line("general.packed", ours.seconds, sheet.enter(f"{OURS}, packed decoder", packed.seconds))
+
+
 def _micro_batches(work: Workload) -> dict[str, tuple[int, dict[str, Any]]]:
     return {f"micro-batches of {rows}": (rows, {}) for rows in sorted(work.trl_rows)}
 
@@ -93,7 +101,11 @@ def measure_fastest(sheet: Sheet, model: str) -> None:
 
 
 def _beside_trl(
-    sheet: Sheet, model: str, conversations: list[Messages], settings: dict[str, tuple[int, dict[str, Any]]]
+    sheet: Sheet,
+    model: str,
+    conversations: list[Messages],
+    settings: dict[str, tuple[int, dict[str, Any]]],
+    decoder: str = "packed",
 ) -> tuple[OurRun, dict[str, TrlRun]]:
     work, sizes = sheet.work, sheet.work.rollouts
 
@@ -106,7 +118,8 @@ def _beside_trl(
         return run
 
     theirs = sheet.attempt("TRL", {name: partial(trl, name, *setting) for name, setting in settings.items()})
-    ours = isolated(_run_ours, work, model, conversations, {name: run.replies for name, run in theirs.items()})
+    replays = {name: run.replies for name, run in theirs.items()}
+    ours = isolated(_run_ours, work, model, conversations, replays, decoder)
     sheet.enter(OURS, ours.seconds)
     sheet.record.phases[OURS] = ours.phases
 
@@ -125,9 +138,13 @@ def _beside_trl(
 
 
 def _run_ours(
-    work: Workload, model: str, conversations: list[Messages], replays: dict[str, list[tuple[Messages, list[int]]]]
+    work: Workload,
+    model: str,
+    conversations: list[Messages],
+    replays: dict[str, list[tuple[Messages, list[int]]]],
+    decoder: str = "packed",
 ) -> OurRun:
-    ours = Ours.grpo(work, model, conversations)
+    ours = Ours.grpo(work, model, conversations, decoder=decoder)
     watch = Stopwatch(work, ours.step).start().repeat()
     phases, peak, gradients = _phases(work, ours.step), peak_bytes(work.device), {}
     for name, replies in replays.items():
