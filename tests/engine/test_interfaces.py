@@ -45,7 +45,8 @@ def test_a_run_on_the_interfaces_alone_trains_the_same_adapter(tiny_model, tmp_p
     monkeypatch.setattr(Pretrained, "decoder", lambda *given: narrowed(Decoder, load(*given), of_decoder))
     monkeypatch.setattr(assembly, "ModelEngine", lambda *a, **k: narrowed(Engine, ModelEngine(*a, **k), of_engine))
     assert train("narrowed") == expected
-    assert of_decoder == declared(Decoder)
+    # The start-up check on a GPU uses the first three, and a model with recurrent layers the last.
+    assert of_decoder | {"spec", "plain", "on", "state_pools"} == declared(Decoder)
     assert {"sampler", "backward", "prefilled"} <= of_engine
 
 
