@@ -20,7 +20,7 @@ SCORES = ("attempt_accuracy", "accuracy", "no_feedback_accuracy", "swapped_feedb
 # These settings say how a run is computed and saved. Runs that differ only in them belong to one arm.
 INCIDENTAL = {
     *("save_every", "keep_checkpoints", "report_to", "judge_timeout", "judge_retries", "judge_concurrency"),
-    *("kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "draft_tokens"),
+    *("decoder", "kernels", "cache_tokens", "micro_batch_tokens", "decode_rows", "draft_tokens"),
 }
 
 

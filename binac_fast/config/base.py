@@ -219,7 +219,7 @@ class Config(BaseModel):
     decoder: Literal["auto", "packed", "general"] = _hardware(
         "auto",
         "packed: our fused layers; general: transformers' own model; auto takes the packed one if the model fits it",
-        change="in use",
+        stored="for resume",
         use="answering",
     )
     kernels: Literal["auto", "torch", "triton"] = _hardware(

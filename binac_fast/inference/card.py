@@ -14,7 +14,7 @@ from binac_fast.methods.binac.config import BinacConfig
 from binac_fast.methods.fcp.config import FcpConfig
 from binac_fast.methods.fcp.method import Fcp, conditioned
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import drops_softcap
+from binac_fast.model.general.stock import auto_class
 from binac_fast.model.loading import Pretrained
 from binac_fast.problem import Messages, Problem
 from binac_fast.runs.folder import read_log
@@ -54,7 +54,7 @@ for turn in binac_fast.load(FOLDER{options}).solve([{question!r}])[0]:
 This runs the actor alone, for one reply{revision}. The prompt is in the form that it was trained on.
 
 ```python
-{imports}from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+{imports}from transformers import {auto}, AutoTokenizer, GenerationConfig
 
 {loading}
 model.generation_config = GenerationConfig.from_pretrained(FOLDER)  # greedy, without the base model's penalties
@@ -100,7 +100,10 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
         options="" if on_hub else ", model=BASE",
         question=QUESTION,
         revision=": the attempt, with no feedback or revision" if isinstance(config, BinacConfig) else "",
-        imports="import binac_fast\n" if form == "reply" else "from peft import PeftModel\n" if form == "all" else "",
+        auto=auto_class(model.config).__name__,
+        imports="import binac_fast\n"
+        if _needs_our_loader(form, model)
+        else "from peft import PeftModel\n" * (not merged),
         loading=_loading(form, repr(base) if on_hub else "BASE", model),
         inputs=_inputs(_first_prompt(start, chat), chat),
         generation=_generation(config.max_new_tokens, list(chat.stop_strings)),
@@ -167,13 +170,19 @@ def activation(model: Pretrained) -> dict[str, str]:
     return {"hidden_act": model.config.hidden_act} if model.config.model_type == "gemma" else {}
 
 
+def _needs_our_loader(form: str, model: Pretrained) -> bool:
+    """PEFT alone misreads an adapter's names on a few of the models that the general decoder runs."""
+    return form == "reply" or (form == "all" and model.kind == "general")
+
+
 def _loading(form: str, base: str, model: Pretrained) -> str:
-    options = ', attn_implementation="eager"' * drops_softcap(model.config)  # the default one drops the softcap
+    auto, capped = auto_class(model.config).__name__, any(shape.softcap for shape in model.spec.attentions)
+    options = ', attn_implementation="eager"' * capped  # SDPA would leave out the softcap
     options += "".join(f", {name}={value!r}" for name, value in activation(model).items() if form == "all")
     if form == "merged":
-        return f"model = AutoModelForCausalLM.from_pretrained(FOLDER{options})"
-    opener = "binac_fast.load_peft" if form == "reply" else "PeftModel.from_pretrained"
-    return f"model = {opener}(AutoModelForCausalLM.from_pretrained({base}{options}), FOLDER)"
+        return f"model = {auto}.from_pretrained(FOLDER{options})"
+    opener = "binac_fast.load_peft" if _needs_our_loader(form, model) else "PeftModel.from_pretrained"
+    return f"model = {opener}({auto}.from_pretrained({base}{options}), FOLDER)"
 
 
 def _generation(tokens: int, stops: list[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from binac_fast.config import marked, marks_of
 from binac_fast.config.public import WITHHELD, public_names, shown_settings
@@ -37,9 +37,11 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt"),
 )
 # These keys of the base model's files name a path on the machine that saved them, or a file that is not copied.
+# The last one no longer holds, since merged weights are not quantised.
 LOCAL_KEYS = {
     *("_name_or_path", "name_or_path", "auto_map", "transformers_weights"),
     *("tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"),
+    "quantization_config",
 }
 
 
@@ -148,8 +150,7 @@ def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: 
         raise UserError(
             f"merging needs {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} are free; try --no-merge"
         )
-    base = AutoModelForCausalLM.from_pretrained(model.source, dtype=torch.float32, trust_remote_code=False)
-    merged = load_peft(base, actor.folder).merge_and_unload(safe_merge=True).to(dtype)
+    merged = load_peft(model.stock(torch.float32), actor.folder).merge_and_unload(safe_merge=True).to(dtype)
     merged.generation_config = GenerationConfig()  # transformers refuses to save some models' own
     merged.save_pretrained(folder)
     if (prompting := actor.folder / "binac.json").exists():  # it holds the stop strings

@@ -97,7 +97,8 @@ class Solver:
     # For the commands
 
     def describe(self, say: Callable[[str], None]) -> None:
-        """On a GPU, says which kernels the start-up check chose."""
+        """Say which decoder runs, and on a GPU which kernels the start-up check chose."""
+        say(self._assembly.model.choice)
         if self._kernels:
             say(str(self._kernels))
 

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from binac_fast.model.runtime import Attention, Runtime
+from binac_kernels.recurrent import RecurrentShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,10 @@ class Architecture(Protocol):
     @property
     def attentions(self) -> Sequence[Attention]:
         """The shape and the options of each layer's attention, as the ops are called for it."""
+
+    @property
+    def recurrent(self) -> Sequence[RecurrentShape]:
+        """The shape of each layer that carries a state from token to token."""
 
     @property
     def tower(self) -> str | None:

@@ -62,6 +62,11 @@ def _known_type(model_type: object) -> str:
     return model_type
 
 
+def _untagged(value: dict[str, Any]) -> Any:
+    """transformers writes an infinite number as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
 class Pretrained:
     """A model's files. The config is read and checked at once; the weights only by `decoder`."""
 
@@ -94,6 +99,10 @@ class Pretrained:
         require_stock_code(self.config)
         self.spec = GeneralSpec.of_config(self.config)
 
+    @property
+    def kind(self) -> str:
+        return "packed" if isinstance(self.spec, ModelSpec) else "general"
+
     def chat(self, template_arguments: dict[str, Any] | None = None) -> ChatFormat:
         from transformers import AutoTokenizer
 
@@ -104,6 +113,7 @@ class Pretrained:
             tokenizer = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False, mistral_format=False)
         if not tokenizer.chat_template:
             self._file("chat_template.jinja")  # raises if the Hub may have one that could not be fetched
+            tokenizer.chat_template = (self._json("chat_template.json") or {}).get("chat_template")  # a processor's
         ends = (self._json("generation_config.json") or {}).get("eos_token_id", self._end_ids())
         return ChatFormat(tokenizer, [ends] if isinstance(ends, int) else ends or [], template_arguments)
 
@@ -137,9 +147,8 @@ class Pretrained:
         return [path for name in PROCESSOR_FILES if self.spec.tower and (path := self._file(name))]
 
     def _end_ids(self) -> int | list[int] | None:
-        return getattr(self.config, "eos_token_id", None) or getattr(
-            self.config.get_text_config(), "eos_token_id", None
-        )
+        whole, text = (getattr(config, "eos_token_id", None) for config in (self.config, self.config.get_text_config()))
+        return whole or text
 
     def _shards(self, index: str) -> list[Path]:
         listing = self._json(index) or {}
@@ -194,7 +203,7 @@ class Pretrained:
     def _json(self, name: str) -> dict[str, Any] | None:
         path = self._file(name)
         with self._reading(name):
-            return None if path is None else dict(json.loads(path.read_bytes()))
+            return None if path is None else dict(json.loads(path.read_bytes(), object_hook=_untagged))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

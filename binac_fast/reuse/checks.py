@@ -1,32 +1,52 @@
-"""Which models give the same numbers on a forest as on separate rows. All others are refused."""
+"""Which models give the same numbers on a forest as on separate rows: the general decoder's, with plain adapters."""
 
+import re
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import transformers
+import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from binac_fast.errors import UserError
-from binac_fast.model.families import drops_softcap, family_of, require_static_rope
+from binac_fast.model.general.flat import FlatModel, configs_of, text_modules
+from binac_fast.model.general.passes import own_forward
+from binac_fast.model.general.stock import stock_classes
+from binac_fast.model.general.support import examining, require_independent_branches
+from binac_fast.model.general.survey import Survey, survey
+
+NOISE = re.compile("p|.*(drop|jitter|noise).*")  # the names of such settings of a module. nn.Dropout's is p
+
+_surveys: WeakKeyDictionary[nn.Module, Survey] = WeakKeyDictionary()
 
 
 def causal_lm(model: nn.Module) -> Any:
-    """Find the transformers model inside any wrappers, such as PEFT's and DDP's, check it, and return it."""
+    """Find the transformers model inside any wrappers, such as PEFT's and DDP's, and check it without running it."""
     for module in model.modules():
         for config in getattr(module, "peft_config", {}).values():
             _check_adapter(config)
         if isinstance(module, PreTrainedModel):
-            _check_architecture(module)
+            _check_class(module)
             _check_head(module.get_output_embeddings())
             _check_noise(module)
             return module
     raise UserError(f"the model must be a transformers causal LM or a wrapper of one, not a {type(model).__name__}")
 
 
-def own_forward(module: nn.Module) -> str:
-    """The name of the module's own `forward`, which accelerate's hook for devices and offloading moves aside."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+def surveyed(wrapped: nn.Module) -> tuple[FlatModel, Survey]:
+    """Check a model. The first time, that takes a few short passes through its wrappers."""
+    lm = causal_lm(wrapped)
+    with examining(lm.config):
+        model = FlatModel(lm)
+        if lm not in _surveys:
+            with torch.no_grad(), model.evaluating():
+                found = survey(model, wrapped)
+                require_independent_branches(model, wrapped)
+            _surveys[lm] = found
+    implementations = {config._attn_implementation for config in configs_of(text_modules(lm).values())}
+    if "sdpa" in implementations and any(site.shape.softcap for site in _surveys[lm].sites.values()):
+        raise UserError('SDPA leaves out this model\'s attention softcap; load it with attn_implementation="eager"')
+    return model, _surveys[lm]
 
 
 def _check_adapter(config: Any) -> None:
@@ -39,34 +59,21 @@ def _check_adapter(config: Any) -> None:
             raise UserError(f"LoRA with {variant} is not supported")
 
 
-def _check_architecture(lm: Any) -> None:
-    config = lm.config
-    if (family := family_of(config)).tower:
-        raise UserError(f"the architecture {config.model_type!r} is not supported here: it also reads images")
-    family.layer_types()  # refuses windows on which transformers' masks and its attention's arguments disagree
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
-    if not isinstance(lm, getattr(transformers, stock)):
-        raise UserError(f"the model must be transformers' own {stock}, not {type(lm).__module__}.{type(lm).__name__}")
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        raise UserError("bidirectional attention is not supported: a prefix would depend on what follows it")
-    if drops_softcap(config):
-        raise UserError('SDPA leaves out this model\'s attention softcap; load it with attn_implementation="eager"')
-    rope = lm.model.rotary_emb.rope_type  # in Gemma 3, one for each type of layer
-    for kind in rope.values() if isinstance(rope, dict) else [rope]:
-        require_static_rope(kind)
+def _check_class(lm: Any) -> None:
+    if not isinstance(lm, stock := stock_classes(lm.config)):
+        own, given = stock[0].__name__, f"{type(lm).__module__}.{type(lm).__name__}"
+        raise UserError(f"the model must be transformers' own {own}, not {given}")
 
 
 def _check_head(head: Any) -> None:
-    if getattr(getattr(head, own_forward(head)), "__func__", None) is not nn.Linear.forward:
+    if head is None or getattr(getattr(head, own_forward(head)), "__func__", None) is not nn.Linear.forward:
         raise UserError("lm_head must be a plain nn.Linear: no LoRA, modules_to_save, quantisation or own forward")
-    if head.bias is not None:
-        raise UserError("an lm_head with a bias is not supported")
 
 
 def _check_noise(lm: nn.Module) -> None:
-    for name, module in lm.named_modules():
-        for setting in ["p"] if isinstance(module, nn.Dropout) else ["attention_dropout", "neftune_noise_alpha"]:
-            if module.training and (value := getattr(module, setting, 0)):
+    for name, module in text_modules(lm).items():
+        for setting, value in vars(module).items() if module.training else ():
+            if type(value) in (int, float) and value and NOISE.fullmatch(setting):
                 raise UserError(
                     f"{name} has {setting}={value}, and rows that share a token would share its noise: "
                     "set it to 0, or call model.eval()"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from binac_fast.errors import UserError
-from binac_fast.reuse.checks import causal_lm
+from binac_fast.reuse.checks import surveyed
 from binac_fast.reuse.packing import pack_rows
 from binac_fast.reuse.patches import ForestPass
 
@@ -28,7 +28,9 @@ def shared_logprobs(
     """
     if not 0 < temperature < math.inf:
         raise UserError(f"temperature must be positive and finite, not {temperature}")
-    lm = causal_lm(model)
-    packed = pack_rows(input_ids, attention_mask, loss_mask, lm.config.vocab_size)
-    logp, entropy = ForestPass(lm, packed, temperature).run(model, input_ids.device).to(input_ids.device)
+    flat, survey = surveyed(model)
+    packed = pack_rows(input_ids, attention_mask, loss_mask, flat.head.out_features)
+    if survey.limit and len(input_ids):  # transformers would let a row's unscored end change its scores too
+        survey.limit.require(input_ids.shape[1] if attention_mask is None else int(attention_mask.sum(1).max()))
+    logp, entropy = ForestPass(flat, survey, packed, temperature).run(model).to(input_ids.device)
     return packed.pad(logp), packed.pad(entropy.detach())

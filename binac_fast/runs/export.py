@@ -12,7 +12,7 @@ from torch import Tensor
 from binac_fast.errors import UserError
 from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import ChatFormat
-from binac_fast.model.families import ModelSpec, drops_softcap, match_activation
+from binac_fast.model.families import ModelSpec, match_activation
 from binac_fast.model.loading import locate
 from binac_fast.model.lora import Adapter, Scope
 from binac_fast.runs.adapter_files import CONFIGS, WEIGHTS
@@ -149,20 +149,26 @@ def load_peft(base_model: Any, folder: str | os.PathLike[str], **options: Any) -
     `options` go to `PeftModel.from_pretrained`.
     """
     from peft import LoraConfig, PeftModel, get_peft_model_state_dict
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    from binac_fast.runs.alora import ActivatedConfig
+    from binac_fast.model.general.stock import auto_class
+    from binac_fast.runs.alora import ActivatedConfig, accept_flat_inputs
 
     stored = StoredAdapter(Path(folder))
     if isinstance(base_model, str | os.PathLike):
-        base_model = AutoModelForCausalLM.from_pretrained(locate(os.fspath(base_model)), trust_remote_code=False)
+        name = locate(os.fspath(base_model))
+        auto = auto_class(AutoConfig.from_pretrained(name, trust_remote_code=False))
+        base_model = auto.from_pretrained(name, trust_remote_code=False)
     match_activation(base_model)
-    if drops_softcap(base_model.config):
+    text = base_model.config.get_text_config()
+    if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":  # which leaves it out
         base_model.set_attn_implementation("eager")
     config = LoraConfig.from_peft_type(**stored.config)
     if stored.header:
         config.__class__ = ActivatedConfig
     model = PeftModel.from_pretrained(base_model, os.fspath(folder), config=config, **options)
+    if stored.header:
+        accept_flat_inputs(model)
     # PEFT only warns when the folder and the model hold different tensors.
     # Left to decide on the embeddings, which it may have saved beside the adapter, it would ask the Hub.
     expected = get_peft_model_state_dict(
@@ -171,4 +177,8 @@ def load_peft(base_model: Any, folder: str | os.PathLike[str], **options: Any) -
     with safe_open(stored.folder / WEIGHTS, "pt") as file:
         if unmatched := [name for name in expected.keys() ^ set(file.keys()) if not _EMBEDDING.search(name)]:
             raise UserError(f"the adapter {folder} does not fit this model: see {min(unmatched)}")
+        # On some models PEFT takes the names for those of an old checkpoint, renames them, and leaves B at zero.
+        for name in expected.keys() & file.keys():
+            if ".lora_" in name:
+                expected[name].copy_(file.get_tensor(name))
     return model

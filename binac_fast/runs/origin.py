@@ -35,6 +35,7 @@ class ModelIdentity:
     weights: str  # a hash
     revision: str | None  # on the Hub
     files: dict[str, str]  # the other files' hashes, by name
+    decoder: str = "packed"  # each decoder lays the optimiser's moments out in its own order
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def identify(model: Pretrained) -> ModelIdentity:
     paths = model.weight_files()
     folder = paths[0].parent
     files = {name: digest for name in MODEL_FILES if (digest := file_digest(folder / name))}
-    return ModelIdentity(_weights_digest(paths), folder.name if folder.parent.name == "snapshots" else None, files)
+    revision = folder.name if folder.parent.name == "snapshots" else None
+    return ModelIdentity(_weights_digest(paths), revision, files, model.kind)
 
 
 def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
@@ -68,6 +70,8 @@ def same_model(origin: Origin, config: Config, verb: str) -> ModelIdentity:
             f"cannot {verb} this run with --model {model.name}: it was trained on other weights{revision}; "
             "give --model the folder that holds those"
         )
+    if verb == "resume" and now.decoder != (trained := then.decoder if then else "packed"):
+        raise UserError(f"cannot resume this run on the {now.decoder} decoder; give --decoder {trained}")
     return now
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from binac_fast.engine.budgets import GIB, RESERVE, plan_budgets, weight_bytes
+from binac_fast.engine.budgets import GIB, RESERVE, plan_budgets
 from binac_fast.errors import UserError
 from binac_fast.model import families, loading
 from binac_fast.model.families import describe
@@ -60,17 +60,18 @@ def test_aliases():
         ({"num_hidden_layers": 3}, "weights lack model.layers.2"),
     ],
 )
-def test_what_cannot_be_run_is_refused_by_name(copied, changes, message):
+def test_what_the_packed_decoder_cannot_run_is_refused_by_name(copied, changes, message):
     with pytest.raises(UserError, match=message):
-        Pretrained(str(copied(**changes))).decoder(CPU)
+        Pretrained(str(copied(**changes)), "packed").decoder(CPU)
 
 
-def test_a_setting_that_transformers_has_and_we_do_not_know_is_refused(copied, monkeypatch):
+def test_a_setting_that_the_packed_decoder_does_not_know_takes_the_general_one(copied, monkeypatch):
     folder = copied(pretraining_tp=2, a_key_that_transformers_ignores=True)
     Pretrained(str(folder))
     monkeypatch.setattr(families.FAMILIES["llama"], "settings", ())
     with pytest.raises(UserError, match="sets pretraining_tp"):
-        Pretrained(str(folder))
+        Pretrained(str(folder), "packed")
+    assert "general" in (choice := Pretrained(str(folder)).choice) and "sets pretraining_tp" in choice
 
 
 def test_a_bias_that_the_config_does_not_declare_is_refused(copied):
@@ -137,7 +138,7 @@ def test_weights_that_are_not_finite_stop_the_sampler(copied):
 
 def test_published_configs_are_understood(public_data):
     specs = {folder.name: Pretrained(str(folder)).spec for folder in (public_data / "model_configs").iterdir()}
-    assert weight_bytes(specs["gemma-2b"], CPU) / 4 == pytest.approx(2.506e9, rel=1e-3)
+    assert specs["gemma-2b"].weight_bytes(CPU) / 4 == pytest.approx(2.506e9, rel=1e-3)
     assert specs["gemma-2-2b-it"].windows[:3] == (4096, None, 4096)
     assert (specs["gemma-2-2b-it"].attention_softcap, specs["gemma-2-2b-it"].logit_softcap) == (50, 30)
     assert len(set(specs["gemma-3-1b-it"].ropes)) == 2

@@ -77,6 +77,7 @@ def test_without_masks_every_token_but_the_first_is_scored(tiny_model):
 
 def test_the_model_reads_each_needed_token_once_and_the_head_each_prediction(tiny_model, monkeypatch):
     model, read, predicted, head = load(tiny_model()), [], [], patches.token_logprobs
+    shared_logprobs(model, BATCH[0])  # the first call checks the model
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.extend(ids[0][0].tolist()))
     monkeypatch.setattr(patches, "token_logprobs", lambda *a: predicted.extend(a[2].tolist()) or head(*a))
     ids = torch.tensor([[0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 0], [1, 2, 3, 6, 7, 8], [9, 9, 9, 9, 9, 9]])
@@ -163,7 +164,9 @@ def test_an_unknown_checkpoint_fails_and_gives_no_wrong_gradient(tiny_model, att
 @pytest.mark.parametrize("failing_call", [None, 1, 2], ids=["success", "in forward", "in backward"])
 def test_the_model_is_left_as_it_was(tiny_model, failing_call):
     model = load(tiny_model("gemma2"), lora=True)
-    expected, calls = greedy(model), []
+    expected, calls, before = greedy(model), [], attributes(model)
+    shared_logprobs(model, *BATCH)  # the first call checks the model
+    assert attributes(model) == before
 
     def fail(*_):
         calls.append(None)
@@ -207,5 +210,6 @@ def test_offloaded_weights(tiny_model):
 
 def test_a_diverged_model_gives_nan_and_is_not_taken_for_a_patched_one(tiny_model):
     model = load(tiny_model())
+    shared_logprobs(model, BATCH[0])
     model.model.norm.weight.data[0] = math.nan
     assert shared_logprobs(model, BATCH[0])[0][:, 1:].isnan().all()

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import binac_fast
 from binac_fast.cli import main
-from binac_fast.engine.budgets import GIB, weight_bytes
+from binac_fast.engine.budgets import GIB
 from binac_fast.engine.ranks import World
 from binac_fast.runs.folder import read_log
 from binac_fast.runs.settings import make_config
@@ -167,7 +167,7 @@ def test_the_plan_is_the_one_that_training_makes(dry, tiny_model, monkeypatch):
     config = make_config(settings | {"model": str(tiny_model())})
     monkeypatch.setattr(assembly, "free_memory", lambda _: free)
     with closing(assembly.assemble(config, problems.read_task(config, training=True), World(), {})) as real:
-        held = weight_bytes(real.model.spec, real.engine.decoder.runtime)
+        held = real.model.spec.weight_bytes(real.engine.decoder.runtime)
         held += sum(adapter.weights.nbytes + adapter.grad.nbytes for adapter in real.engine.adapters.values())
     monkeypatch.setattr(memory, "free_memory", lambda _: free + held)
     plan = dry(**settings)["Planned memory"]

@@ -27,7 +27,7 @@ from binac_fast.model.general.support import examining, require_independent_bran
 from binac_fast.model.lora import Adapter
 from binac_fast.model.rows import select_rows
 from binac_fast.model.runtime import Attention, Runtime
-from binac_kernels import Forest, Projection, plan_decode, tree_layout
+from binac_kernels import Forest, plan_decode, tree_layout
 from binac_kernels.attention.plan import plan_shape
 from binac_kernels.transfer import upload
 
@@ -40,13 +40,13 @@ class GeneralDecoder(Decoder):
     spec: GeneralSpec
 
     def __init__(self, lm: Any, runtime: Runtime, spec: GeneralSpec | None = None) -> None:
-        """Raise a `UserError` if the model is not supported. With a `spec`, nothing is checked and no weight is read."""
+        """Raise a `UserError` if the model is not supported. A given `spec` is trusted, and no check runs."""
         _place(lm, runtime)
         self.runtime, self.spec = runtime, spec or GeneralSpec.of_model(lm)
         self.logit_softcap, self.max_positions = self.spec.logit_softcap, self.spec.max_positions
         self.model, self.recurrent = FlatModel(lm), self.spec.recurrent
         if not spec:
-            with examining(lm):
+            with examining(lm.config):
                 require_independent_branches(self.model)
         self.backend = self._backend(self.spec.attentions[0])
         self.sites = {lm.get_submodule(name): site for name, site in self.spec.survey.sites.items()}
@@ -158,9 +158,8 @@ class GeneralDecoder(Decoder):
         run = _Pass(self, attend, selection, store)
         run.recurrence = self.model.recurrent.along(forest, live, states, self.runtime)
         tokens, positions = upload(torch.stack([forest.tokens[live], forest.positions[live].long()]), device)
-        with changed(
-            (layer, "forward", partial(self._checkpoint, layer.forward)) for layer in self._layers * recompute
-        ):
+        replayed = self._layers if recompute else []
+        with changed((layer, "forward", partial(self._checkpoint, layer.forward)) for layer in replayed):
             self.model.run(run, tokens, positions)
         return run.hidden
 
@@ -217,8 +216,7 @@ def _project(linear: Linear, x: Tensor) -> Tensor:
         rows = rows.detach()
     elif torch.is_grad_enabled() and not rows.requires_grad:  # the kernels train a LoRA on the way to their input
         rows = rows.detach().requires_grad_()
-    out = run.backend.project(linear, rows, run.selection)
-    return (out.tensor() if isinstance(out, Projection) else out).view(*x.shape[:-1], -1).to(x.dtype)
+    return run.backend.finish(run.backend.project(linear, rows, run.selection)).view(*x.shape[:-1], -1).to(x.dtype)
 
 
 def _place(lm: Any, runtime: Runtime) -> None:

@@ -1,7 +1,7 @@
 """Running a transformers model on one flat row of tokens."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest
 from binac_kernels.backend import Backend
 
-TUNING = "attn_temperature_tuning"
+TUNING, BOTH_WAYS = "attn_temperature_tuning", "use_bidirectional_attention"
 
 
 class FlatModel:
@@ -25,9 +25,12 @@ class FlatModel:
         self.lm, self.head, self.recurrent = lm, lm.get_output_embeddings(), RecurrentLayers(lm)
         if not isinstance(self.head, nn.Linear):
             raise UserError("its head is not a linear layer")
-        self._configs = configs_of(lm.modules())
+        self.names = {module: name for name, module in lm.named_modules()}
+        self._configs = configs_of(self.names)
         # Llama 4 scales queries by their place in the row. Below the length that `length_limit` sets, the scale is 1.
-        self._changes = [*self.recurrent.changes, *((m, TUNING, False) for m in lm.modules() if TUNING in vars(m))]
+        self._changes = [*self.recurrent.changes, *((m, TUNING, False) for m in self.names if TUNING in vars(m))]
+        # Gemma 4 lets an image's tokens see each other. For text that changes nothing, but hides the mask's form.
+        self._changes += [(c, BOTH_WAYS, None) for c in self._configs if vars(c).get(BOTH_WAYS) == "vision"]
 
     @property
     def device(self) -> torch.device:
@@ -39,6 +42,12 @@ class FlatModel:
         """Return ids for a check. They avoid both ends of the vocabulary, where the special tokens are."""
         words = self.head.out_features
         return words // 4 + 7 * torch.arange(count) % (words // 2)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turn off dropout and compilation, for a check."""
+        with changed((module, "training", False) for module in self.names), uncompiled():
+            yield
 
     @contextmanager
     def switched(self, to: Pass) -> Iterator[None]:
@@ -65,6 +74,11 @@ class FlatModel:
         device = self.device
         to.recurrence = self.recurrent.along(forest, None, None, Runtime(device, self.head.weight.dtype, backend))
         return self.run(to, forest.tokens.to(device), forest.positions.to(device) if placed else None, wrapped)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would be compiled again for every forest."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def configs_of(modules: Iterable[nn.Module]) -> list[Any]:

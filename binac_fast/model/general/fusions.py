@@ -28,7 +28,7 @@ LARGEST_LIGER_ROW = 1 << 16
 
 @torch.no_grad()
 def fuse(modules: Iterable[nn.Module], runtime: Runtime) -> None:
-    cuda = runtime.device.type == "cuda"
+    cuda = runtime.device.type != "cpu"
     if runtime.backend == "torch" or (not find_spec("liger_kernel") if cuda else runtime.backend != "auto"):
         return
     offsets: dict[tuple[type, int], float | None] = {}
@@ -37,7 +37,7 @@ def fuse(modules: Iterable[nn.Module], runtime: Runtime) -> None:
             if (kind := (type(module), len(module.weight))) not in offsets:  # type: ignore[arg-type]
                 offsets[kind] = _norm_offset(module, eps)
             if (offset := offsets[kind]) is not None:
-                kernel = partial(_liger_norm if cuda else _native_norm, weight=module.weight, eps=eps, offset=offset)
+                kernel = partial(liger_norm if cuda else _native_norm, weight=module.weight, eps=eps, offset=offset)
                 module.forward = partial(_either, kernel, module.forward)
         elif cuda and (gate := _gate(module)):
             module.forward = partial(_either, partial(_liger_mlp, module, gate), module.forward)
@@ -80,23 +80,27 @@ def _gate(mlp: Any) -> str | None:
         return None
     with changed((mlp, name, stub) for name, stub in stubs.items()):
         theirs = mlp(x)
-    return next(
-        (name for name, act in LIGER_GATES.items() if torch.allclose(theirs, act(x) * x.flip(0), 1e-5, 1e-4)), None
-    )
+    ours = {name: activation(x) * x.flip(0) for name, activation in LIGER_GATES.items()}
+    return next((name for name in ours if torch.allclose(theirs, ours[name], 1e-5, 1e-4)), None)
 
 
 def _native_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, eps, offset)
 
 
-def _liger_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+def liger_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     from liger_kernel.ops import LigerRMSNormFunction
 
     # "gemma" computes all in fp32. The backward pass must not overwrite a gradient that a residual sum shares.
     return LigerRMSNormFunction.apply(x, weight, eps, offset, "gemma", False)
 
 
-def _liger_mlp(mlp: Any, gate: str, x: Tensor) -> Tensor:
+def liger_gate(name: str, gate: Tensor, up: Tensor) -> Tensor:
+    """Its backward pass overwrites `gate` and `up`."""
     from liger_kernel import ops
 
-    return mlp.down_proj(getattr(ops, gate).apply(mlp.gate_proj(x), mlp.up_proj(x)))
+    return getattr(ops, name).apply(gate, up)
+
+
+def _liger_mlp(mlp: Any, gate: str, x: Tensor) -> Tensor:
+    return mlp.down_proj(liger_gate(gate, mlp.gate_proj(x), mlp.up_proj(x)))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from binac_fast.errors import UserError
 
 BIAS_COLUMNS = 16  # one holds the bias, and the others keep the rows aligned
+CHANGED_LOGITS = "its logits are not its head's output, scaled and capped: its code or a hook changes them"
 
 
 def ramp(vocabulary: int, device: torch.device) -> Tensor:
@@ -33,7 +34,7 @@ class Finish(NamedTuple):
             finish = cls(scale, float(f"{top:.6g}") if top < 0.5 * scale * before[-1] else None)
             if scale > 0 and finish.explains(logits, vocabulary):
                 return finish
-        raise UserError("its logits are not its head's output, scaled and capped: a hook or a subclass changes them")
+        raise UserError(CHANGED_LOGITS)
 
     def explains(self, logits: Tensor, vocabulary: int) -> bool:
         """Whether these are the logits that it makes of the `ramp`."""

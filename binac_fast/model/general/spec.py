@@ -14,8 +14,8 @@ from binac_fast.model.architecture import Packing
 from binac_fast.model.general.flat import FlatModel, text_weights
 from binac_fast.model.general.head import BIAS_COLUMNS
 from binac_fast.model.general.stock import Hollow, hollow
-from binac_fast.model.general.support import Limit, examining, length_limit
-from binac_fast.model.general.survey import IN_LAYER, LINEARS, TOKENS, Survey, survey
+from binac_fast.model.general.support import examining
+from binac_fast.model.general.survey import IN_LAYER, TOKENS, Survey, is_linear, survey
 from binac_fast.model.runtime import Attention, Runtime
 from binac_kernels.recurrent import RecurrentShape
 
@@ -30,7 +30,6 @@ class GeneralSpec:
     vocabulary: int
     hidden: int
     max_positions: int
-    limit: Limit | None
     tower: str | None
     parameters: int  # without those of the towers that text does not pass through
     saved: tuple[float, float]  # for each token, the values in the model's dtype and the other bytes that a pass saves
@@ -44,14 +43,13 @@ class GeneralSpec:
 
     @classmethod
     def of_model(cls, lm: Any) -> "GeneralSpec":
-        """Describe a model whose weights are frozen, or raise a `UserError` that says why it is not supported."""
-        with examining(lm):
+        """Describe a model that is frozen and in eval mode, or raise a `UserError` that says why it is not supported."""
+        with examining(lm.config):
             model = FlatModel(lm)
             with _counting_saved(lm) as saved:
                 found = survey(model)
             if not found.linears:
                 raise UserError("its layers have no linear projection to put LoRA on")
-            limit = length_limit(model, found)
         text, dtype = lm.config.get_text_config(), model.head.weight.dtype
         stated = next(filter(None, (getattr(text, name, None) for name in POSITION_SETTINGS)), UNSTATED_POSITIONS)
         values = sum(size for kind, size in saved.values() if kind == dtype) / dtype.itemsize
@@ -61,8 +59,7 @@ class GeneralSpec:
             model.recurrent.shapes,
             vocabulary=model.head.out_features,
             hidden=model.head.in_features + (model.head.bias is not None) * BIAS_COLUMNS,
-            max_positions=min(stated, limit.tokens) if limit else stated,
-            limit=limit,
+            max_positions=min(stated, found.limit.tokens) if found.limit else stated,
             tower=None if text is lm.config else _split(next(iter(found.linears)))[0].rsplit(".", 2)[0],
             parameters=sum(weight.numel() for weight in text_weights(lm)),
             saved=(values / TOKENS, others / TOKENS),
@@ -93,8 +90,8 @@ class GeneralSpec:
         return f"{list(self.layers)[layer]}.{module}"
 
     def require_length(self, tokens: int) -> None:
-        if self.limit:
-            self.limit.require(tokens, "; lower --max-new-tokens or --max-prompt-tokens")
+        if self.survey.limit:
+            self.survey.limit.require(tokens, "; lower --max-new-tokens or --max-prompt-tokens")
 
     def weight_bytes(self, runtime: Runtime) -> int:
         return self.parameters * runtime.dtype.itemsize
@@ -141,6 +138,6 @@ def _counting_saved(lm: Any) -> Iterator[dict[int, tuple[torch.dtype, int]]]:
 
     with ExitStack() as hooks, torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(save, lambda _: None):  # type: ignore[arg-type, return-value]
         for name, module in lm.named_modules():
-            if IN_LAYER.fullmatch(name) and isinstance(module, LINEARS):
+            if IN_LAYER.fullmatch(name) and is_linear(module):
                 hooks.enter_context(module.register_forward_hook(as_with_lora))
         yield saved

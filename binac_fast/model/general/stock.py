@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.model.families import FAMILIES
+from binac_fast.model.families import FAMILIES, match_activation
 from binac_fast.model.general.flat import text_modules
 from binac_fast.model.general.support import refusal
 
@@ -21,11 +21,20 @@ LARGEST_DENSE_BUFFER = 1 << 20  # elements
 
 def auto_class(config: Any) -> Any:
     """Return the class of transformers that opens a checkpoint whole. Adapters take their names from its modules."""
-    if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if whole and ("text_config" in config.sub_configs or not causal):
         return transformers.AutoModelForImageTextToText
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if causal:
         return transformers.AutoModelForCausalLM
     raise refusal(config, "transformers has no causal language model of that type")
+
+
+def stock_classes(config: Any) -> tuple[type, ...]:
+    """Return transformers' classes that predict text from this config, the one for text alone first."""
+    auto_class(config)
+    mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return tuple(mapping[type(config)] for mapping in mappings if type(config) in mapping)
 
 
 def require_stock_code(config: Any) -> None:
@@ -36,34 +45,19 @@ def require_stock_code(config: Any) -> None:
     if family := FAMILIES.get(config.model_type):
         ported = str(code).rpartition("--")[2] == family.ported_class
     else:
-        ported = (
-            str(code).rpartition(".")[2].lower() == auto_class(config)._model_mapping[type(config)].__name__.lower()
-        )
+        ported = str(code).rpartition(".")[2].lower() == stock_classes(config)[0].__name__.lower()
     if not ported:
         raise refusal(config, f"its config sets auto_map, to run {code}, which is code of its own")
 
 
-def quantisation(config: Any) -> dict[str, Any] | None:
-    """Return the quantization_config under which the weights load in full precision, if the checkpoint has one."""
-    for holder in (config, config.get_text_config()):
-        if settings := vars(holder).get("quantization_config"):
-            if settings.get("quant_method") not in DEQUANTISED:
-                kinds = " and ".join(DEQUANTISED)
-                raise refusal(config, f"it has a quantization_config, and only {kinds} weights can be widened to bf16")
-            return settings | {"dequantize": True}
-    return None
-
-
 def open_stock(source: str, config: Any, dtype: torch.dtype) -> Any:
     """Load the weights on the host. Where transformers would warn and go on with other weights, this raises."""
-    config = deepcopy(config)
-    if widened := quantisation(config):
-        config.quantization_config = widened
+    config, auto = _prepared(config), auto_class(config)
     try:
         with _quiet():
-            model, report = auto_class(config).from_pretrained(
+            model, report = auto.from_pretrained(
                 source, config=config, dtype=dtype, trust_remote_code=False, use_safetensors=True,
-                output_loading_info=True, ignore_mismatched_sizes=True,
+                attn_implementation="eager", output_loading_info=True, ignore_mismatched_sizes=True,
             )  # fmt: skip
     except Exception as error:  # transformers and safetensors raise many kinds
         raise UserError(f"cannot read the model's weights: {first_line(error)}") from error
@@ -71,25 +65,21 @@ def open_stock(source: str, config: Any, dtype: torch.dtype) -> Any:
     layers = tuple(f"{name}." for name in used if name.rpartition(".")[2].isdigit())
     faults = [
         *(f"lack {name}" for name in sorted(report["missing_keys"]) if name.rpartition(".")[0] in used),
-        *(
-            f"hold {name} in shape {tuple(ours)}, not {tuple(theirs)}"
-            for name, ours, theirs in report["mismatched_keys"]
-        ),
+        *(f"hold {name} in the shape {tuple(shape)}" for name, shape, _ in sorted(report["mismatched_keys"])),
         *(f"hold {n}" for n in sorted(report["unexpected_keys"]) if n.startswith(layers)),
     ]
     if faults:
-        raise UserError(f"against its config, the model's weights {faults[0]}")
+        raise UserError(f"against its config, this {config.model_type} model's weights {faults[0]}")
+    match_activation(model)
     return model
 
 
 def hollow(config: Any) -> Any:
     """Return the model with every weight a broadcast zero. Run it under `Hollow`, or products would copy them."""
-    quantisation(config)
+    config, auto = _prepared(config), auto_class(config)
     try:
         with torch.device("meta"), _quiet():
-            model = auto_class(config).from_config(deepcopy(config), dtype=torch.bfloat16, trust_remote_code=False)
-    except UserError:
-        raise
+            model = auto.from_config(config, dtype=torch.bfloat16, trust_remote_code=False, attn_implementation="eager")
     except Exception as error:  # a config that does not fit its model fails in any way
         raise refusal(config, f"transformers cannot build it ({first_line(error)})") from error
     made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
@@ -102,10 +92,8 @@ def hollow(config: Any) -> Any:
 
     for module in model.modules():
         for table in (module._parameters, module._buffers, vars(module)):
-            table.update(
-                {name: zeros(held) for name, held in table.items() if isinstance(held, Tensor) and held.is_meta}
-            )
-    return model
+            table.update({name: zeros(x) for name, x in table.items() if isinstance(x, Tensor) and x.is_meta})
+    return model.eval()
 
 
 class Hollow(TorchDispatchMode):
@@ -120,6 +108,19 @@ class Hollow(TorchDispatchMode):
         elif op.overloadpacket is aten.embedding:
             return arguments[0].new_zeros(*arguments[1].shape, arguments[0].shape[1])
         return op(*arguments, **keywords or {})
+
+
+def _prepared(config: Any) -> Any:
+    """Return a copy under which quantised weights load in full precision, and no kernel is fetched from the Hub."""
+    config = deepcopy(config)
+    config._experts_implementation = None
+    for holder in (config, config.get_text_config()):
+        if settings := vars(holder).get("quantization_config"):
+            if settings.get("quant_method") not in DEQUANTISED:
+                kinds = " and ".join(DEQUANTISED)
+                raise refusal(config, f"it has a quantization_config, and only {kinds} weights can be widened to bf16")
+            holder.quantization_config = settings | {"dequantize": True}
+    return config
 
 
 @contextmanager

@@ -1,73 +1,36 @@
-"""Whether a transformers model gives the same numbers on a forest as on separate sequences, and up to what length."""
+"""Whether a transformers model gives the same numbers on a forest as on separate sequences."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from binac_fast.errors import UserError, first_line
-from binac_fast.model.families.rope import STATIC_ROPE
-from binac_fast.model.general.flat import FlatModel, configs_of, text_modules
-from binac_fast.model.general.passes import Pass, changed
-from binac_fast.model.general.survey import Survey
+from binac_fast.model.general.flat import FlatModel
+from binac_fast.model.general.passes import Pass
 from binac_kernels import Forest, pack_forest
 
 TRUNK, BRANCH, TREES = 4, 3, 4  # each tree of the check has a trunk and two equal branches
 POISONED = 1  # this tree's embeddings are NaN
 
 
-class Limit(NamedTuple):
-    """The longest conversation that is computed exactly."""
-
-    tokens: int
-    reason: str
-
-    def require(self, tokens: int, advice: str = "") -> None:
-        if tokens > self.tokens:
-            raise UserError(f"a conversation may reach {tokens} tokens, and {self.reason}, {self.tokens}{advice}")
-
-
 @contextmanager
-def examining(lm: Any) -> Iterator[None]:
-    """Turn dropout off for the checks, and turn their findings and the model's own errors into a refusal."""
+def examining(config: Any) -> Iterator[None]:
+    """Turn the checks' findings, and the model's own errors, into a refusal."""
     try:
-        with changed((module, "training", False) for module in lm.modules()), torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a model that does not fit fails in any way
         reason = error if isinstance(error, UserError) else f"it fails on a flat row of tokens ({first_line(error)})"
-        raise refusal(lm.config, reason) from error
+        raise refusal(config, reason) from error
 
 
 def refusal(config: Any, reason: object) -> UserError:
     return UserError(f"this {config.model_type} model is not supported: {reason}")
-
-
-def length_limit(model: FlatModel, found: Survey) -> Limit | None:
-    """Read what a short pass cannot show: the length from which a token's result depends on the tokens after it."""
-    limits = [limit for config in configs_of(text_modules(model.lm).values()) for limit in _limits(config)]
-    if found.chunk:
-        limits.append(Limit(found.chunk, "chunked attention is supported up to the model's attention_chunk_size"))
-    return min(limits, default=None)
-
-
-def _limits(config: Any) -> Iterator[Limit]:
-    settings = vars(config).get("rope_parameters") or {}
-    for rope in [settings] if "rope_type" in settings else filter(lambda x: isinstance(x, dict), settings.values()):
-        if (kind := rope.get("rope_type", "default")) == "longrope":
-            reason = "LongRoPE is supported up to the model's original_max_position_embeddings"
-            yield Limit(rope["original_max_position_embeddings"], reason)
-        elif kind == "dynamic":
-            reason = "dynamic RoPE is supported up to the model's max_position_embeddings"
-            yield Limit(config.max_position_embeddings, reason)
-        elif kind not in (*STATIC_ROPE, "proportional"):
-            raise UserError(f"its RoPE is of the unknown type {kind!r}")
-    if vars(config).get("attn_temperature_tuning"):
-        yield Limit(config.floor_scale - 1, "attn_temperature_tuning is supported below the model's floor_scale")
 
 
 @torch.no_grad()

@@ -17,17 +17,17 @@ from binac_fast.errors import UserError
 from binac_fast.model.general.attention import SINKS, Site
 from binac_fast.model.general.flat import FlatModel
 from binac_fast.model.general.head import Finish, ramp
+from binac_fast.model.general.limits import Limit, length_limit
 from binac_fast.model.general.passes import Pass
 from binac_fast.model.runtime import Attention
 from binac_kernels import pack_forest, tree_layout
 
 TOKENS = 11  # a prime, so that an input with this many rows has one for each token
-# The options of transformers' attention interface that we apply, and those that do not change what eager attention does.
+# The options of transformers' attention interface that we apply, and those that do not change its result.
 KNOWN_OPTIONS = {
     *("scaling", "softcap", SINKS, "sliding_window", "is_causal", "position_ids", "use_cache", "return_dict"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep", "cache_position"),
 }
-LINEARS = nn.Linear, Conv1D
 IN_LAYER = re.compile(r"(.*?\.\d+)\.(.+)")  # a layer's name, and a module's within it
 ROUTED = re.compile(r"(^|\.)(experts|router|gate)(\.|$)")  # an expert sees some tokens only, and a router stays frozen
 
@@ -39,28 +39,43 @@ class Survey:
     sites: dict[str, Site]
     linears: dict[str, tuple[int, int]]  # the inputs and outputs of the projections that take LoRA
     finish: Finish
-    chunk: int | None  # the size of the chunks that some layers attend within
+    limit: Limit | None
 
 
 def survey(model: FlatModel, wrapped: nn.Module | None = None) -> Survey:
     """Raise a `UserError` if the model's attention or head does something that ours would not."""
-    names = {module: name for name, module in model.lm.named_modules()}
-    probe, aligned = _Probe(names), dict[nn.Module, bool]()
+    names, probe, aligned = model.names, _Probe(model.names), dict[nn.Module, bool]()
 
     def note(linear: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         aligned[linear] = aligned.get(linear, True) and len(inputs) == 1 and inputs[0].shape[:-1].numel() == TOKENS
 
+    known = {module for module, _, _ in model.recurrent.changes}
     with ExitStack() as hooks:
         for module, name in names.items():
-            if type(module) in LINEARS and IN_LAYER.fullmatch(name) and not ROUTED.search(name):
+            if is_linear(module) and IN_LAYER.fullmatch(name) and not ROUTED.search(name):
                 hooks.enter_context(module.register_forward_pre_hook(note))
+            if module not in known and any(map(_convolves, module.children())):
+                hooks.enter_context(module.register_forward_pre_hook(_refuse_mixer))  # before any weight is downloaded
         logits = model.run_whole(probe, pack_forest([model.some_tokens(TOKENS)]), wrapped).logits
     if not probe.sites:
         raise UserError("none of its layers uses transformers' attention interface")
     if probe.heads != 1 or len(probe.hidden) != TOKENS:
         raise UserError("its head does not run once on each token")
     linears = {name: _sizes(module) for module, name in names.items() if aligned.get(module)}
-    return Survey(probe.sites, linears, Finish.of(logits, model.head.out_features), probe.chunk)
+    return Survey(probe.sites, linears, Finish.of(logits, model.head.out_features), length_limit(model.lm, probe.chunk))
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether the module only multiplies by its weight and adds its bias. Most subclasses of nn.Linear do more."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def _convolves(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1
+
+
+def _refuse_mixer(module: nn.Module, inputs: object) -> None:
+    raise UserError(f"its {type(module).__name__} layers carry a state that we cannot follow along a branch")
 
 
 def _sizes(linear: Any) -> tuple[int, int]:
@@ -107,7 +122,7 @@ class _Probe(Pass):
             raise UserError("its attention has other keys than one for each token")
         scale = options.get("scaling") or q.shape[2] ** -0.5
         sizes = q.shape[1], k.shape[1], max(k.shape[2], v.shape[2])
-        shape = Attention(*sizes, float(scale), options.get("softcap"), window or None)
+        shape = Attention(*sizes, float(scale), options.get("softcap"), window or None, SINKS in given)
         pool = next((n for n, held in enumerate(self._stored) if all(map(Tensor.is_set_to, held, (k, v)))), None)
         self.sites[name] = Site(shape, len(self._stored) if pool is None else pool, pool is None)
         self._stored += [(k, v)] * (pool is None)

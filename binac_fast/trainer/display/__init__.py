@@ -54,6 +54,7 @@ class Display:
         where = f"{config.device}, {config.dtype}"
         where += f", {assembly.world.size} processes" if assembly.world.size > 1 else ""
         self.say(f"{short_name(config.method)} on {assembly.model.name} ({where})", "bold")
+        self.say(assembly.model.choice)
         if assembly.kernels:
             self.say(str(assembly.kernels))
         use = "set aside for validation" if config.eval_split == "validation" else "to evaluate"
