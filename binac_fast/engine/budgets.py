@@ -51,14 +51,6 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def weight_bytes(spec: Architecture, runtime: Runtime) -> int:
-    return spec.weight_bytes(runtime)
-
-
-def activation_bytes(spec: Architecture, runtime: Runtime) -> tuple[int, int]:
-    return spec.activation_bytes(runtime)
-
-
 def require_room_for_weights(spec: Architecture, runtime: Runtime) -> None:
     needed, free = spec.weight_bytes(runtime), free_memory(runtime.device)
     if needed > free:

@@ -30,7 +30,8 @@ class Recurrence(NamedTuple):
     def convolve(self, layer: int, conv: nn.Conv1d, x: Tensor, silu: bool) -> Tensor:
         weight, tails = conv.weight[:, 0], self.states.pools[layer][0] if self.states else None
         if self.layout:
-            return recurrent.convolve(x, weight, conv.bias, self.layout, tails, silu=silu)
+            variant = self.runtime.variant("convolution")
+            return recurrent.convolve(x, weight, conv.bias, self.layout, tails, silu=silu, backend=variant)
         assert self.states and tails is not None
         variant = self.runtime.variant("recurrent_step")
         return recurrent.convolve_step(x, weight, conv.bias, tails, self.states.sources, silu=silu, backend=variant)
