@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bench.workloads import Rollouts
-from binac_fast.model.families import ModelSpec
+from binac_fast.model.architecture import Architecture
 
 WEIGHT_BYTES = 2  # the checkpoints are bf16, and the CPU path keeps them so
 
@@ -12,15 +12,15 @@ WEIGHT_BYTES = 2  # the checkpoints are bf16, and the CPU path keeps them so
 class Work:
     """The base model's GEMMs, with every shared token counted once. Attention and the adapters count as free."""
 
-    spec: ModelSpec
+    spec: Architecture
 
     @property
-    def _layer(self) -> int:
-        return sum(packing.inputs * sum(packing.outputs.values()) for packing in self.spec.packings.values())
+    def _layers(self) -> list[int]:
+        return [sum(p.inputs * sum(p.outputs.values()) for p in layer.values()) for layer in self.spec.layer_packings]
 
     @property
     def parameters(self) -> int:
-        return self._layer * self.spec.layers + self.spec.vocabulary * self.spec.hidden
+        return sum(self._layers) + self.spec.vocabulary * self.spec.hidden
 
     @property
     def weight_bytes(self) -> int:
@@ -28,11 +28,11 @@ class Work:
 
     def kv_bytes(self, itemsize: int) -> int:
         """Of one token."""
-        return 2 * self.spec.layers * self.spec.kv_heads * self.spec.head_size * itemsize
+        return 2 * sum(shape.kv_heads * shape.head_size for shape in self.spec.attentions) * itemsize
 
     def context_flops(self, tokens: int) -> int:
         """One pass. Of the last layer a context needs only keys and values."""
-        return 2 * self._layer * (self.spec.layers - 1) * tokens
+        return 2 * sum(self._layers[:-1]) * tokens
 
     def reply_flops(self, tokens: int) -> int:
         """One pass, through the head. With frozen weights the backward pass takes as many."""

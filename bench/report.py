@@ -8,7 +8,8 @@ from typing import get_args
 from bench.architectures import model_config
 from bench.chart import draw
 from bench.ledger.ledger import ledger
-from bench.ledger.tables import summary
+from bench.ledger.recorded import recorded
+from bench.ledger.tables import models, summary
 from bench.lines import load
 from bench.sheet import Record
 from bench.tables import machines, ratios
@@ -43,13 +44,13 @@ def refresh(folder: Path, page: Path) -> None:
 
 def refresh_ledger(page: Path) -> None:
     config = model_config("gemma-2b")
-    fill(page, {"ledger": summary(ledger(config, describe(config)))})
+    fill(page, {"ledger": summary(ledger(config, describe(config))), "models": models(recorded())})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("bench-results"), help="the folder of the JSON files")
-    parser.add_argument("--ledger", action="store_true", help="rewrite the ledger's table instead")
+    parser.add_argument("--ledger", action="store_true", help="rewrite the ledger's tables instead")
     options = parser.parse_args()
     if options.ledger:
         refresh_ledger(PAGE)

@@ -16,6 +16,7 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 CUDA_ONLY: dict[str, Callable[..., Any]] = {
     "_flash_attention_forward": attention.forward,
     "_flash_attention_backward": attention.backward,
+    "histc": lambda x, *bins: torch.ops.aten.histc(x.float(), *bins).to(x.dtype),  # a CPU takes no integers
 }
 ANY_DEVICES = {"_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "set_"}
 
@@ -30,7 +31,7 @@ def check(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], inputs: l
         written = (args[0], kwargs.get("out")) if op._schema.is_mutable else ()
         if any(tensor.ndim or any(tensor is target for target in written) for tensor in strays):
             raise _mixed(op)
-    elif _reads_values(op, kwargs):
+    elif _reads_values(op, kwargs) or (name == "_grouped_mm" and not _groups_on_the_device(args[0])):
         transfers.synchronize(str(op))
     if name in GEMMS:
         streams.claim_workspace()
@@ -47,6 +48,11 @@ def _reads_values(op: OpOverload, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.dynamic_output_shape in op.tags:
         return kwargs.get("output_size") is None
     return torch.Tag.data_dependent_output in op.tags
+
+
+def _groups_on_the_device(x: Tensor) -> bool:
+    """Of our cards, only Hopper has a kernel for a grouped product, in bf16. Otherwise the host loops over it."""
+    return x.dtype == torch.bfloat16 and device.card.arch == 90
 
 
 def _check_indexing(op: OpOverload, args: Sequence[Any], strays: list[Tensor]) -> None:

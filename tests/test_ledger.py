@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import triton
 from transformers import AutoConfig
 
-from bench.architectures import ARCHITECTURES, model_config
+from bench.architectures import ARCHITECTURES, architecture, model_config
 from bench.floors import Work
 from bench.ledger import recorded
 from bench.ledger.__main__ import main
@@ -23,7 +23,7 @@ from bench.ledger.passes import ADAPTERS, Sizes
 from bench.ledger.tables import by_op, summary
 from bench.workloads import Trees
 from binac_fast.cli.doctor import small_config
-from binac_fast.engine.budgets import GIB, activation_bytes, plan_budgets, weight_bytes
+from binac_fast.engine.budgets import GIB, plan_budgets
 from binac_fast.model.families import FAMILIES, describe
 from binac_fast.model.lora import Lora
 from binac_fast.model.runtime import Runtime
@@ -38,6 +38,7 @@ from binac_kernels import (
     tree_attention,
     tree_layout,
 )
+from binac_kernels.recurrent import delta_step
 
 SMALL = Sizes(Trees(count=1, prompt=9, attempt=5, feedback=3, revision=4))
 
@@ -212,11 +213,28 @@ def test_every_family_is_counted_and_lies_above_its_floor(family):
         assert result[name]["estimated_seconds"] > result[name]["floor_seconds"] > 0
         assert result[name]["bytes"] == sum(op["bytes"] for op in result[name]["ops"].values())
     assert result["decode"]["blocking_copies"] == result["decode"]["host_reads"] == 0
+    assert result["decode"]["launches_per_layer"] == (13 if family.startswith("qwen3_5") else 10)
     assert "No time here is measured.\nEach is a lower bound" in summary(result) and "split_kernel" in by_op(result)
     if "peer" in result:
         assert "_rms_norm_backward_kernel" in result["peer"]["update"]["ops"]
         assert result["peer"]["update"]["flops"] > result["update"]["flops"]  # it computes the contexts again
     assert not torch.empty(1, device=META).is_cuda
+
+
+def test_a_decode_step_moves_each_rows_state_once_each_way(device):
+    heads, gates, slots = empty(3, 2, 8), empty(3, 2), torch.ones(3, dtype=torch.int32, device=META)
+    states = torch.empty(100, 2, 8, 8, device=META)
+    (launch,) = device.count(lambda: delta_step(heads, heads, heads, gates, gates, states, slots)).launches
+    assert launch.bytes == 2 * 3 * states[0].nbytes + 4 * heads.nbytes + 2 * gates.nbytes + slots.nbytes
+
+
+def test_the_general_decoder_is_counted_with_the_same_products_and_more_launches():
+    config = small_config("llama")
+    packed, general = (ledger(config, architecture(config, asked), SMALL, peer=False, step=False) for asked in (0, 1))
+    for name in ("decode", "update"):
+        assert general[name]["flops"] == pytest.approx(packed[name]["flops"], rel=0.05)
+        assert general[name]["launches"] > packed[name]["launches"] and general[name]["blocking_copies"] == 0
+    assert general["decode"]["host_reads"] == 0 and "projection_kernel" in by_op(general) and summary(general)
 
 
 def test_the_command_reads_a_folder_that_has_only_a_config(tmp_path, capsys, monkeypatch):
@@ -263,7 +281,7 @@ def default_budgets(model, card_gib):
         config = make_config({"device": "cuda"})
     longest = config.longest(config.max_prompt_tokens, lambda text: 40)
     adapter = 4 * spec.layers * sum(Lora.size(packing, config.lora_rank) for packing in spec.packings.values())
-    taken = GIB + weight_bytes(spec, runtime) + 2 * 8 * adapter  # two, with gradients, moments and stale copies
+    taken = GIB + spec.weight_bytes(runtime) + 2 * 8 * adapter  # two, with gradients, moments and stale copies
     budgets = plan_budgets(spec, runtime, card_gib * GIB - taken, longest)
     return spec, budgets, longest, taken + budgets.cache_tokens * Work(spec).kv_bytes(2)
 
@@ -273,7 +291,7 @@ def test_24_gb_hold_a_full_micro_batch_of_the_default_model(device):
     assert budgets.micro_batch_tokens >= longest and budgets.cache_tokens >= 64 * longest
     passes = meta_passes(spec, Sizes(Trees(1, 256, 512, 128, budgets.micro_batch_tokens // 2)))
     assert taken + device.count(passes.update()).peak_bytes < 21 * GIB
-    planned = activation_bytes(spec, passes.decoder.runtime)[1] * passes.sizes.trees.revision
+    planned = spec.activation_bytes(passes.decoder.runtime)[1] * passes.sizes.trees.revision
     assert 0.5 * planned < device.count(passes.update(recompute=True)).peak_bytes < planned
 
 
@@ -284,9 +302,15 @@ def test_80_gb_hold_a_full_batch_of_qwen3s_keys():
 
 def test_the_architectures_are_those_of_the_published_configs(public_data):
     def shape(config):
-        return {key: value for key, value in asdict(describe(config)).items() if key not in ("ropes", "norm_eps")}
+        spec = asdict(architecture(config.get_text_config()))
+        return {key: value for key, value in spec.items() if key not in ("ropes", "norm_eps")}
 
-    paths = list((public_data / "model_configs").glob("*/config.json"))
+    paths = public_data.glob("*_configs/*/config.json")
+    paths = [
+        path
+        for path in paths
+        if path.parent.name.lower().removesuffix("-it").removesuffix("-instruct") in ARCHITECTURES
+    ]
     assert len(paths) == len(ARCHITECTURES)
     for path in paths:
         assert shape(model_config(path.parent.name)) == shape(AutoConfig.for_model(**json.loads(path.read_bytes())))

@@ -37,4 +37,5 @@ def measure(sheet: Sheet, model: str) -> None:
 
 
 def _count(model: str, sizes: Sizes) -> dict[str, Counts]:
-    return count_ours(Pretrained(model).spec, sizes)
+    files = Pretrained(model)
+    return count_ours(files.config, files.spec, sizes)

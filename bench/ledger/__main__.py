@@ -3,11 +3,10 @@
 import argparse
 import json
 
-from bench.architectures import ARCHITECTURES, model_config
+from bench.architectures import ARCHITECTURES, architecture, model_config
 from bench.ledger.ledger import ledger
 from bench.ledger.tables import by_op, summary
 from binac_fast.errors import UserError
-from binac_fast.model.families import describe
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -15,12 +14,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model", help=f"a folder with a config.json, or an alias; offline: {', '.join(ARCHITECTURES)}")
     parser.add_argument("--json", action="store_true", help="print JSON, with every op of both sides")
     parser.add_argument("--quick", action="store_true", help="leave out the peer and the whole step")
+    parser.add_argument("--general", action="store_true", help="count the general decoder, even for a packed family")
     options = parser.parse_args(arguments)
     try:
         config = model_config(options.model)
+        spec = architecture(config, options.general)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
-    result = ledger(config, describe(config), peer=not options.quick, step=not options.quick)
+    result = ledger(config, spec, peer=not options.quick, step=not options.quick)
     print(json.dumps(result, indent=2) if options.json else f"{by_op(result)}\n\n{summary(result)}")
 
 

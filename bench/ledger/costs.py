@@ -36,6 +36,8 @@ def torch_launch(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor],
     if name in GEMMS:
         a, b = inputs[-2:]
         name, flops = f"GEMM {' × '.join(map(str, (*a.shape, b.shape[-1])))}", 2 * a.numel() * b.shape[-1]
+    elif name == "_grouped_mm":  # as if every expert had some token
+        flops = 2 * inputs[0].numel() * inputs[1].shape[-1]
     elif name in GATHERS:
         read += written - size(inputs[0])
     elif name in SCATTERS:
@@ -116,7 +118,11 @@ KERNELS: dict[str, Rule] = {
     "add_norm_kernel": _adds_low_rank,
     "add_norm_backward_kernel": _adds_low_rank,
     "gate_kernel": _adds_low_rank,
+    "projection_kernel": _adds_low_rank,
     "qkv_kernel": _qkv,
+    # Each row reads and writes its own slot of the pool.
+    "conv_step_kernel": lambda a, _: {"tails_ptr": 2 * len(a.slots_ptr) / a.pool_size},
+    "delta_step_kernel": lambda a, _: {"states_ptr": 2 * len(a.slots_ptr) / a.pool_size},
     "qkv_backward_kernel": _adds_low_rank,
     "products_kernel": lambda a, _: {"flops": 4 * a.grad_ptr.numel() * a.RANK},
     "sums_kernel": _fixed(grad_b_ptr=2),

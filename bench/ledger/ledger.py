@@ -1,6 +1,6 @@
 """Count a model's passes, and put the counts in the form that `--json` prints."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from bench.ledger.model import meta_passes
 from bench.ledger.passes import ADAPTERS, Sizes
 from bench.ledger.step import whole_step
 from bench.workloads import GPU
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.families import ModelSpec
 
 SIZES = Sizes(GPU.trees)
@@ -22,23 +23,34 @@ PASSES = ("decode", "truncated_decode", "draft", "prefill", "update", "refresh")
 DECODE_ATTENTION = "split_kernel"
 
 
-def count_ours(spec: ModelSpec, sizes: Sizes, biased: bool = False) -> dict[str, Counts]:
-    def first_layer(times: int) -> ModelSpec:
-        return replace(spec, windows=spec.windows[:1] * times, ropes=spec.ropes[:1] * times)
-
+def count_ours(config: Any, spec: Architecture, sizes: Sizes) -> dict[str, Counts]:
     with meta_device() as device:
-        whole, two, three = (meta_passes(s, sizes, biased=biased) for s in (spec, first_layer(2), first_layer(3)))
-        return {
-            "decode": device.count(whole.decode(sizes.decode_rows).step),
-            "truncated_decode": device.count(whole.decode(sizes.decode_rows, top_p=TOP_P).step),
-            "draft": device.count(whole.decode(SMALL_BATCH, DRAFT_SPAN).step),
-            "prefill": device.count(whole.prefill()),
-            "update": device.count(whole.update()),
-            "refresh": device.count(whole.refresh()),
-            "two layers": device.count(two.decode(sizes.decode_rows).step),
-            "three layers": device.count(three.decode(sizes.decode_rows).step),
-            "small batch": device.count(two.decode(SMALL_BATCH).step),
+        passes = meta_passes(spec, sizes, config=config)
+        counts = {
+            "decode": device.count(passes.decode(sizes.decode_rows).step),
+            "truncated_decode": device.count(passes.decode(sizes.decode_rows, top_p=TOP_P).step),
+            "prefill": device.count(passes.prefill()),
+            "update": device.count(passes.update()),
+            "refresh": device.count(passes.refresh()),
+            "small batch": device.count(passes.decode(SMALL_BATCH).step),
         }
+        if not spec.recurrent:  # a model with recurrent layers does not draft
+            counts["draft"] = device.count(passes.decode(SMALL_BATCH, DRAFT_SPAN).step)
+        return counts
+
+
+def launches_per_layer(config: Any, spec: Architecture, sizes: Sizes, decode: Counts) -> int:
+    """Return what the costliest kind of packed layer adds to a decode pass, or the general decoder's average."""
+    if not isinstance(spec, ModelSpec):
+        return round(len(decode.launches) / len(spec.layer_packings))
+    first = spec.attention_layers[0]
+    with meta_device() as device:
+
+        def launches(*layers: int) -> int:
+            passes = meta_passes(spec.with_layers(*layers), sizes, config=config)
+            return len(device.count(passes.decode(SMALL_BATCH).step).launches)
+
+        return max(launches(first, layer) for layer in (first, *spec.recurrent_layers[:1])) - launches(first)
 
 
 def count_peer(config: Any, sizes: Sizes) -> dict[str, Counts]:
@@ -52,40 +64,43 @@ def count_peer(config: Any, sizes: Sizes) -> dict[str, Counts]:
 
 
 def floors(spec: ModelSpec, sizes: Sizes, rates: Rates) -> dict[str, float]:
-    """Seconds for the base model's GEMMs, or for reading its weights and the distinct KV once if that is longer."""
+    """Seconds for the base model's GEMMs, or for moving its weights, distinct KV and states if that is longer."""
     work, trees, rows = Work(spec), sizes.trees, sizes.decode_rows
     turns = [(trees.prompt, 8), (trees.attempt, 4), (trees.feedback, 2), (trees.revision // 2, 1)]  # and their sharers
     keys = 0
-    for window in spec.windows:
-        left = window or sizes.decode_length
+    for shape in spec.attentions:
+        left = shape.window or sizes.decode_length
         for length, sharers in reversed(turns):
             keys, left = keys + min(length, left) * rows // sharers, max(left - length, 0)
-    kv_bytes = keys * work.kv_bytes(torch.bfloat16.itemsize) / spec.layers
+    kv_bytes = keys * work.kv_bytes(torch.bfloat16.itemsize) / len(spec.attentions)
+    state_bytes = 2 * rows * sum(shape.state_bytes(torch.bfloat16) for shape in spec.recurrent)
     return {
-        "decode": rates.roofline(work.weight_bytes + kv_bytes, work.reply_flops(rows)),
+        "decode": rates.roofline(work.weight_bytes + kv_bytes + state_bytes, work.reply_flops(rows)),
         "prefill": work.context_flops(trees.count * trees.prompt) / rates.flops,
         "update": 2 * work.reply_flops(sizes.update_tokens) / rates.flops,
     }
 
 
 def ledger(
-    config: Any, spec: ModelSpec, sizes: Sizes = SIZES, *, peer: bool = True, step: bool = True
+    config: Any, spec: Architecture, sizes: Sizes = SIZES, *, peer: bool = True, step: bool = True
 ) -> dict[str, Any]:
-    counts = count_ours(spec, sizes, config.model_type == "qwen2" or getattr(config, "attention_bias", False))
-    result = {name: _summary(counts[name]) for name in PASSES}
-    for name, seconds in floors(spec, sizes, H100).items():
+    """Only the packed decoder has floors, and only its models without recurrent layers have a whole step."""
+    counts = count_ours(config, spec, sizes)
+    result = {name: _summary(counts[name]) for name in PASSES if name in counts}
+    for name, seconds in floors(spec, sizes, H100).items() if isinstance(spec, ModelSpec) else ():
         result[name]["floor_seconds"] = seconds
-    attention = next(launch for launch in counts["small batch"].launches if launch.op == DECODE_ATTENTION)
+    programs = next((launch.programs for launch in counts["small batch"].launches if launch.op == DECODE_ATTENTION), 0)
     result["decode"] |= {
         "rows": sizes.decode_rows,
         "adapter_slots": ADAPTERS,
-        "launches_per_layer": len(counts["three layers"].launches) - len(counts["two layers"].launches),
-        "attention_programs_at_batch_8": attention.programs,
+        "launches_per_layer": launches_per_layer(config, spec, sizes, counts["decode"]),
+        "attention_programs_at_batch_8": programs,
     }
-    result["draft"] |= {"rows": SMALL_BATCH, "span": DRAFT_SPAN}
+    if "draft" in result:
+        result["draft"] |= {"rows": SMALL_BATCH, "span": DRAFT_SPAN}
     result["prefill"]["tokens"] = sizes.trees.count * sizes.trees.prompt
     result["update"]["tokens"] = sizes.update_tokens
-    if step:
+    if step and isinstance(spec, ModelSpec) and not spec.recurrent:
         result["step"] = whole_step(spec, sizes.trees, H100)
     if peer:
         result["peer"] = {name: _summary(each) for name, each in count_peer(config.get_text_config(), sizes).items()}

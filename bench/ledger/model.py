@@ -1,11 +1,15 @@
 """A decoder of full size on the meta device."""
 
+from copy import deepcopy
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from bench.ledger.device import META
 from bench.ledger.passes import ADAPTERS, Passes, Sizes
-from binac_fast.model.families import ModelSpec
+from binac_fast.model.architecture import Architecture
+from binac_fast.model.families import ModelSpec, family_of
 from binac_fast.model.packed import PackedDecoder
 from binac_fast.model.runtime import Runtime
 from binac_kernels.backend import Backend
@@ -23,7 +27,17 @@ class _NoWeights:
 
 
 def meta_passes(
-    spec: ModelSpec, sizes: Sizes, backend: Backend = "auto", biased: bool = False, adapters: int = ADAPTERS
+    spec: Architecture, sizes: Sizes, backend: Backend = "auto", config: Any = None, adapters: int = ADAPTERS
 ) -> Passes:
-    """Within `meta_device`. `biased` gives q, k and v a bias."""
-    return Passes(PackedDecoder(spec, _NoWeights(biased), Runtime(META, torch.bfloat16, backend)), sizes, adapters)
+    """Call it within `meta_device`. The packed decoder needs `config` only to know its biases."""
+    runtime = Runtime(META, torch.bfloat16, backend)
+    if isinstance(spec, ModelSpec):
+        biased = config is not None and "q_proj" in family_of(config).biased_modules()
+        return Passes(PackedDecoder(spec, _NoWeights(biased), runtime), sizes, adapters)
+    from binac_fast.model.general import GeneralDecoder, GeneralSpec
+    from binac_fast.model.general.stock import auto_class
+
+    assert isinstance(spec, GeneralSpec)
+    with META:
+        model = auto_class(config).from_config(deepcopy(config), dtype=runtime.dtype, attn_implementation="eager")
+    return Passes(GeneralDecoder(model, runtime, spec), sizes, adapters)

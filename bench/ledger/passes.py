@@ -10,13 +10,14 @@ import torch
 from bench.workloads import ALPHA, RANK, Trees
 from binac_fast.engine.decode import ROUND, DecodeBatch, Seat
 from binac_fast.engine.draft import TEXT, DraftBatch
-from binac_fast.engine.kv_cache import Lease, PrefixCache
+from binac_fast.engine.kv_cache import Lease
 from binac_fast.engine.learner import Learner
 from binac_fast.engine.path import TokenPath
 from binac_fast.engine.prefill import Prefill
+from binac_fast.engine.state_cache import LEASE_STATES, new_cache
 from binac_fast.model.chat import Context
+from binac_fast.model.decoder import Decoder
 from binac_fast.model.lora import BASE, Adapter
-from binac_fast.model.packed import PackedDecoder
 from binac_fast.types import Completion, Example, Update
 
 Call = Callable[[], object]
@@ -74,11 +75,11 @@ def update_of(sizes: Sizes, vocabulary: int) -> Update:
 class Passes:
     """On one decoder with a live adapter. Each method empties the KV cache, and leaves in it what its pass needs."""
 
-    def __init__(self, decoder: PackedDecoder, sizes: Sizes, adapters: int = ADAPTERS) -> None:
+    def __init__(self, decoder: Decoder, sizes: Sizes, adapters: int = ADAPTERS) -> None:
         self.decoder, self.sizes, self.vocabulary = decoder, sizes, decoder.spec.vocabulary
         self.adapter = Adapter(decoder.spec, decoder.runtime, RANK, ALPHA)
         capacity = sizes.decode_rows * (sizes.context + sizes.trees.revision + ROUND)
-        self.cache, self._leases = PrefixCache(decoder.kv_pools, capacity), []
+        self.cache, self._leases = new_cache(decoder, capacity, LEASE_STATES * sizes.decode_rows), []
         self._prefill = Prefill(decoder, self.cache, capacity)
         decoder.bank.reserve(RANK, adapters)
         (self.index,) = decoder.bank.hold([self.adapter])
@@ -94,7 +95,7 @@ class Passes:
             TokenPath.of([*r.context.ids, *r.ids][: length - 1], r.context.header, self.adapter.label) for r in replies
         ]
         leases = self._acquire(paths, ROUND)
-        batch.load([Seat(lease.slots, length, 0, self.index, 1.0, top_p=top_p) for lease in leases])
+        batch.load([Seat(lease.slots, length, 0, self.index, 1.0, top_p=top_p, state=lease.state) for lease in leases])
         batch.begin_round(np.zeros((rows, batch.reach), np.float32))
         return batch
 

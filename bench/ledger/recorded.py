@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
-from bench.architectures import model_config
+from bench.architectures import architecture, model_config
 from bench.ledger.ledger import ledger
-from binac_fast.model.families import describe
 
 RECORDED = Path(__file__).parent.parent / "counts.json"
 DEFAULT_MODEL = "gemma-2b"  # the schedule hardly depends on the model, so only this one's is recorded
@@ -27,7 +26,7 @@ Figures = dict[str, dict[str, int]]  # by pass and count
 
 def current(model: str) -> Figures:
     config = model_config(model)
-    passes = ledger(config, describe(config), peer=False, step=model == DEFAULT_MODEL)
+    passes = ledger(config, architecture(config), peer=False, step=model == DEFAULT_MODEL)
     passes |= passes.pop("step", {})
     del passes["assumed_rates"]
     return {name: {key: own[key] for key in AT_MOST + AT_LEAST if key in own} for name, own in passes.items()}

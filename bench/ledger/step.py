@@ -48,7 +48,8 @@ def whole_step(spec: ModelSpec, trees: Trees, rates: Rates, steps: int = 16) -> 
 def schedule(trees: Trees, budgets: Budgets, staleness: int, steps: int) -> tuple[Trace, int]:
     """What the device was asked for in so many steps, and how many tokens they sampled."""
     prompts = random_prompts(trees.count * (WARM_UP + steps + staleness), trees.prompt)
-    with stubbed_binac(trees, prompts, range(3, 300), max_staleness=staleness, **vars(budgets)) as (ours, trace):
+    settings = {name: getattr(budgets, name) for name in ("cache_tokens", "micro_batch_tokens", "decode_rows")}
+    with stubbed_binac(trees, prompts, range(3, 300), max_staleness=staleness, **settings) as (ours, trace):
         RaggedReplies(ours)
         for _ in range(WARM_UP):
             ours.step()

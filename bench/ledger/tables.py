@@ -12,10 +12,11 @@ LISTED_OPS = 20  # the costliest of a pass
 
 
 def titles(ledger: dict[str, Any]) -> dict[str, str]:
+    draft = ledger.get("draft")
     return {
         "decode": f"Decode pass, {ledger['decode']['rows']} rows",
         "truncated_decode": "Decode pass under top-p",
-        "draft": f"Drafting pass, {ledger['draft']['rows']} rows of {ledger['draft']['span']}",
+        **({"draft": f"Drafting pass, {draft['rows']} rows of {draft['span']}"} if draft else {}),
         "prefill": f"Prefill, {ledger['prefill']['tokens']:,} tokens",
         "update": f"Update, {ledger['update']['tokens']:,} tokens",
         "refresh": "Adapter refresh",
@@ -42,6 +43,18 @@ def summary(ledger: dict[str, Any]) -> str:
         + "No time here is measured.\nEach is a lower bound, for an H100 with "
         f"{rates['flops'] / 1e12:g} TFLOP/s, {rates['bytes'] / 1e12:g} TB/s and {rates['launch'] * 1e6:g} µs a launch."
     )
+
+
+def models(recorded: dict[str, Any]) -> str:
+    """A row for each model of bench/counts.json."""
+
+    def row(name: str, passes: dict[str, Any]) -> list[str]:
+        decode, update = passes["decode"], passes["update"]
+        each = f"{decode['launches_per_layer']}"
+        return [name, each, *_counts(decode)[:2], *_counts(update), f"{update['peak_bytes'] / 1e9:.1f}"]
+
+    header = ["Model", "Launches a layer", "Decode: launches", "GB", "Update: launches", "GB", "TFLOP", "Peak GB"]
+    return markdown(header, [row(*item) for item in recorded.items()])
 
 
 def by_op(ledger: dict[str, Any]) -> str:

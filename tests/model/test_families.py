@@ -68,7 +68,7 @@ def test_every_family_has_a_tiny_model():
 )
 def test_what_cannot_be_computed_is_refused_by_name(tiny_model, tmp_path, family, changes, message):
     with pytest.raises(UserError, match=message):
-        Pretrained(str(changed(tiny_model(family), tmp_path, **changes)))
+        Pretrained(str(changed(tiny_model(family), tmp_path, **changes)), "packed")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,10 @@ def logits(model):
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
-@pytest.mark.parametrize(("family", "targets"), [("gemma3", ["q_proj", "up_proj"]), ("phi3", ["qkv_proj"])])
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("gemma3", ["q_proj", "up_proj"]), ("phi3", ["qkv_proj"]), ("qwen3_5", ["in_proj_qkv", "q_proj"])],
+)
 def test_from_pefts_adapter_through_a_run_to_a_whole_merged_model(tiny_model, tmp_path, family, targets):
     base = changed(tiny_model(family), tmp_path / "base")
     (base / "preprocessor_config.json").write_text("{}")
@@ -157,6 +160,6 @@ def test_from_pefts_adapter_through_a_run_to_a_whole_merged_model(tiny_model, tm
     assert relative_error(logits(merged), logits(trained)) < 1e-5
     moved = {name.split(".")[-2] for name, tensor in merged.state_dict().items() if not tensor.equal(original[name])}
     assert moved == set(targets)
-    assert (tmp_path / "merged/preprocessor_config.json").exists() == (family == "gemma3")
+    assert (tmp_path / "merged/preprocessor_config.json").exists() == (family in tiny.WRAPPERS)
     assert not hasattr(AutoConfig.from_pretrained(tmp_path / "merged"), "auto_map")
     assert base_error(tmp_path / "merged") < 1e-5

@@ -121,5 +121,7 @@ def test_saved_width_is_what_a_layer_saves(tiny_model, family, dtype):
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         decoder(tokens, tokens, lambda _, *qkv: tree_attention(*qkv, pack_forest([tokens.tolist()])), adapters[0])
-    planned = decoder.backend.saved_width(0) * decoder.runtime.dtype.itemsize * len(tokens) * files.spec.layers
+    planned = (
+        files.spec.saved_width(0, decoder.runtime) * decoder.runtime.dtype.itemsize * len(tokens) * files.spec.layers
+    )
     assert 0.85 < sum(saved.values()) / planned < 1.15

@@ -29,6 +29,13 @@ OPS = {
     "tally_kernel": "sample",
     "cut_kernel": "sample",
 }
+# And those that only Qwen3.5 and the general decoder launch.
+FURTHER_OPS = {
+    "projection_kernel": "split",
+    "convolution_kernel": "convolution",
+    "conv_step_kernel": "recurrent_step",
+    "delta_step_kernel": "recurrent_step",
+}
 
 
 def always(options):

@@ -96,4 +96,5 @@ def assert_right_gradients(run, name, step):
         # Like replies with opposite advantages cancel, and their rounding errors do not.
         size = max(each.sum(0).norm(), each.norm())
         assert size > 0 or (step == 0 and "lora_A" in key)  # B starts at zero
-        assert (grad - each.sum(0)).norm() <= GRADIENT_LIMITS[run.dtype] * size, key
+        error = (grad - each.sum(0)).norm()
+        assert error <= GRADIENT_LIMITS[run.dtype] * size, f"{key} is off by {error / size:.2g}"

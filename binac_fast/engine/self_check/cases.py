@@ -12,7 +12,15 @@ from binac_fast.engine.self_check.inputs import Inputs
 from binac_fast.model.runtime import Attention
 from binac_kernels import decode_attention, head_logits, policy_loss, sample_tokens, token_logprobs, tree_attention
 from binac_kernels.head.layout import MAX_TILE_WIDTH
-from binac_kernels.recurrent import RecurrentShape, convolve_step, delta_rule, delta_step, recurrent_layout
+from binac_kernels.recurrent import (
+    RecurrentLayout,
+    RecurrentShape,
+    convolve,
+    convolve_step,
+    delta_rule,
+    delta_step,
+    recurrent_layout,
+)
 from binac_kernels.recurrent.step import delta_gates
 
 SAMPLED_ROWS = 36
@@ -88,25 +96,34 @@ class Cases(Inputs):
                 out = delta_step(q, k, v, a, b, states[0], slots, gates=gates, backend=backend)
                 yield named("delta rule in decode", {"output": out, "stored state": states[0]})
 
+    def convolution(self) -> Iterator[Results]:
+        backend = self.runtime.variant("convolution")
+        for shape in dict.fromkeys(self.spec.recurrent):
+            for name, layout, pools, trains in self._recurrent_passes(shape):
+                x = self.random(len(layout.outputs), shape.channels).requires_grad_(trains)
+                weight, silu = self.random(shape.channels, shape.width), bool(shape.value_heads)
+                results = {"output": convolve(x, weight, None, layout, pools[0], silu=silu, backend=backend)}
+                yield named(f"convolution {name}", results | self._gradients(results, input=x))
+
     def delta_rule(self) -> Iterator[Results]:
-        """Check replies that go on from a cached context's state, and a prefill from zero that stores each state."""
-        forest, device = self.forest(), self.runtime.device
-        sequences, backend = len(forest.offsets) - 1, self.runtime.variant("delta_rule")
-        numbers, reply = torch.arange(1, 1 + sequences), forest.positions >= self.work.context
-        passes = {
-            "delta rule after a cached context": (reply, torch.ones_like(numbers), None),
-            "delta rule in prefill": (None, None, numbers),
-        }
+        backend = self.runtime.variant("delta_rule")
         for shape in dict.fromkeys(shape for shape in self.spec.recurrent if shape.value_heads):
-            for name, (live, sources, targets) in passes.items():
-                layout = recurrent_layout(forest, live, sources, targets, width=shape.width, device=device)
+            for name, layout, (_, states), trains in self._recurrent_passes(shape):
                 q, k, v, a, b, gates = self._delta_inputs(shape, len(layout.outputs))
                 inputs = {"queries": q, "keys": k, "values": v, "decays": a, "step sizes": b}
                 for x in inputs.values():
-                    x.requires_grad_(self.runtime.trains and targets is None)
-                states = self._state_pools(shape, 1 + sequences)[1]
+                    x.requires_grad_(trains)
                 results = {"output": delta_rule(q, k, v, *delta_gates(a, b, *gates), layout, states, backend=backend)}
-                yield named(name, results | self._gradients(results, **inputs) | {"stored state": states})
+                yield named(f"delta rule {name}", results | self._gradients(results, **inputs) | {"states": states})
+
+    def _recurrent_passes(self, shape: RecurrentShape) -> Iterator[tuple[str, RecurrentLayout, list[Tensor], bool]]:
+        """Yield a name, a layout, pools and whether it trains, for replies to a cached context and for a prefill."""
+        forest = self.forest()
+        layout = partial(recurrent_layout, forest, width=shape.width, device=self.runtime.device)
+        slots, replies = torch.arange(1, len(forest.offsets)), forest.positions >= self.work.context
+        pools = partial(self._state_pools, shape, 1 + len(slots))
+        yield "after a cached context", layout(replies, torch.ones_like(slots)), pools(), self.runtime.trains
+        yield "in prefill", layout(targets=slots), pools(), False
 
     def _options(self, op: str, shape: Attention) -> dict[str, Any]:
         options = {"scale": shape.scale, "softcap": shape.softcap, "window": shape.window}

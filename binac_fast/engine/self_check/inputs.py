@@ -74,7 +74,7 @@ class Workload:
         elif device.type == "cuda":
             ops += ["split", "liger"]
         ops += [*ATTENTION_OPS, "head", "sample"]
-        ops += ["recurrent_step"] * bool(spec.recurrent)
+        ops += ["convolution", "recurrent_step"] * bool(spec.recurrent)
         ops += ["delta_rule"] * any(shape.value_heads for shape in spec.recurrent)
         rare = [(op, size) for size in self.head_sizes[1:] for op in ATTENTION_OPS]
         others = {op_name(op, size): (op, replace(self, rare_head_size=size)) for op, size in rare}

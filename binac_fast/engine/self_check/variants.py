@@ -32,6 +32,7 @@ VARIANTS = {
     "decode_attention": ("triton", "cautious"),
     "head": ("triton",),
     "sample": ("triton",),
+    "convolution": ("triton",),
     "recurrent_step": ("triton",),
     "delta_rule": ("fla",),
     "liger": ("triton",),  # liger-kernel's norms and gates, in the general decoder

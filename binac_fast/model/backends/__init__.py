@@ -10,6 +10,4 @@ __all__ = ["ModelBackend", "choose_backend"]
 
 
 def choose_backend(spec: ModelSpec, runtime: Runtime) -> ModelBackend:
-    native = runtime.device.type == "cpu" and runtime.backend == "auto"
-    native = native and not (spec.output_gate or spec.recurrent)  # the C++ layer has neither
-    return (NativeBackend if native else FusedBackend)(spec, runtime)
+    return (NativeBackend if spec.runs_natively(runtime) else FusedBackend)(spec, runtime)

@@ -55,10 +55,6 @@ class ModelBackend(ABC):
         return tensor.to(self.runtime.device, self.runtime.dtype, copy=True)
 
     @abstractmethod
-    def saved_width(self, layer: int) -> int:
-        """How many values of the runtime's dtype a layer saves for each token, for the backward pass."""
-
-    @abstractmethod
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> Linear: ...
 
     @abstractmethod

@@ -24,22 +24,6 @@ class FusedLinear:
 
 
 class FusedBackend(ModelBackend):
-    def saved_width(self, layer: int) -> int:
-        spec, size = self.spec, self.runtime.dtype.itemsize
-        # The fused ops save the input of each projection and of each norm, q, k and v, and gate and up.
-        if spec.delta_net and layer in spec.recurrent_layers:
-            normed = spec.delta_net.value_heads * spec.delta_net.value_size
-            mixer = spec.delta_net.saved_bytes(self.runtime.dtype) // size + spec.delta_net.channels + 4 * normed
-        else:
-            q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-            normed, mixer = spec.qk_norm * (q + 2 * kv), 2 * q + 2 * kv + spec.output_gate * 3 * q
-        normed += (4 if spec.output_norms else 2) * spec.hidden
-        fused = 2 * spec.hidden + mixer + normed + 3 * spec.intermediate
-        # On torch ops the activation is kept too, and norms keep fp32.
-        on_torch = ("torch", "auto") if self.runtime.device.type == "cpu" else ("torch",)
-        plain = {op for op in ("gate", "add_norm", "qkv") if self.runtime.variant(op) in on_torch}
-        return fused + ("gate" in plain) * spec.intermediate + bool(plain - {"gate"}) * (4 // size - 1) * normed
-
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> FusedLinear:
         return FusedLinear(weight.to(self.runtime.device, self.runtime.dtype), bias, splits)
 

@@ -71,12 +71,6 @@ class NativeBackend(ModelBackend):
         super().__init__(spec, runtime)
         self._packed_layers: dict[DecoderLayer, cpu.PackedLayer] = {}
 
-    def saved_width(self, layer: int) -> int:
-        spec = self.spec
-        q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        streams = 2 * 4 // self.runtime.dtype.itemsize
-        return (streams + (4 if spec.output_norms else 2)) * spec.hidden + 3 * q + 4 * kv + 3 * spec.intermediate
-
     def linear(self, weight: Tensor, bias: Tensor | None, splits: tuple[int, ...]) -> NativeLinear:
         return NativeLinear(weight, bias, self.runtime)
 

@@ -130,13 +130,34 @@ class ModelSpec:
         return sum(shape.state_bytes(runtime.dtype) for shape in self.recurrent)
 
     def activation_bytes(self, runtime: Runtime) -> tuple[int, int]:
-        from binac_fast.model.backends import choose_backend  # which needs this module
-
-        backend, size = choose_backend(self, runtime), runtime.dtype.itemsize
-        layers = [backend.saved_width(number) * size for number in range(self.layers)]
+        size = runtime.dtype.itemsize
+        layers = [self.saved_width(number, runtime) * size for number in range(self.layers)]
         # The backward pass's own buffers are two more layers' worth, or what the delta rule works in.
         working = max([2 * max(layers), *(shape.working_bytes() for shape in self.recurrent)])
         return sum(layers) + working, self.layers * 2 * self.hidden * size + max(layers) + working
+
+    def runs_natively(self, runtime: Runtime) -> bool:
+        """Whether it runs on the C++ layer, which has neither an output gate nor recurrence."""
+        return runtime.device.type == "cpu" and runtime.backend == "auto" and not (self.output_gate or self.recurrent)
+
+    def saved_width(self, layer: int, runtime: Runtime) -> int:
+        """Return how many values of the runtime's dtype a layer saves of each token for the backward pass."""
+        q, kv, widening = self.heads * self.head_size, self.kv_heads * self.head_size, 4 // runtime.dtype.itemsize
+        normed, mlp = (4 if self.output_norms else 2) * self.hidden, 3 * self.intermediate
+        if self.runs_natively(runtime):  # its residual stream is fp32
+            return 2 * widening * self.hidden + normed + 3 * q + 4 * kv + mlp
+        # The fused ops save the input of each projection and of each norm, q, k and v, and gate and up.
+        if self.delta_net and layer in self.recurrent_layers:
+            values = self.delta_net.value_heads * self.delta_net.value_size
+            mixer = self.delta_net.saved_bytes(runtime.dtype) // runtime.dtype.itemsize + self.delta_net.channels
+            mixer, normed = mixer + 4 * values, normed + values
+        else:
+            mixer, normed = 2 * q + 2 * kv + self.output_gate * 3 * q, normed + self.qk_norm * (q + 2 * kv)
+        # On torch ops the activation is kept too, and norms keep fp32.
+        on_torch = ("torch", "auto") if runtime.device.type == "cpu" else ("torch",)
+        plain = {op for op in ("gate", "add_norm", "qkv") if runtime.variant(op) in on_torch}
+        more = ("gate" in plain) * self.intermediate + bool(plain - {"gate"}) * (widening - 1) * normed
+        return 2 * self.hidden + mixer + normed + mlp + more
 
     @property
     def head_order(self) -> Tensor:

@@ -11,6 +11,8 @@ from binac_kernels.autocast import without_autocast
 from binac_kernels.backend import Backend, check_backend, uses_triton
 from binac_kernels.checks import shape_of
 
+LARGE_STATE = 1 << 15  # elements: from here on a CPU is faster row by row, as a state then stays in its cache
+
 
 @torch.no_grad()
 def convolve_step(
@@ -63,11 +65,21 @@ def delta_step(
     both = torch.stack([q, k], 2).float()
     both *= (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     q, k = both.repeat_interleave(heads // key_heads, 1).split(1, 2)  # each [B, Hv, 1, K]
-    state = states.index_select(0, slots).mul_(g.float().exp()[..., None, None])
+    inputs = key_size**-0.5 * q, k, v[:, :, None], g.float().exp()[..., None, None], beta[..., None, None]
     with without_autocast(v):
-        state.addcmul_(k.mT, beta[..., None, None] * (v[:, :, None] - k @ state))
-        _write(states, slots, state)
-        return (key_size**-0.5 * q @ state)[:, :, 0].to(v.dtype)
+        if states.is_cpu and rows and states[0].numel() >= LARGE_STATE:
+            each = zip(slots.tolist(), *inputs, strict=True)
+            out = torch.stack([_advance(states[slot] if slot else states[0].clone(), *row) for slot, *row in each])
+        else:
+            out = _advance(state := states.index_select(0, slots), *inputs)
+            _write(states, slots, state)
+    return out[:, :, 0].to(v.dtype)
+
+
+def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """Update the state in place, and return what q reads of it."""
+    state.mul_(decay)
+    return q @ state.addcmul_(k.mT, beta * (v - k @ state))
 
 
 def delta_gates(a: Tensor, b: Tensor, rate: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The recurrent ops of a decode pass, against their definition in fp64, and their kernels through the compiler."""
+"""The recurrent ops that have Triton kernels, against their definition in fp64, and through the compiler."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from binac_kernels import LoraLinear, split_projection
+from binac_kernels import LoraLinear, pack_forest, split_projection
+from binac_kernels.recurrent import convolve, recurrent_layout
 from binac_kernels.recurrent.step import convolve_step, delta_step
 from sim.launches import ARCHS
 from tests.kernels.aot import Recorder, compile_ahead
@@ -79,6 +80,38 @@ def test_the_delta_rule(device, backend, heads, sizes, gated):
     compare_delta_rule(*heads, *sizes, gated, device, backend, torch.float32, 1e-5)
 
 
+@pytest.mark.parametrize(("device", "backend"), [ON_TRITON])
+@settings(max_examples=8)
+@given(
+    sequences=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12), min_size=1, max_size=5),
+    channels=st.sampled_from([3, 130]),
+    width=st.integers(2, 5),
+    biased=st.booleans(),
+    silu=st.booleans(),
+)
+def test_the_convolution_on_a_forest(device, backend, sequences, channels, width, biased, silu):
+    torch.manual_seed(0)
+    forest, tails = pack_forest(sequences), pool(width - 1, channels, device=device)
+    layout = recurrent_layout(forest, sources=torch.full((len(sequences),), 2), width=width, device=device)
+    x, weight = torch.randn(channels, len(forest), device=device).T.requires_grad_(), torch.randn(channels, width)
+    bias, upstream = torch.randn(channels) * biased, torch.randn(channels, len(forest)).T
+    out = convolve(x, weight.to(device), bias.to(device) if biased else None, layout, tails, silu=silu, backend=backend)
+
+    double, rows = x.detach().cpu().double().requires_grad_(), {}
+    for path in map(forest.path, range(len(sequences))):
+        line = torch.cat([tails[2].cpu(), double[path]]).T
+        y = F.conv1d(line, weight.double()[:, None], bias.double(), groups=channels).T
+        rows |= dict(zip(path.tolist(), F.silu(y) if silu else y, strict=True))
+    exact = torch.stack([rows[node] for node in range(len(forest))])
+    assert_near(out.cpu(), exact, 1e-5)
+    (ours,), (theirs,) = torch.autograd.grad(out, x, upstream.to(device)), torch.autograd.grad(exact, double, upstream)
+    assert_near(ours.cpu(), theirs, 1e-5)
+
+
+def test_large_states_on_a_cpu():
+    compare_delta_rule(1, 2, 128, 128, True, "cpu", "auto", torch.float32, 1e-5)
+
+
 @pytest.mark.parametrize(("device", "backend"), ON_GPU)
 def test_bf16(device, backend):
     compare_convolution(1100, 4, False, True, device, backend, torch.bfloat16, 1e-2)
@@ -98,11 +131,11 @@ def test_wrong_arguments_are_named():
 def test_the_kernels_compile_without_spills_at_the_sizes_of_qwen3_5_4b(monkeypatch):
     pytest.importorskip("triton")
     from binac_kernels.layer import split_triton
-    from binac_kernels.recurrent import step_triton
+    from binac_kernels.recurrent import convolution_triton, step_triton
 
     records, zeros = [], lambda *shape: torch.zeros(shape, dtype=torch.bfloat16)
     kernels = {"projection_kernel": split_triton, "conv_step_kernel": step_triton, "delta_step_kernel": step_triton}
-    for name, module in kernels.items():
+    for name, module in (kernels | {"convolution_kernel": convolution_triton}).items():
         monkeypatch.setattr(module, name, Recorder(getattr(module, name), records, ARCHS))
     splits, slots, gates = (8192, 4096, 32, 32), torch.zeros(2, dtype=torch.int32), (torch.zeros(32),) * 2
     projected = LoraLinear(zeros(sum(splits), 16), splits=splits, slots=4)(zeros(2, 16), slots)
@@ -110,6 +143,8 @@ def test_the_kernels_compile_without_spills_at_the_sizes_of_qwen3_5_4b(monkeypat
     qkv = convolve_step(qkv, zeros(8192, 4), None, zeros(1, 3, 8192), slots, silu=True, backend="triton")
     heads = qkv.unflatten(1, (-1, 128)).split([16, 16, 32], 1)
     delta_step(*heads, a, b, torch.zeros(1, 32, 128, 128), slots, gates=gates, backend="triton")
+    layout = recurrent_layout(pack_forest([[1, 2]]), width=4, device="cpu")
+    convolve(qkv.requires_grad_(), zeros(8192, 4), None, layout, silu=True, backend="triton").sum().backward()
     reports = compile_ahead([launch for launch, _ in records])
-    assert len(reports) == len(kernels) * len(ARCHS)
+    assert len(reports) == (len(kernels) + 3) * len(ARCHS)
     assert [report for report in reports if report.spills or not report.fits] == []
