@@ -86,6 +86,7 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
     metadata = ModelCardData(
         library_name=library, pipeline_tag="text-generation", tags=["binac-fast", method], **relation
     )
+    loader = "import binac_fast\n" if _needs_our_loader(form, model) else "from peft import PeftModel\n" * (not merged)
     return CARD.format(
         metadata=metadata.to_yaml(),
         name=name,
@@ -101,9 +102,7 @@ def model_card(start: Start, model: Pretrained, chat: ChatFormat, name: str, bas
         question=QUESTION,
         revision=": the attempt, with no feedback or revision" if isinstance(config, BinacConfig) else "",
         auto=auto_class(model.config).__name__,
-        imports="import binac_fast\n"
-        if _needs_our_loader(form, model)
-        else "from peft import PeftModel\n" * (not merged),
+        imports=loader,
         loading=_loading(form, repr(base) if on_hub else "BASE", model),
         inputs=_inputs(_first_prompt(start, chat), chat),
         generation=_generation(config.max_new_tokens, list(chat.stop_strings)),

@@ -185,6 +185,9 @@ class Pretrained:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the Hub's client passes on the errors of its HTTP client, of Xet and of the disk
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status == 404 and not isinstance(error, errors.RepositoryNotFoundError):  # a mirror may not say why
+                return None
             raise UserError(self._hub_failure(name, error)) from None
 
     def _hub_failure(self, name: str, error: Exception) -> str:

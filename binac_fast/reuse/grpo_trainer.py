@@ -42,7 +42,7 @@ class SharedPrefixGRPOTrainer(GRPOTrainer):
         sampling_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, None]:
         if compute_aux_loss or images is not None:
-            raise UserError("images and auxiliary losses are not supported")
+            raise UserError("images and auxiliary losses are not supported; with experts, set router_aux_loss_coef=0")
         if sampling_mask is not None:
             raise UserError("log-probs over vLLM's truncated vocabulary are not supported: unset top_k, top_p, min_p")
         completion = torch.zeros_like(attention_mask)

@@ -46,6 +46,8 @@ class ForestPass(Pass):
         return scores
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        if options.get("dropout"):
+            raise UserError("attention has dropout, and rows that share a token would share it: call model.eval()")
         self._attended.add(module)
         site = self.survey.sites[self.model.names[module]]
         return site.on_forest(q, k, v, self._layout(device=q.device), None, options.get(SINKS), "auto")

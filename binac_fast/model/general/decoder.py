@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from binac_fast.errors import UserError
 from binac_fast.model.backends import ModelBackend, choose_backend
 from binac_fast.model.backends.base import Selection
 from binac_fast.model.bank import AdapterBank, Linear
@@ -27,7 +28,7 @@ from binac_fast.model.general.support import examining, require_independent_bran
 from binac_fast.model.lora import Adapter
 from binac_fast.model.rows import select_rows
 from binac_fast.model.runtime import Attention, Runtime
-from binac_kernels import Forest, plan_decode, tree_layout
+from binac_kernels import Forest, pack_forest, plan_decode, tree_layout
 from binac_kernels.attention.plan import plan_shape
 from binac_kernels.transfer import upload
 
@@ -57,6 +58,9 @@ class GeneralDecoder(Decoder):
         layers = zip(self._layers, self.spec.layer_packings, strict=True)
         self.bank = AdapterBank([{n: self._adapt(layer.get_submodule(n)) for n in names} for layer, names in layers])
         fuse(text_modules(lm).values(), runtime)
+        if not spec:
+            with examining(lm.config):
+                self.plain()._require_no_weight_read()
 
     def require_length(self, tokens: int) -> None:
         self.spec.require_length(tokens)
@@ -134,6 +138,13 @@ class GeneralDecoder(Decoder):
         if type(backend := twin._backend(self.spec.attentions[0])) is type(self.backend):
             twin.backend = backend
         return twin
+
+    @torch.no_grad()
+    def _require_no_weight_read(self) -> None:
+        forest = pack_forest([self.model.some_tokens(3)])
+        hidden = self._on_forest(forest, forest.positions >= 0, torch.arange(3), self.kv_pools(1), None, None)
+        if not hidden.isfinite().all():
+            raise UserError("it reads a projection's weight directly, which would leave that projection's LoRA out")
 
     def _on_forest(
         self,
@@ -221,7 +232,7 @@ def _project(linear: Linear, x: Tensor) -> Tensor:
 
 def _place(lm: Any, runtime: Runtime) -> None:
     """Freeze the model and move it, without its other towers. Buffers such as RoPE's keep their precision."""
-    stored = lm.eval().requires_grad_(False).dtype
+    stored = lm.eval().requires_grad_(False).get_input_embeddings().weight.dtype
     needed = text_weights(lm)
     for weight in lm.parameters():
         if weight not in needed:

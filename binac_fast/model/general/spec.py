@@ -43,7 +43,7 @@ class GeneralSpec:
 
     @classmethod
     def of_model(cls, lm: Any) -> "GeneralSpec":
-        """Describe a model that is frozen and in eval mode, or raise a `UserError` that says why it is not supported."""
+        """Describe a model that is frozen and in eval mode, or raise a `UserError` with the reason to refuse it."""
         with examining(lm.config):
             model = FlatModel(lm)
             with _counting_saved(lm) as saved:

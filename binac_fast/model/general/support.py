@@ -57,7 +57,7 @@ def require_independent_branches(model: FlatModel, wrapped: nn.Module | None = N
 
     chain = pack_forest(rows[:1])
     if not (given := run(chain)).isfinite().all():
-        raise FloatingPointError("its output is not finite")
+        raise UserError("its output is not finite")
     if _gap(given, run(chain, placed=False)) > limit:
         raise UserError("it does not count positions from 0")
     with model.lm.get_input_embeddings().register_forward_hook(poison):
