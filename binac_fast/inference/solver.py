@@ -55,7 +55,7 @@ class Solver:
         self._assembly = assemble(self.config, task, World(), start.adapters, trains=False)
         self._close = weakref.finalize(self, self._assembly.stream.close)
         restore_method(start, self._assembly.method)
-        self._kernels = self._assembly.kernels
+        self._choice, self._kernels = self._assembly.model.choice, self._assembly.kernels
         self._lock, self._numbers = Lock(), count(1)
         self._lane, self._lengths = Lane(0, 1), dict[str, int]()
         # Enough to keep the batch full. With all at once, no revision would start before the last attempt.
@@ -98,7 +98,7 @@ class Solver:
 
     def describe(self, say: Callable[[str], None]) -> None:
         """Say which decoder runs, and on a GPU which kernels the start-up check chose."""
-        say(self._assembly.model.choice)
+        say(self._choice)
         if self._kernels:
             say(str(self._kernels))
 

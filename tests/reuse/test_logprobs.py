@@ -22,6 +22,7 @@ from tests.reuse.oracle import (
     twin,
     upstream,
 )
+from tests.sweep import models
 from tests.tiny import FAMILIES, relative_error, save_model
 
 BATCH = random_batch(0)
@@ -56,6 +57,23 @@ def test_values_and_gradients_are_those_of_the_padded_rows(tiny_model, family, l
 def test_the_variants_windows_ropes_and_multipliers(tiny_model, tmp_path, family):
     folder = save_model(tmp_path, family, rope_parameters=None) if family == "phi3" else tiny_model(family)
     assert_exact(load(folder, lora=True), random_batch(1, holes=True), 0.6)
+
+
+# Scaled logits, a head's bias, sinks, experts, shared keys in a wrapper, narrow values, recurrence and convolution.
+@pytest.mark.parametrize("name", ["cohere", "phi", "gpt_oss", "gemma4-moe", "deepseek_v3", "qwen3_5", "lfm2"])
+def test_the_general_decoders_models_give_every_weight_its_gradient(name):
+    model, ids = models.tiny_model(name), torch.tensor([[*range(10, 19), *range(n, n + 5)] for n in (30, 30, 50)])
+    model.set_attn_implementation("eager")
+    oracle, ones = copy.deepcopy(model), torch.ones_like(ids)
+    if name != "phi":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    logp, expected = shared_logprobs(model.train(), ids, temperature=0.7), padded_logprobs(oracle, ids, ones, ones, 0.7)
+    torch.testing.assert_close(list(logp), expected, rtol=0, atol=1e-4)
+    (upstream(logp[0]) + upstream(expected[0])).backward()
+    for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+        ours.requires_grad = theirs.requires_grad = theirs.grad is not None
+    assert_gradients(model, oracle)
 
 
 def test_padding_inside_a_row_takes_no_position_as_in_generate(tiny_model):

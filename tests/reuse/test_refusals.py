@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from binac_fast import UserError, shared_logprobs
 from tests.reuse.oracle import assert_exact, load, random_batch
+from tests.sweep import models
 
 IDS = torch.tensor([[7, 8, 9], [7, 8, 10]])
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
@@ -21,18 +22,10 @@ def configured(folder, **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, **changes))
 
 
-# Scaled logits twice, attention sinks, ALiBi, recurrence and experts.
-@pytest.mark.parametrize("kind", ["cohere", "granitemoe", "gpt_oss", "bloom", "mamba", "qwen3_moe"])
-def test_other_architectures(kind):
-    config = AutoConfig.for_model(kind)
-    config.num_hidden_layers = 1
-    with torch.device("meta"):
-        refused(AutoModelForCausalLM.from_config(config), f"architecture '{kind}' is not supported")
-
-
-def test_a_vision_tower_and_a_window_that_only_the_mask_has(tiny_model):
-    refused(load(tiny_model("gemma3")), "'gemma3' is not supported here")
-    refused(configured(tiny_model("smollm3"), use_sliding_window=False), "needs use_sliding_window")
+def test_what_the_general_decoder_refuses():
+    refused(models.tiny_model("bloom"), "bloom model is not supported: .*attention interface")
+    refused(models.tiny_model("jamba"), "JambaMambaMixer layers carry a state")
+    refused(models.tiny_model("bart"), "reads a token's place in the batch")
 
 
 def test_what_is_no_causal_lm(tiny_model):
@@ -42,11 +35,14 @@ def test_what_is_no_causal_lm(tiny_model):
 
 
 def test_settings_under_which_a_prefix_depends_on_the_rest(tiny_model):
-    refused(configured(tiny_model(), rope_parameters=DYNAMIC), "RoPE type 'dynamic'")
     both = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}, "full_attention": DYNAMIC}
-    refused(configured(tiny_model("gemma3_text"), rope_parameters=both), "RoPE type 'dynamic'")
+    for family, rope in (("llama", DYNAMIC), ("gemma3_text", both)):
+        model = configured(tiny_model(family), rope_parameters=rope, max_position_embeddings=64)
+        refused(model, "65 tokens, and dynamic RoPE", torch.ones(1, 65, dtype=torch.int64))
+    longrope, ids = models.tiny_model("phi3-longrope"), torch.ones(1, 65, dtype=torch.int64)
+    refused(longrope, "65 tokens, and LongRoPE", ids, None, (torch.arange(65) < 9)[None])
+    assert_exact(longrope, random_batch(0))
     refused(configured(tiny_model("gemma3_text"), use_bidirectional_attention=True), "bidirectional")
-    refused(load(tiny_model("phi3")), "RoPE type 'longrope'")
     model = load(tiny_model())
     model.config.is_causal = False
     refused(model, "bidirectional")
@@ -57,6 +53,7 @@ def test_noise_is_refused_only_in_training(tiny_model):
     noisy.model.embed_tokens.neftune_noise_alpha = 5
     refused(noisy.train(), "embed_tokens has neftune_noise_alpha=5")
     refused(configured(tiny_model(), attention_dropout=0.1).train(), "self_attn has attention_dropout=0.1")
+    refused(models.tiny_model("mixtral", router_jitter_noise=0.1).train(), "has jitter_noise=0.1")
     model = load(tiny_model(), True, lora_dropout=0.1)
     refused(model.train(), r"lora_dropout\.default has p=0.1")
     assert_exact(model.eval(), random_batch(0))
@@ -74,22 +71,28 @@ def test_other_adapters(tiny_model):
 def test_other_heads(tiny_model):
     refused(load(tiny_model(), True, target_modules=["lm_head"]), "plain nn.Linear")
     refused(load(tiny_model(), True, modules_to_save=["lm_head"]), "plain nn.Linear")
-    model = load(tiny_model())
-    model.lm_head = torch.nn.Linear(64, model.config.vocab_size)
-    refused(model, "bias")
 
 
 @pytest.mark.parametrize("change", [lambda x: x / 2, lambda x: x.div_(2), lambda x: x[..., :1]])
 def test_logits_that_are_changed_after_the_head(tiny_model, change):
     model = load(tiny_model())
+    shared_logprobs(model, IDS)
     model.lm_head.register_forward_hook(lambda head, hidden, logits: change(logits))
-    refused(model, "a hook or a subclass changes them")
+    refused(model, "its code or a hook changes them")
+
+
+def test_logits_that_are_changed_after_the_model(tiny_model):
+    model = load(tiny_model())
+    model.register_forward_hook(lambda lm, inputs, output: type(output)(logits=output.logits / 2))
+    refused(model, "its code or a hook changes them")
 
 
 def test_a_layer_that_ignores_the_attention_interface(tiny_model):
-    model = load(tiny_model())
-    model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
-    refused(model, "attention interface")
+    fresh, used = load(tiny_model()), load(tiny_model())
+    shared_logprobs(used, IDS)
+    for model, cause in ((fresh, "mixes tokens outside attention"), (used, "attention interface")):
+        model.model.layers[1].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
+        refused(model, cause)
 
 
 def test_bad_arguments(tiny_model):

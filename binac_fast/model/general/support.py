@@ -44,20 +44,20 @@ def require_independent_branches(model: FlatModel, wrapped: nn.Module | None = N
     tokens = model.some_tokens(TREES * size).view(TREES, size).tolist()
     rows = [row for row in tokens for _ in range(2)]
     labels = [[tree] * TRUNK + [TREES + twin] * BRANCH for tree in range(TREES) for twin in range(2)]
-    forest, limit = pack_forest(rows, labels), 1e-3 if model.head.weight.dtype == torch.float32 else 2e-2
+    forest, chain = pack_forest(rows, labels), pack_forest(rows[:1])
     paths = torch.stack([forest.path(index) for index in range(len(rows))]).view(TREES, 2, size).to(device)
 
     def run(forest: Forest, placed: bool = True) -> Tensor:
         check = _PathByPath(forest, device)
         model.run_whole(check, forest, wrapped, placed=placed)
-        return check.hidden.float()
+        return check.hidden.to(check.dtype)
 
     def poison(embedding: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return output.index_fill(-2, paths[POISONED].flatten().to(output.device), torch.nan)
 
-    chain = pack_forest(rows[:1])
     if not (given := run(chain)).isfinite().all():
         raise UserError("its output is not finite")
+    limit = 1e-3 if given.dtype.itemsize >= 4 else 2e-2
     if _gap(given, run(chain, placed=False)) > limit:
         raise UserError("it does not count positions from 0")
     with model.lm.get_input_embeddings().register_forward_hook(poison):
@@ -70,7 +70,7 @@ def require_independent_branches(model: FlatModel, wrapped: nn.Module | None = N
 
 
 def _gap(a: Tensor, b: Tensor) -> float:
-    return float((a - b).norm() / a.norm().clamp(min=1e-30))
+    return float((a.float() - b.float()).norm() / a.float().norm().clamp(min=1e-30))
 
 
 class _PathByPath(Pass):
@@ -82,7 +82,7 @@ class _PathByPath(Pass):
         self._paths = forest.nodes.view(len(forest.offsets) - 1, -1).to(device)
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        out = q.new_empty(*q.shape[:2], v.shape[2])
+        out, self.dtype = q.new_empty(*q.shape[:2], v.shape[2]), v.dtype  # which shows autocast too
         for path in self._paths.to(q.device):
             heads = (x[path].float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
             out[path] = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(0, 1).to(q.dtype)
