@@ -192,11 +192,9 @@ def test_a_model_is_exact_up_to_its_limit_in_a_batch_that_is_longer(name, settin
 def test_in_bf16_it_is_as_accurate_as_transformers_far_from_the_start(tmp_path):
     folder, rows = models.save_tiny(tmp_path, "olmo2"), [[10 + i * i % 97 for i in range(1500)]]
     exact = stock_logits(models.load_stock(folder), rows)
-    theirs = stock_logits(Pretrained(str(folder)).stock(torch.bfloat16), rows)
+    theirs = relative_error(stock_logits(Pretrained(str(folder)).stock(torch.bfloat16), rows)[-99:], exact[-99:])
     for decoder in (Pretrained(str(folder)).decoder(BF16), GeneralDecoder(models.load_stock(folder), BF16)):
-        assert relative_error(logits(decoder, rows)[-99:], exact[-99:]) < 1.3 * relative_error(
-            theirs[-99:], exact[-99:]
-        )
+        assert relative_error(logits(decoder, rows)[-99:], exact[-99:]) < 1.3 * theirs
 
 
 def test_rounding_refuses_no_deep_mixture_of_experts():

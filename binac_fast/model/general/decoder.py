@@ -33,6 +33,11 @@ from binac_kernels.attention.plan import plan_shape
 from binac_kernels.transfer import upload
 
 Attend = Callable[[Site, Tensor, Tensor, Tensor, Tensor | None], Tensor]  # (site, q, k, v, sinks) -> the output
+# The rest of a `ModelSpec` that has no layers, and serves only to choose a back end.
+_NO_LAYERS: dict[str, Any] = {
+    **dict.fromkeys(("intermediate", "rotary_size", "max_positions", "norm_eps", "attention_scale"), 0),
+    **{"activation": "silu", "attention_softcap": None, "logit_divisor": 1, "tied": False, "windows": (), "ropes": ()},
+}
 
 
 class GeneralDecoder(Decoder):
@@ -172,7 +177,7 @@ class GeneralDecoder(Decoder):
         replayed = self._layers if recompute else []
         with changed((layer, "forward", partial(self._checkpoint, layer.forward)) for layer in replayed):
             self.model.run(run, tokens, positions)
-        return run.hidden
+        return vars(run).pop("hidden")  # a checkpoint holds the pass, so keeping it there would close a cycle
 
     def _checkpoint(self, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Run a layer, and save only its input. transformers' own checkpoints need `training`, which adds dropout."""
@@ -199,8 +204,8 @@ class GeneralDecoder(Decoder):
     def _backend(self, shape: Attention) -> ModelBackend:
         """Return the packed decoder's back end for this attention. We use its projections, pools, head and sampler."""
         spec = ModelSpec(
-            self.spec.vocabulary, self.spec.hidden, 0, shape.heads, shape.kv_heads, shape.head_size, shape.head_size,
-            self.max_positions, "silu", 0.0, shape.scale, shape.softcap, self.logit_softcap, 1.0, False, (), (),
+            vocabulary=self.spec.vocabulary, hidden=self.spec.hidden, logit_softcap=self.logit_softcap,
+            heads=shape.heads, kv_heads=shape.kv_heads, head_size=shape.head_size, **_NO_LAYERS,
         )  # fmt: skip
         return choose_backend(spec, self.runtime)
 
