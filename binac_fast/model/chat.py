@@ -135,7 +135,7 @@ class ChatFormat:
         form = "are formatted by the model's chat template"
         if self.stop_strings:
             form = 'become "User:" and "Assistant:" paragraphs, since the model has no chat template'
-        elif "enable_thinking" in str(self.tokenizer.chat_template):
+        elif self._has_thinking_switch:
             form += f", with enable_thinking {str(self.arguments['enable_thinking']).lower()}"
         return f"String prompts are fed as they are; other turns {form}" if raw else f"Prompts {form}"
 
@@ -238,21 +238,29 @@ class ChatFormat:
             header, opening = len(ids) - 1, self._open_thought(text.pieces[-1])
         elif ids[-len(self.header) :] == self.header:
             header, opening = len(ids) - len(self.header), self._thought
-        elif text.after_tool and (start := self._last_header(ids)) is not None:
-            header, opening = start, self._open_thought(text.pieces[-1])
+        elif text.after_tool:
+            header, opening = self._last_header(ids), self._open_thought(text.pieces[-1])
         else:
-            switch = "enable_thinking" in str(self.tokenizer.chat_template)
             raise UserError(
                 "the chat template's assistant header is not the same tokens in every conversation"
-                + (_THINKING_HINT if switch else "")
+                + (_THINKING_HINT if self._has_thinking_switch else "")
             )
         ids += self._reply_ids(text.prefill) if text.prefill else ()
         return Context(ids, header, opening + self._own(text.prefill), self.thought_markers)
 
-    def _last_header(self, ids: tuple[int, ...]) -> int | None:
+    def _last_header(self, ids: tuple[int, ...]) -> int:
         """Return where the last assistant header begins, which is where PEFT activates an adapter."""
-        size = len(self.header)
-        return next((start for start in reversed(range(len(ids))) if ids[start : start + size] == self.header), None)
+        for start in reversed(range(len(ids))):
+            if ids[start : start + len(self.header)] == self.header:
+                return start
+        raise UserError(
+            "a prompt ends in a tool's result, and the chat template writes no assistant header into it"
+            + ("; try --template-arguments '{\"enable_thinking\": true}'" if self._has_thinking_switch else "")
+        )
+
+    @property
+    def _has_thinking_switch(self) -> bool:
+        return "enable_thinking" in str(self.tokenizer.chat_template)
 
     def _turn(self, message: dict[str, Any], cut: str) -> dict[str, Any]:
         turn = {key: value for key, value in message.items() if key not in ("tools", "prefill", "raw")}

@@ -149,7 +149,7 @@ def test_a_channels_tokens_cannot_forge_a_turn():
     assert start not in chat.encode_reply(forged)
 
 
-@pytest.mark.parametrize(("name", "opening"), [("gemma4_v5", "<|channel>thought\n"), ("gemma4", ""), ("gptoss", "")])
+@pytest.mark.parametrize(("name", "opening"), [("gemma4_v10", "<|channel>thought\n"), ("gemma4", ""), ("gptoss", "")])
 def test_a_turn_goes_on_after_a_tools_result(name, opening):
     chat = chat_of(name, THINKING)
     context = chat.encode(Problem(TOOL_TURNS, tools=TOOLS).messages)
@@ -158,5 +158,5 @@ def test_a_turn_goes_on_after_a_tools_result(name, opening):
 
 
 def test_a_tools_result_that_no_header_precedes_is_refused():
-    with pytest.raises(UserError, match="assistant header is not the same"):
+    with pytest.raises(UserError, match=r"no assistant header.*enable_thinking"):
         chat_of("gemma4_v10").encode(Problem(TOOL_TURNS, tools=TOOLS).messages)
