@@ -1,5 +1,7 @@
 """Qwen3.5's recurrent layer in the packed decoder: a short convolution, the gated delta rule and a gated norm."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,7 @@ from binac_fast.model.backends.base import Angles, Attend, Paths, Selection
 from binac_fast.model.decoder import States, Store
 from binac_fast.model.layer import Layer, Weights
 from binac_kernels import add_norm, split_projection
+from binac_kernels.backend import Backend
 from binac_kernels.recurrent import convolve, convolve_step, delta_rule, delta_step
 from binac_kernels.recurrent.step import delta_gates
 
@@ -39,10 +42,10 @@ class DeltaNetLayer(Layer):
         variant, projected = backend.runtime.variant, backend.project(self.linears["delta_in"], x, selection)
         qkv, z, b, a = split_projection(projected, projected.splits, backend=variant("split"))
         if store and store.states:
-            out = self.step(store.states, qkv, a, b, variant("recurrent_step"))
+            out = self._step(store.states, qkv, a, b, variant("recurrent_step"))
         else:
             assert paths is not None
-            out = self._along(paths, qkv, a, b, variant("delta_rule"))
+            out = self._along(paths, qkv, a, b, variant)
         return None if only_stores else self.head_norm(backend, out) * F.silu(z)
 
     def head_norm(self, backend: ModelBackend, heads: Tensor) -> Tensor:
@@ -50,15 +53,16 @@ class DeltaNetLayer(Layer):
         rows, variant = heads.flatten(0, 1), backend.runtime.variant("add_norm")
         return add_norm(rows, None, self.norm, eps=backend.spec.norm_eps, backend=variant)[1].view(len(heads), -1)
 
-    def step(self, rows: States, qkv: Tensor, a: Tensor, b: Tensor, variant: str) -> Tensor:
+    def _step(self, rows: States, qkv: Tensor, a: Tensor, b: Tensor, variant: Backend) -> Tensor:
         tails, states = rows.pools[self.index]
         heads = self._heads(convolve_step(qkv, self.filters, None, tails, rows.sources, silu=True, backend=variant))
         return delta_step(*heads, a, b, states, rows.sources, gates=self.gates, backend=variant)
 
-    def _along(self, paths: Paths, qkv: Tensor, a: Tensor, b: Tensor, variant: str) -> Tensor:
+    def _along(self, paths: Paths, qkv: Tensor, a: Tensor, b: Tensor, variant: Callable[[str], Backend]) -> Tensor:
         tails, states = paths.pools[self.index] if paths.pools else (None, None)
-        heads = self._heads(convolve(qkv, self.filters, None, paths.layout, tails, silu=True))
-        return delta_rule(*heads, *delta_gates(a, b, *self.gates), paths.layout, states, backend=variant)
+        qkv = convolve(qkv, self.filters, None, paths.layout, tails, silu=True, backend=variant("convolution"))
+        g, beta = delta_gates(a, b, *self.gates)
+        return delta_rule(*self._heads(qkv), g, beta, paths.layout, states, backend=variant("delta_rule"))
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shape = self.shape

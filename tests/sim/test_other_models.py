@@ -13,7 +13,7 @@ from binac_fast.model.runtime import Runtime
 from sim import CARDS, device
 from tests.sim.planted import FAULTS, FURTHER_OPS, OPS, tenth_too_much
 from tests.sim.runs import BRIEF, assert_right_gradients, train
-from tests.sweep.models import save_tiny
+from tests.sweep.models import load_stock, save_tiny
 from tests.tiny import relative_error, twin_logp
 
 pytestmark = pytest.mark.sim
@@ -57,6 +57,7 @@ def choose(model, op):
     return choose_variant(op, work, runtime, Record.find(work, runtime), World())
 
 
+@pytest.mark.large
 def test_packed_qwen3_5_trains_on_kernels_and_graphs(tiny_model, tmp_path, capsys):
     run, line = train_rightly(tiny_model("qwen3_5"), tmp_path / "run", capsys, top_p=0.9)
     assert line.endswith("decoding in CUDA graphs") and run.counts["replays"] > run.counts["captures"] > 0
@@ -64,10 +65,13 @@ def test_packed_qwen3_5_trains_on_kernels_and_graphs(tiny_model, tmp_path, capsy
     assert run.launches.keys() - run.checked == set()
 
 
+@pytest.mark.large
 def test_gemma_4_trains_in_graphs_with_only_its_wide_heads_on_torch(tmp_path, capsys):
-    run, line = train_rightly(
-        save_tiny(tmp_path / "model", "gemma4_text", global_head_dim=512), tmp_path / "run", capsys
-    )
+    model = load_stock(save_tiny(tmp_path / "model", "gemma4_text", global_head_dim=512))
+    for layer in model.model.layers:  # Gemma 4 does not scale its scores, so random ones would magnify rounding
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+    model.save_pretrained(tmp_path / "model")
+    run, line = train_rightly(tmp_path / "model", tmp_path / "run", capsys)
     assert line.count(" on torch (") == line.count("_attention with heads of 512 on torch (") == 2
     assert line.endswith("the rest on Triton; decoding in CUDA graphs") and run.counts["replays"] > 0
     assert {"split_kernel", "dkv_kernel", "projection_kernel", "_geglu_tanh_backward_kernel"} <= kernels_of(run)
@@ -99,9 +103,12 @@ def test_a_general_model_with_every_kernel_wrong_has_right_gradients(tmp_path, c
     assert run.counts["replays"] > 0
 
 
-@pytest.mark.large
 @pytest.mark.parametrize(
-    ("name", "decoder"), [("qwen3_5", "packed"), ("qwen3_5", "general"), ("gemma4", "general"), ("gpt_oss", "general")]
+    ("name", "decoder"),
+    [
+        ("qwen3_5", "packed"),
+        *(pytest.param(name, "general", marks=pytest.mark.large) for name in ("qwen3_5", "gemma4", "gpt_oss")),
+    ],
 )
 def test_no_check_fails_in_bf16(tmp_path, monkeypatch, name, decoder):
     monkeypatch.setattr(self_check.model, "REPLY_TOKENS", 3)

@@ -61,7 +61,7 @@ def delta_step(
         from binac_kernels.recurrent.step_triton import apply_delta_rule
 
         return apply_delta_rule(q, k, v, g, beta, states, slots, *(gates or (None, None)))
-    g, beta = delta_gates(g, beta, *gates) if gates else (g, beta)
+    g, beta = delta_gates(g, beta.float(), *gates) if gates else (g, beta)
     both = torch.stack([q, k], 2).float()
     both *= (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     q, k = both.repeat_interleave(heads // key_heads, 1).split(1, 2)  # each [B, Hv, 1, K]
