@@ -5,7 +5,7 @@ BIN := .venv/bin
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 BUILD_INPUTS := pyproject.toml $(wildcard csrc/* csrc/*/*)
 
-.PHONY: install train study test test-quick sim sim-short test-wheel test-oldest lint dist bench gpu-check
+.PHONY: install train study test test-quick sweep sim sim-short test-wheel test-oldest lint dist bench gpu-check
 
 install: .venv/installed
 
@@ -33,6 +33,10 @@ QUICK := api comparison data engine environments inference methods model rewards
 
 test-quick: install
 	$(BIN)/pytest -n 2 $(addprefix tests/,$(QUICK)) $(ARGS)
+
+# Every model type of transformers on the general decoder, against transformers + PEFT.
+sweep: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/sweep/every_type.py $(ARGS)
 
 # The CUDA code path, on a simulated device. The padding keeps malloc from giving back each of the interpreter's tiles.
 SIM := MALLOC_TOP_PAD_=268435456 OMP_NUM_THREADS=1 $(BIN)/pytest --sim -n 2 --dist loadfile

@@ -15,8 +15,9 @@ TOKEN_IDS = {"pad_token_id": 0, "eos_token_id": 0, "bos_token_id": 1, "decoder_s
 
 
 def auto_class(config):
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return AutoModelForCausalLM if causal else AutoModelForImageTextToText
+    """A multimodal type is published whole, even where transformers can open its text model alone."""
+    whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
 
 def shrunk(default, overrides):

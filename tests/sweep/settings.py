@@ -19,7 +19,7 @@ _NAMES = {
     16: "kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input index_head_dim indexer_head_dim "
     "hc_lowrank laurel_rank adapter_rank",
     8: "head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim "
-    "linear_head_dim swa_head_dim mamba_d_state ssm_state_size state_size mamba_chunk_size floor_scale kv_channels "
+    "linear_head_dim swa_head_dim mamba_d_state ssm_state_size state_size mamba_chunk_size kv_channels "
     "query_pre_attn_scalar block_multiple_of log_scaling_n_floor mamba_n_heads mamba_d_head mamba_num_heads "
     "mamba_head_dim local_attention index_block_size",
     WINDOW: "sliding_window window_size sliding_window_size attention_window_size",
@@ -67,7 +67,7 @@ SETTINGS = {
         "encoder_config": {"hidden_size_global": 32},
         "decoder_config": {"hidden_size_global": 32},
     },
-    "chameleon": {"vocabulary_map": {"<image>": 383}},
+    **{name: {"vocabulary_map": {"<image>": 383}} for name in ("chameleon", "emu3")},
     "cohere_compass_text": {"rope_parameters": {FULL: _MROPE["rope_parameters"]}},
     "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 1.5}},
     "deepseek_ocr2_text": _layers("dense", "sparse", name="mlp_layer_types"),
@@ -93,10 +93,11 @@ SETTINGS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "kolibri1_1": _layers(SLIDING, "indexed_attention")
-    | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
+    | {"head_dim": 16, "index_num_heads": 1, "index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
     "lfm2": _layers("conv", FULL, "conv") | {"full_attn_idxs": ...},
     "lfm2_moe": _layers("conv", FULL, "conv"),
-    "llama4_text": {"num_hidden_layers": 2, "moe_layers": [1], "no_rope_layers": [1, 0]},
+    "llama4_vision_model": dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32),
+    "llama4_text": {"num_hidden_layers": 2, "moe_layers": [1], "no_rope_layers": [1, 0], "floor_scale": LIMIT},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "ministral3": _rope("yarn", **_QUERY_SCALE),
@@ -105,6 +106,11 @@ SETTINGS = {
     "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "molmo2_text": {"num_hidden_layers": 2},
     "molmo3_text": {"num_hidden_layers": 2},
+    "moshi": {"sliding_window": 256},  # as published, it is as long as the positions go
+    # These have no window, though transformers' cache would apply one.
+    **{name: {"sliding_window": None} for name in ("qwen3_vl_moe_text", "qwen3_omni_moe_text")},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 383},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 383},
     "muse_spark_audio": {"hidden_sizes": [8] * 4},
     "phi4_multimodal_audio": dict.fromkeys(
         ["ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"], 32
@@ -133,24 +139,27 @@ NO_TEXT_MODEL = """blip blip-2 diffusion_gemma evolla florence2 gemma4_assistant
 NEED_TIMM = ["fast_vlm", "gemma3n", "perception_lm"]
 
 _LONG_ROPE = {"short_factor": [1, 1.5, 2, 3], "long_factor": [9] * 4, "original_max_position_embeddings": LIMIT}
+_LARGE_GEMMA4 = {
+    "enable_moe_block": True,
+    "moe_intermediate_size": 24,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
 # Published models that differ from their type's default config, by a name of their own: the type and its settings.
 VARIANTS = {
-    "gemma4-moe": (
-        "gemma4_text",
-        {
-            "enable_moe_block": True,
-            "moe_intermediate_size": 24,
-            "attention_k_eq_v": True,
-            "num_global_key_value_heads": 1,
-            "num_kv_shared_layers": 0,
-            "hidden_size_per_layer_input": 0,
-        },
-    ),
+    "gemma4-moe": ("gemma4", {"text_config": _LARGE_GEMMA4}),
     "gemma4-towers": ("gemma4", {"vision_config": {}, "audio_config": {}}),
     "ministral3-wrapped": ("mistral3", {"text_config": "ministral3"}),
     "olmo3-yarn": ("olmo3", _rope("yarn", factor=8.0, original_max_position_embeddings=16)),
     "llama-dynamic": ("llama", _rope("dynamic", factor=4.0) | {"max_position_embeddings": LIMIT}),
     "phi3-longrope": ("phi3", _rope("longrope", **_LONG_ROPE)),
+    "granite4-dense": (
+        "granitemoehybrid",
+        _layers(FULL, FULL) | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
     "falcon-alibi": ("falcon", {"alibi": True}),
     "gpt2-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
     "bert-encoder": ("bert", {"is_decoder": False}),
