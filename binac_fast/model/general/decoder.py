@@ -242,7 +242,7 @@ def _place(lm: Any, runtime: Runtime) -> None:
     for weight in lm.parameters():
         if weight not in needed:
             weight.data = weight.new_empty(0)
-        elif weight.dtype == stored:
+        elif weight.dtype in (stored, torch.bfloat16):  # some releases widen quantised weights only to bf16
             weight.data = weight.data.to(runtime.dtype)
     lm.to(runtime.device)
     for config in configs_of(lm.modules()):
