@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -98,11 +97,14 @@ class _Probe(Pass):
         """
         size, device = arguments.get("local_size"), arguments.get("device")
         reach = size or 1 << 20
-        query = 2 * reach + reach // 2
+        query = 2 * reach + (reach - 1) // 2  # halfway through the third chunk, if the mask has chunks
         keys = torch.tensor([0, query - reach, query - reach + 1, 2 * reach - 1, 2 * reach, query, query + 1])
         zero, *place = (x.to(device) for x in (torch.tensor(0), torch.tensor(query), keys))
         seen = arguments["mask_function"](zero, zero, *place).cpu()
-        sees_from: Callable[[int], bool] = lambda first: torch.equal(seen, (first <= keys) & (keys <= query))  # noqa: E731
+
+        def sees_from(first: int) -> bool:
+            return torch.equal(seen, (first <= keys) & (keys <= query))
+
         window = 0 if sees_from(0) else reach if sees_from(query - reach + 1) else -1
         if window < 0 and sees_from(2 * reach):  # within the first chunk, chunked attention is causal attention
             window, self.chunk = 0, min(reach, self.chunk or reach)
