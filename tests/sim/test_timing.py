@@ -49,6 +49,7 @@ def start(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("BINAC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(variants, "compare_op", lambda *_: [Check("op", 0, 1)])
     monkeypatch.setattr(self_check, "compare_model", lambda *_: [Check("model", 0, 1)])
+    monkeypatch.setattr(self_check, "waits_for_the_host", lambda _: False)
     files, runtime = Pretrained(str(tiny_model("gemma"))), Runtime.on("cuda")
 
     def start(timer, rank=16, world=World(), earlier=None):  # noqa: B008
@@ -68,7 +69,7 @@ def test_the_fastest_tiles_run_and_a_near_tie_keeps_the_tables(start):
 @pytest.mark.parametrize(("passes", "spans"), [(PASSES, [4, 1]), ([1.0] * 6, [8, 8]), ([1.0, 2.0], [1, 1])])
 def test_drafts_fill_only_the_rows_that_are_cheap(start, passes, spans):
     decoder, _ = start(Timer(passes=[*passes]))
-    assert [Batches(decoder, None, 7).span(rows) for rows in (2, 32)] == spans
+    assert [Batches(decoder, SimpleNamespace(states=None), 7).span(rows) for rows in (2, 32)] == spans
 
 
 def test_a_second_start_times_nothing_unless_card_or_shapes_differ(start, monkeypatch):

@@ -83,14 +83,14 @@ def waits_for_the_host(decoder: Decoder) -> bool:
     batch = DecodeBatch(decoder, new_cache(decoder, 1, 1), rows=2, width=1)
     batch.load([])
     batch.begin_round(np.zeros((0, batch.reach), np.float32))
-    batch.step()  # a module may make its constants in its first pass
     before = torch.cuda.get_sync_debug_mode()
     try:
+        batch.step()  # a module may make its constants in its first pass
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
         batch.step()
-    except RuntimeError:
-        return True
+    except Exception as error:  # `compare_model` meets any other error again, and reports it
+        return "synchronizing" in str(error)
     finally:
         torch.cuda.set_sync_debug_mode(before)
     return False
