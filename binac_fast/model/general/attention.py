@@ -31,7 +31,7 @@ class Site(NamedTuple):
         sinks: Tensor | None, backend: Backend,
     ) -> Tensor:  # fmt: skip
         options = self._options(q, sinks, "torch" if sinks is not None and backend in BACKENDS else backend)
-        return _cut(tree_attention(*map(self.padded, (q, k, v)), layout, context=pool, **options), v)  # type: ignore[call-arg]
+        return _cut(tree_attention(self.padded(q), self.padded(k), self.padded(v), layout, context=pool, **options), v)
 
     def on_rows(
         self, q: Tensor, v: Tensor, pool: Pool, rows: tuple[Tensor, Tensor, Tensor],
@@ -44,7 +44,8 @@ class Site(NamedTuple):
         shape = self.shape
         if shape.head_size > MAX_HEAD_SIZE and uses_triton(backend, q):
             backend = "torch"
-        return dict(scale=shape.scale, softcap=shape.softcap, window=shape.window, sinks=sinks, backend=backend)  # noqa: C408
+        options = {"scale": shape.scale, "softcap": shape.softcap, "window": shape.window}
+        return {**options, "sinks": sinks, "backend": backend}
 
 
 def _cut(out: Tensor, v: Tensor) -> Tensor:

@@ -170,8 +170,8 @@ class GeneralDecoder(Decoder):
             backend = self.runtime.variant("tree_attention", site.shape.head_size)
             return site.on_forest(q, k, v, layout, pools[site.pool], sinks, backend)
 
-        selection = upload(adapter, device) if isinstance(adapter, Tensor) else adapter and self.bank.hold([adapter])[0]
-        run = _Pass(self, attend, selection, store)
+        selection = self.bank.hold([adapter])[0] if isinstance(adapter, Adapter) else adapter
+        run = _Pass(self, attend, upload(selection, device) if isinstance(selection, Tensor) else selection, store)
         run.recurrence = self.model.recurrent.along(forest, live, states, self.runtime)
         tokens, positions = upload(torch.stack([forest.tokens[live], forest.positions[live].long()]), device)
         replayed = self._layers if recompute else []

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from binac_fast.model.backends.native import _Norm
 from binac_fast.model.general.passes import changed, current
@@ -27,14 +27,14 @@ LARGEST_LIGER_ROW = 1 << 16
 
 
 @torch.no_grad()
-def fuse(modules: Iterable[nn.Module], runtime: Runtime) -> None:
+def fuse(modules: Iterable[Any], runtime: Runtime) -> None:
     cuda = runtime.device.type != "cpu"
     if runtime.backend == "torch" or (not find_spec("liger_kernel") if cuda else runtime.backend != "auto"):
         return
     offsets: dict[tuple[type, int], float | None] = {}
     for module in modules:
         if (eps := _epsilon(module, runtime)) is not None:
-            if (kind := (type(module), len(module.weight))) not in offsets:  # type: ignore[arg-type]
+            if (kind := (type(module), len(module.weight))) not in offsets:
                 offsets[kind] = _norm_offset(module, eps)
             if (offset := offsets[kind]) is not None:
                 kernel = partial(liger_norm if cuda else _native_norm, weight=module.weight, eps=eps, offset=offset)
@@ -53,7 +53,7 @@ def _epsilon(module: Any, runtime: Runtime) -> float | None:
     weights, code = list(module.parameters()), getattr(module.forward, "__code__", None)
     if not type(module).__name__.endswith("RMSNorm") or code is None or code.co_argcount != 2 or len(weights) != 1:
         return None
-    if weights[0] is not getattr(module, "weight", None) or (weights[0].ndim, weights[0].dtype) != (1, runtime.dtype):
+    if (weights[0].ndim, weights[0].dtype) != (1, runtime.dtype) or weights[0] is not getattr(module, "weight", None):
         return None
     return next((vars(module)[name] for name in EPSILONS if name in vars(module)), None)
 

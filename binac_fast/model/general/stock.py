@@ -30,7 +30,7 @@ def auto_class(config: Any) -> Any:
     raise refusal(config, "transformers has no causal language model of that type")
 
 
-def stock_classes(config: Any) -> tuple[type, ...]:
+def stock_classes(config: Any) -> tuple[Any, ...]:
     """Return transformers' classes that predict text from this config, the one for text alone first."""
     auto_class(config)
     mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -83,7 +83,8 @@ class _PathByPath(Pass):
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         out, self.dtype = q.new_empty(*q.shape[:2], v.shape[2]), v.dtype  # which shows autocast too
+        q, k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
         for path in self._paths.to(q.device):
-            heads = (x[path].float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
-            out[path] = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(0, 1).to(q.dtype)
+            mixed = F.scaled_dot_product_attention(q[:, path], k[:, path], v[:, path], is_causal=True)
+            out[path] = mixed.transpose(0, 1).to(out.dtype)
         return out
