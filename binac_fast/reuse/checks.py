@@ -66,7 +66,9 @@ def _check_class(lm: Any) -> None:
 
 
 def _check_head(head: Any) -> None:
-    if head is None or getattr(getattr(head, own_forward(head)), "__func__", None) is not nn.Linear.forward:
+    """The survey compares a subclass that transformers defines with nn.Linear."""
+    stock = type(head).forward if type(head).__module__.startswith("transformers.models.") else nn.Linear.forward
+    if head is None or getattr(getattr(head, own_forward(head)), "__func__", None) is not stock:
         raise UserError("lm_head must be a plain nn.Linear: no LoRA, modules_to_save, quantisation or own forward")
 
 

@@ -164,6 +164,15 @@ def test_what_else_a_new_model_might_do(monkeypatch):
     with pytest.raises(UserError, match="logits are not its head's output"):
         GeneralDecoder(model, CPU)
 
+    class Normalised(torch.nn.Linear):
+        def forward(self, x):
+            return F.linear(x, F.normalize(self.weight))
+
+    model = models.tiny_model("llama")
+    model.lm_head.__class__ = Normalised
+    with pytest.raises(UserError, match="a Normalised, computes something other than a linear map"):
+        GeneralDecoder(model, CPU)
+
     eager = modeling_llama.eager_attention_forward
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda m, q, *a, **k: eager(m, 1.1 * q, *a, **k))
     with pytest.raises(UserError, match="LlamaAttention computes something other than"):

@@ -44,6 +44,16 @@ class Finish(NamedTuple):
         return logits.shape == expected.shape and torch.allclose(logits.float(), expected, rtol=1e-4, atol=0)
 
 
+@torch.no_grad()
+def require_linear(head: nn.Linear) -> None:
+    """We read only a head's weight and bias, so a subclass with a forward of its own must compute the same."""
+    if type(head).forward is not nn.Linear.forward:
+        x = torch.randn(1, 2, head.in_features, generator=torch.Generator().manual_seed(0)).to(head.weight)
+        ours, theirs = F.linear(x, head.weight, head.bias).float(), type(head).forward(head, x).float()
+        if not (ours - theirs).norm() <= 2e-2 * ours.norm():
+            raise UserError(f"its head, a {type(head).__name__}, computes something other than a linear map")
+
+
 def weight_with_bias(head: nn.Linear) -> Tensor:
     """Return the head's weight, with its bias as one more column if it has one."""
     if head.bias is None:

@@ -114,7 +114,7 @@ def _prepared(config: Any) -> Any:
     """Return a copy under which quantised weights load in full precision, and no kernel is fetched from the Hub."""
     config = deepcopy(config)
     config._experts_implementation = None
-    for holder in (config, config.get_text_config()):
+    for holder in filter(None, (config, getattr(config, "text_config", None))):
         if settings := vars(holder).get("quantization_config"):
             if settings.get("quant_method") not in DEQUANTISED:
                 kinds = " and ".join(DEQUANTISED)

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from binac_fast.errors import UserError
 from binac_fast.model.general.attention import SINKS, Site
 from binac_fast.model.general.flat import FlatModel
-from binac_fast.model.general.head import Finish, ramp
+from binac_fast.model.general.head import Finish, ramp, require_linear
 from binac_fast.model.general.limits import Limit, length_limit
 from binac_fast.model.general.passes import Pass
 from binac_fast.model.runtime import Attention
@@ -133,6 +133,7 @@ class _Probe(Pass):
 
     def head(self, head: nn.Linear, hidden: Tensor) -> Tensor:
         self.hidden, self.heads = hidden, self.heads + 1
+        require_linear(head)
         return ramp(head.out_features, hidden.device)
 
 
