@@ -3,12 +3,12 @@
 `make sweep` runs this file, and `ARGS="-k TYPE"` picks types. The default suite does not collect it.
 """
 
+import json
 import re
 import shutil
 from importlib.util import find_spec
 
 import pytest
-from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WRAPPERS
 
@@ -17,7 +17,7 @@ from binac_fast.model.loading import Pretrained
 from tests.commands import ROOT
 from tests.sweep.compare import Outcome, compare
 from tests.sweep.models import save_tiny
-from tests.sweep.settings import NEED_TIMM, NO_TEXT_MODEL, VARIANTS
+from tests.sweep.settings import NEED_TIMM, NO_TEXT_MODEL, SETTINGS, VARIANTS
 
 LEAST_MATCHES = 100
 NAMES = [*CAUSAL | WRAPPERS, *VARIANTS]
@@ -44,7 +44,7 @@ def report(outcomes):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_type_matches_or_is_refused_by_name(name, outcomes, tmp_path):
     if name in NO_TEXT_MODEL or (name in NEED_TIMM and not find_spec("timm")):
-        (tmp_path / "config.json").write_text(f'{{"model_type": "{name}"}}')
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": name, **SETTINGS.get(name, {})}))
         with pytest.raises(UserError) as refusal:
             Pretrained(str(tmp_path), decoder="general")
         outcome = Outcome(refusal=str(refusal.value))
@@ -53,8 +53,7 @@ def test_a_type_matches_or_is_refused_by_name(name, outcomes, tmp_path):
     outcomes[name], outcome.refusal = outcome, outcome.refusal.replace(str(tmp_path), "FOLDER")
     shutil.rmtree(tmp_path)
     if outcome.refusal:
-        model_type = VARIANTS.get(name, [name])[0]
-        assert model_type in outcome.refusal or AutoConfig.for_model(model_type).model_type in outcome.refusal
+        assert f"this {VARIANTS.get(name, [name])[0]} model" in outcome.refusal
     else:
         assert outcome.matches, outcome.faults
 

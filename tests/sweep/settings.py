@@ -77,6 +77,7 @@ SETTINGS = {
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [24, 16], **_rope(mrope_section=[1, 1, 2])},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARED_KV,
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "glm4v_moe_text": _rope(mrope_section=[1, 1, 0], partial_rotary_factor=0.5),
@@ -139,6 +140,7 @@ NO_TEXT_MODEL = """blip blip-2 diffusion_gemma evolla florence2 gemma4_assistant
 NEED_TIMM = ["fast_vlm", "gemma3n", "perception_lm"]
 
 _LONG_ROPE = {"short_factor": [1, 1.5, 2, 3], "long_factor": [9] * 4, "original_max_position_embeddings": LIMIT}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 _LARGE_GEMMA4 = {
     "enable_moe_block": True,
     "moe_intermediate_size": 24,
@@ -153,7 +155,7 @@ VARIANTS = {
     "gemma4-moe": ("gemma4", {"text_config": _LARGE_GEMMA4}),
     "gemma4-towers": ("gemma4", {"vision_config": {}, "audio_config": {}}),
     "ministral3-wrapped": ("mistral3", {"text_config": "ministral3"}),
-    "olmo3-yarn": ("olmo3", _rope("yarn", factor=8.0, original_max_position_embeddings=16)),
+    "olmo3-yarn": ("olmo3", {"rope_parameters": {FULL: _YARN, SLIDING: _rope()["rope_parameters"]}}),
     "llama-dynamic": ("llama", _rope("dynamic", factor=4.0) | {"max_position_embeddings": LIMIT}),
     "phi3-longrope": ("phi3", _rope("longrope", **_LONG_ROPE)),
     "granite4-dense": (
