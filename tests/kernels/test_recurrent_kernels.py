@@ -130,12 +130,13 @@ def test_wrong_arguments_are_named():
 
 def test_the_kernels_compile_without_spills_at_the_sizes_of_qwen3_5_4b(monkeypatch):
     pytest.importorskip("triton")
-    from binac_kernels.layer import split_triton
+    from binac_kernels.layer import linear_triton, split_triton
     from binac_kernels.recurrent import convolution_triton, step_triton
 
     records, zeros = [], lambda *shape: torch.zeros(shape, dtype=torch.bfloat16)
     kernels = {"projection_kernel": split_triton, "conv_step_kernel": step_triton, "delta_step_kernel": step_triton}
-    for name, module in (kernels | {"convolution_kernel": convolution_triton}).items():
+    trained = {"convolution_kernel": convolution_triton, "products_kernel": linear_triton, "sums_kernel": linear_triton}
+    for name, module in (kernels | trained).items():
         monkeypatch.setattr(module, name, Recorder(getattr(module, name), records, ARCHS))
     splits, slots, gates = (8192, 4096, 32, 32), torch.zeros(2, dtype=torch.int32), (torch.zeros(32),) * 2
     projected = LoraLinear(zeros(sum(splits), 16), splits=splits, slots=4)(zeros(2, 16), slots)
@@ -145,6 +146,8 @@ def test_the_kernels_compile_without_spills_at_the_sizes_of_qwen3_5_4b(monkeypat
     delta_step(*heads, a, b, torch.zeros(1, 32, 128, 128), slots, gates=gates, backend="triton")
     layout = recurrent_layout(pack_forest([[1, 2]]), width=4, device="cpu")
     convolve(qkv.requires_grad_(), zeros(8192, 4), None, layout, silu=True, backend="triton").sum().backward()
+    grad, low = zeros(2, sum(splits)), zeros(2, 4 * 16)
+    linear_triton.low_rank_backward(grad, low, projected.b[0], splits, 1.0, low, torch.zeros(sum(splits), 16), "triton")
     reports = compile_ahead([launch for launch, _ in records])
-    assert len(reports) == (len(kernels) + 3) * len(ARCHS)
+    assert len(reports) == (len(kernels) + 5) * len(ARCHS)
     assert [report for report in reports if report.spills or not report.fits] == []

@@ -68,11 +68,11 @@ class Workload:
 
     def ops(self, device: torch.device) -> dict[str, tuple[str, "Workload"]]:
         """Return each op that the model runs and the workload to try it on, under its name in `Runtime.variants`."""
-        spec, ops = self.spec, ["linear"]
+        spec, ops = self.spec, []
         if isinstance(spec, ModelSpec):
-            ops += ["add_norm", "qkv", "gate"] + ["split"] * bool(spec.output_gate or spec.recurrent)
+            ops += ["linear", "add_norm", "qkv", "gate"] + ["split"] * bool(spec.output_gate or spec.recurrent)
         elif device.type == "cuda":
-            ops += ["split", "liger"]
+            ops += ["linear", "split", "liger"]
         ops += [*ATTENTION_OPS, "head", "sample"]
         ops += ["convolution", "recurrent_step"] * bool(spec.recurrent)
         ops += ["delta_rule"] * any(shape.value_heads for shape in spec.recurrent)
