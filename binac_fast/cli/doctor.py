@@ -15,7 +15,7 @@ from binac_fast.errors import UserError
 from binac_fast.model.architecture import Architecture
 from binac_fast.model.chat import Context
 from binac_fast.model.decoder import Decoder
-from binac_fast.model.families import FAMILIES, describe
+from binac_fast.model.families import FAMILIES, ModelSpec, describe
 from binac_fast.model.loading import Pretrained, RandomWeights
 from binac_fast.model.lora import Scope
 from binac_fast.model.packed import PackedDecoder
@@ -36,9 +36,9 @@ def doctor(model: str | None = None, device: str | None = None, dtype: str | Non
     for name, spec, load, contexts in _models(model):
         work = Workload.filling(runtime.device, spec, defaults.lora_rank, adapters)
         decoder, kernels = checked_decoder(load, work, runtime, contexts, get_args(Scope), World(), timed=bool(model))
-        print(
-            "\n".join([f"{name}:", *_choices(kernels), *(_timings(kernels, decoder, work) if model and cuda else ())])
-        )
+        native = isinstance(spec, ModelSpec) and spec.runs_natively(runtime)
+        timings = _timings(kernels, decoder, work) if model and cuda else ()
+        print("\n".join([f"{name}:", *_choices(kernels, native), *timings]))
         faults += kernels.faults
     if faults:
         advice = "training takes the variants that passed" if cuda else "train with --kernels torch on this machine"
@@ -64,9 +64,9 @@ def _models(model: str | None) -> Iterator[tuple[str, Architecture, Callable[[Ru
         yield f"random {model_type}", spec, partial(PackedDecoder, spec, RandomWeights(spec)), contexts
 
 
-def _choices(kernels: Kernels) -> Iterator[str]:
+def _choices(kernels: Kernels, native: bool) -> Iterator[str]:
     for name, choice in (kernels.ops | {"whole model": kernels.model}).items():
-        taken = "C++" if choice.taken == "auto" else choice.taken
+        taken = choice.taken if choice.taken != "auto" else "C++" if native else "the CPU's default"
         yield f"  {name}: {taken}" + (f" (closest check: {choice.closest})" if choice.closest else "")
         if choice.obstacle:
             yield f"    since {choice.obstacle}"
