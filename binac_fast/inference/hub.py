@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from binac_fast.config import marked, marks_of
 from binac_fast.config.public import WITHHELD, public_names, shown_settings
-from binac_fast.engine.budgets import GIB, free_memory, weight_bytes
+from binac_fast.engine.budgets import GIB, free_memory
 from binac_fast.errors import UserError
 from binac_fast.inference.card import activation, model_card
 from binac_fast.inference.opening import ASKED_FIRST, METHOD_FILE, method_state, withholding
@@ -37,16 +37,18 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt"),
 )
 # These keys of the base model's files name a path on the machine that saved them, or a file that is not copied.
+# The last one no longer holds, since merged weights are not quantised.
 LOCAL_KEYS = {
     *("_name_or_path", "name_or_path", "auto_map", "transformers_weights"),
     *("tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"),
+    "quantization_config",
 }
 
 
 def export(
     start: Start, output: Path, say: Callable[[str], None], *, merge: bool | None, dtype: str, base_model: str | None
 ) -> None:
-    config, model = start.config, Pretrained(start.config.model)
+    config, model = start.config, Pretrained(start.config.model, start.config.decoder)
     if merge and config.adapter_scope == "reply":
         raise UserError("an adapter of scope reply acts on some tokens only, so it cannot be merged; leave out --merge")
     merged = config.adapter_scope == "all" and merge is not False
@@ -144,12 +146,11 @@ def _write_state(start: Start, folder: Path) -> None:
 
 def _merge(model: Pretrained, actor: StoredAdapter, dtype: torch.dtype, folder: Path) -> None:
     cpu = torch.device("cpu")
-    if (needed := weight_bytes(model.spec, Runtime.on(cpu, "torch", "float32"))) > (free := free_memory(cpu)):
+    if (needed := model.spec.weight_bytes(Runtime.on(cpu, "torch", "float32"))) > (free := free_memory(cpu)):
         raise UserError(
             f"merging needs {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} are free; try --no-merge"
         )
-    base = AutoModelForCausalLM.from_pretrained(model.source, dtype=torch.float32, trust_remote_code=False)
-    merged = load_peft(base, actor.folder).merge_and_unload(safe_merge=True).to(dtype)
+    merged = load_peft(model.stock(torch.float32), actor.folder).merge_and_unload(safe_merge=True).to(dtype)
     merged.generation_config = GenerationConfig()  # transformers refuses to save some models' own
     merged.save_pretrained(folder)
     if (prompting := actor.folder / "binac.json").exists():  # it holds the stop strings

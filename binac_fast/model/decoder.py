@@ -1,20 +1,38 @@
 """The interface between the engine and a model.
 
 The scheduler, the KV cache, the prefill and the learner use these names alone, so they do not depend on a model's
-architecture. `PackedDecoder` implements them.
+architecture. `PackedDecoder` and `GeneralDecoder` implement them.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from binac_fast.model.architecture import Architecture
 from binac_fast.model.bank import AdapterBank
 from binac_fast.model.lora import Adapter
 from binac_fast.model.runtime import Runtime
 from binac_kernels import Forest
+from binac_kernels.recurrent import RecurrentShape
 
 Pool = tuple[Tensor, Tensor]  # one layer's cached keys and values, each [slots, Hkv, D]. A slot holds one token
+
+
+class States(NamedTuple):
+    """Where a pass finds the states of recurrent and convolutional layers, and where it leaves them.
+
+    A state slot sums up a whole sequence. Slot 0 is always zero, which is the state of an empty one.
+
+    On a forest, `sources` and `targets` are int64 [sequences] on the host. A sequence's live nodes go on from the state
+    in its source, and the state after its last node is written to its target, unless that is 0. In `decode` both are
+    the same int32 [B] on the device, so each row's state is updated in place. An idle row has slot 0.
+    """
+
+    pools: list[list[Tensor]]  # for each recurrent layer, its `RecurrentShape.pools`
+    sources: Tensor
+    targets: Tensor
 
 
 class Store(NamedTuple):
@@ -22,6 +40,7 @@ class Store(NamedTuple):
 
     pools: list[Pool]
     slots: Tensor  # [T], the slot of each token in every pool
+    states: States | None = None  # of a decode pass, if the model has recurrent layers
 
 
 class Decoder(ABC):
@@ -30,17 +49,28 @@ class Decoder(ABC):
     `prefill` and `hidden_states` run on a forest of N tokens, in which each token attends to its ancestors. Both take:
 
     - `live`, bool [N] on the host, which marks the T nodes to compute;
-    - `slots`, int64 [N] on the host, which says where in `pools` each other node's keys and values lie already.
+    - `slots`, int64 [N] on the host, which says where in `pools` each other node's keys and values lie already;
+    - `states`, if the model has recurrent layers. Without it every node must be live, and no state is kept.
 
     The logits of hidden states h are `h @ head.T`, capped at `logit_softcap` by tanh. A model that scales its logits or
     adds a bias to them must fold that into h and `head`, because the fused loss reads nothing else.
     """
 
+    spec: Architecture
     runtime: Runtime  # the device, the precision and the kernels
     bank: AdapterBank  # the working copies of the adapters, which a mixed pass chooses among by index
     head: Tensor  # [vocabulary, H]
     logit_softcap: float | None
     max_positions: int  # the most tokens in a conversation that the model was made for
+    recurrent: Sequence[RecurrentShape] = ()  # one for each layer that carries a state from token to token
+
+    @abstractmethod
+    def plain(self) -> "Decoder":
+        """Return the same model on plain torch ops."""
+
+    @abstractmethod
+    def on(self, runtime: Runtime) -> "Decoder":
+        """Return the same model on other kernels."""
 
     @abstractmethod
     def require_length(self, tokens: int) -> None:
@@ -50,13 +80,24 @@ class Decoder(ABC):
     def kv_pools(self, slots: int) -> list[Pool]:
         """Allocate a zeroed pool for each layer that caches keys and values. Only this decoder reads or writes them."""
 
+    def state_pools(self, slots: int) -> list[list[Tensor]]:
+        """Allocate each recurrent layer's zeroed pools. The engine does no more with them than copy a slot."""
+        return [shape.pools(slots, self.runtime.dtype, self.runtime.device) for shape in self.recurrent]
+
     @abstractmethod
     def prefill(
-        self, forest: Forest, live: Tensor, slots: Tensor, pools: list[Pool], adapter: Adapter | Tensor | None
+        self,
+        forest: Forest,
+        live: Tensor,
+        slots: Tensor,
+        pools: list[Pool],
+        adapter: Adapter | Tensor | None,
+        states: States | None = None,
     ) -> None:
         """Compute the live nodes' keys and values, and write them to those nodes' own `slots`.
 
         `adapter` acts on all live nodes, or is an int32 [T] on the host with each node's index from `bank.hold`.
+        With `states`, nodes that are computed again just for their state all have a slot that nothing may read.
         """
 
     @abstractmethod
@@ -69,6 +110,7 @@ class Decoder(ABC):
         adapter: Adapter | None,
         keep: Tensor,
         recompute: bool = False,
+        states: States | None = None,
     ) -> Tensor:
         """Return the head's input [K, H] for some live nodes, and leave the pools as they are.
 

@@ -22,6 +22,7 @@ from tests.reuse.oracle import (
     twin,
     upstream,
 )
+from tests.sweep import models
 from tests.tiny import FAMILIES, relative_error, save_model
 
 BATCH = random_batch(0)
@@ -58,6 +59,23 @@ def test_the_variants_windows_ropes_and_multipliers(tiny_model, tmp_path, family
     assert_exact(load(folder, lora=True), random_batch(1, holes=True), 0.6)
 
 
+# Scaled logits, a head's bias, sinks, experts, shared keys in a wrapper, narrow values, recurrence and convolution.
+@pytest.mark.parametrize("name", ["cohere", "phi", "gpt_oss", "gemma4-moe", "deepseek_v3", "qwen3_5", "lfm2"])
+def test_the_general_decoders_models_give_every_weight_its_gradient(name):
+    model, ids = models.tiny_model(name), torch.tensor([[*range(10, 19), *range(n, n + 5)] for n in (30, 30, 50)])
+    model.set_attn_implementation("eager")
+    oracle, ones = copy.deepcopy(model), torch.ones_like(ids)
+    if name != "phi":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    logp, expected = shared_logprobs(model.train(), ids, temperature=0.7), padded_logprobs(oracle, ids, ones, ones, 0.7)
+    torch.testing.assert_close(list(logp), expected, rtol=0, atol=1e-4)
+    (upstream(logp[0]) + upstream(expected[0])).backward()
+    for ours, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+        ours.requires_grad = theirs.requires_grad = theirs.grad is not None
+    assert_gradients(model, oracle)
+
+
 def test_padding_inside_a_row_takes_no_position_as_in_generate(tiny_model):
     model, ids = load(tiny_model()), torch.tensor([[7, 8, 0, 0, 0, 9, 10]])
     mask = (ids != 0).long()
@@ -77,6 +95,7 @@ def test_without_masks_every_token_but_the_first_is_scored(tiny_model):
 
 def test_the_model_reads_each_needed_token_once_and_the_head_each_prediction(tiny_model, monkeypatch):
     model, read, predicted, head = load(tiny_model()), [], [], patches.token_logprobs
+    shared_logprobs(model, BATCH[0])  # the first call checks the model
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.extend(ids[0][0].tolist()))
     monkeypatch.setattr(patches, "token_logprobs", lambda *a: predicted.extend(a[2].tolist()) or head(*a))
     ids = torch.tensor([[0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 0], [1, 2, 3, 6, 7, 8], [9, 9, 9, 9, 9, 9]])
@@ -163,7 +182,9 @@ def test_an_unknown_checkpoint_fails_and_gives_no_wrong_gradient(tiny_model, att
 @pytest.mark.parametrize("failing_call", [None, 1, 2], ids=["success", "in forward", "in backward"])
 def test_the_model_is_left_as_it_was(tiny_model, failing_call):
     model = load(tiny_model("gemma2"), lora=True)
-    expected, calls = greedy(model), []
+    expected, calls, before = greedy(model), [], attributes(model)
+    shared_logprobs(model, *BATCH)  # the first call checks the model
+    assert attributes(model) == before
 
     def fail(*_):
         calls.append(None)
@@ -207,5 +228,6 @@ def test_offloaded_weights(tiny_model):
 
 def test_a_diverged_model_gives_nan_and_is_not_taken_for_a_patched_one(tiny_model):
     model = load(tiny_model())
+    shared_logprobs(model, BATCH[0])
     model.model.norm.weight.data[0] = math.nan
     assert shared_logprobs(model, BATCH[0])[0][:, 1:].isnan().all()

@@ -10,5 +10,4 @@ __all__ = ["ModelBackend", "choose_backend"]
 
 
 def choose_backend(spec: ModelSpec, runtime: Runtime) -> ModelBackend:
-    native = runtime.device.type == "cpu" and runtime.backend == "auto"
-    return (NativeBackend if native else FusedBackend)(spec, runtime)
+    return (NativeBackend if spec.runs_natively(runtime) else FusedBackend)(spec, runtime)
