@@ -212,5 +212,7 @@ def _given_for_use(config: Location | None, settings: Mapping[str, Any]) -> dict
 
 def _opened(run: Location | None, given: Mapping[str, Any], *, reads_data: bool) -> Start:
     if run is None and "model" in given:
-        return fresh(given)
+        # The default job's worked examples would turn the answer to any other question into SQL.
+        start = fresh(given)
+        return fresh({**given, "task": "numbers"}) if start.config.task == "sql" and not given.get("task") else start
     return trained(latest_run() if run is None else Path(expanded(run)), given, reads_data=reads_data)

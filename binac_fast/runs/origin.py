@@ -114,7 +114,8 @@ def edited(origin: Origin, stored: Mapping[str, Any], config: Config, model: Mod
     for setting in marked(type(config), code=True):
         now, then = listed(getattr(config, setting) or []), listed(stored.get(setting) or [])
         for name, before, old in zip(now, then, origin.contents.get(setting, []), strict=False):
-            if Path(name).name == Path(str(before)).name and (file := code_file(name)) and _code_content(name) != old:
+            same_name, file = Path(name).name == Path(str(before)).name, code_file(name)
+            if same_name and file and _code_content(name) not in (old, None):  # `solve` needs no reward's file
                 files.append(str(file))
     known = origin.model.files if origin.model else {}
     files += [f"{config.model}/{name}" for name, old in known.items() if model.files.get(name, old) != old]

@@ -26,6 +26,8 @@ def sample_lines(samples: Sequence["Completion"], step: int, split: str, prefix:
         line |= {"messages": sample.messages, "reply": sample.text, "reward": grade.reward if grade else None}
         line |= {"id": ids[id(sample)], "parent": ids.get(id(sample.parent)), "tokens": len(sample.ids)}
         line["cut_off"] = sample.cut_off
+        if sample.role == "feedback" and sample.ids and sample.adapter is None and sample.logp is None:
+            line["sampled"] = False
         texts = {
             "prefill": sample.context.opening,
             "observation": sample.observation,

@@ -136,7 +136,7 @@ class Stage:
 def stage(kind, policy, reward=None, /, *, train=(), test=(), diagnose=None, judge=None, world=None, **settings):
     """`judge` stands in for an endpoint: a function from conversations to replies."""
     usual = {"method": kind.__name__.lower(), "device": "cpu", "accuracy_threshold": 1}
-    config = make_config(usual | ({"task": "numbers"} if usual["method"] == "binac" else {}) | settings)
+    config = make_config(usual | ({"task": "numbers"} if issubclass(kind, binac_fast.Binac) else {}) | settings)
     grading = Grading(config, reward or scripted([]), diagnose)
     if judge:
         grading.has_endpoint, grading.ask = True, lambda conversations: with_failures(judge(conversations))

@@ -294,6 +294,8 @@ def test_half_of_the_other_feedbacks_quote_the_diagnostics_and_reach_the_revisio
     assert {turn.text for turn in feedbacks} == quotes | {"Hm."}
     assert all(len(turn.ids) <= 9 and turn.parent.role == "attempt" for turn in feedbacks)
     assert all(turn.messages[-1]["content"] == f"revise {turn.parent.text}" for turn in revisions)
+    unread = method(Plain(), 1, 8, 1, reward, **settings, critique_template="Why?").collect([PROBLEM], 1)
+    assert {turn.text for turn in of_role(unread, "feedback")} == {"Hm."}
 
 
 @pytest.mark.parametrize(
@@ -301,6 +303,7 @@ def test_half_of_the_other_feedbacks_quote_the_diagnostics_and_reach_the_revisio
     [
         ({"critique_share": 1.5}, "--critique-share 1.5"),
         ({"feedbacks": 100_000, "revisions": 100_000}, "--feedbacks and --revisions must not exceed 16,777,216"),
+        ({"explore_share": 0.25}, "--explore-share 0.25 of 2 feedbacks is less than one"),
         ({"explore_share": 1}, "--explore-share 1"),
         ({"distill_weight": -1}, "--distill-weight -1"),
         ({"critic": "diagnostics", "init_critic": "folder"}, "--critic diagnostics has no adapter"),

@@ -178,7 +178,7 @@ def test_the_plan_is_the_one_that_training_makes(dry, tiny_model, monkeypatch):
 def test_a_gpu_that_is_only_named_by_its_size(dry, weightless, tmp_path):
     model = shutil.copytree(weightless, tmp_path / "gemma-7b")
     AutoConfig.for_model("gemma").save_pretrained(model)  # its defaults are gemma-7b, of 8.54 billion parameters
-    sections = dry(model=model, gpu_memory=40)
+    sections = dry(model=model, gpu_memory=40, task="numbers")
     assert "(cuda, bfloat16)" in next(iter(sections)) and any(head.startswith("200 steps of 8") for head in sections)
     weights, *others, total = map(float, re.findall(r"(?m)^ *([\d.]+) GiB", sections["Planned memory"]))
     assert weights == pytest.approx(8.54e9 * 2 / GIB, abs=0.01)

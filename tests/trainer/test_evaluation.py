@@ -140,10 +140,22 @@ def test_the_base_model_judges_by_default_and_a_missing_verdict_is_no_zero(tiny_
     assert line["grader_errors"] >= 20
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*-*-*.toml")), ids=lambda path: path.stem)
 def test_each_recipe_loads_and_matches_its_name(recipe):
     config = make_config(read_settings(recipe))
     assert recipe.stem == f"{config.method}-{config.model}-{config.task}"
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes/study").glob("*.toml")), ids=lambda path: path.stem)
+def test_each_arm_of_the_study_loads_and_names_its_task(recipe):
+    assert recipe.stem.startswith(make_config(read_settings(recipe)).task)
+
+
+def test_a_model_without_a_run_is_not_asked_in_the_default_jobs_form(tiny_model):
+    def turns(**given):
+        return len(binac_fast.solve("Why?", model=tiny_model(), quiet=True, max_new_tokens=1, **given)[0]["messages"])
+
+    assert turns() == turns(task="numbers") < turns(task="sql")
 
 
 def test_flags_outrank_a_config_file_and_a_misspelt_key_is_named(tiny_model, tmp_path):

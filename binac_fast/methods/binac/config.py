@@ -66,6 +66,8 @@ class BinacConfig(RemoteCriticConfig):
             raise ValueError("--critic-url needs --critic frozen and --actor learned, and takes no --init-critic")
         if self.critic_learns and self.feedbacks < 2:
             raise ValueError("a critic learns by comparing feedbacks: give --feedbacks 2 or more, or --critic frozen")
+        if self.critic_learns and self.explore_share and not self.explorers:
+            raise ValueError(f"--explore-share {self.explore_share:g} of {self.feedbacks} feedbacks is less than one")
         if self.actor == "frozen" and self.critic != "learned":
             raise ValueError(f"--actor frozen needs --critic learned, not {self.critic}")
         if self.group_size * self.feedbacks * self.revisions < 2:

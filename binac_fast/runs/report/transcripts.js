@@ -37,7 +37,8 @@ const conversation = (messages, texts) =>
   messages.map(([role, text]) => html("div", { class: "message" }, html("small", {}, role), passage(texts[text])));
 
 function turnElement(turn, texts) {
-  const author = html("small", {}, turn.tokens === 0 ? "written by no model" : `${turn.adapter ?? "base model"}, ${turn.tokens} tokens`);
+  const writer = turn.adapter ?? (turn.sampled === false ? "quoted, or from --critic-url" : "base model");
+  const author = html("small", {}, turn.tokens === 0 ? "written by no model" : `${writer}, ${turn.tokens} tokens`);
   const context = html("div", { class: "context", hidden: "" });
   const toggle = html("button", { class: "link", "aria-expanded": false }, "What it read");
   toggle.onclick = () => {

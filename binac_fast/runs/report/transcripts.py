@@ -16,7 +16,7 @@ HEAD = re.compile(rb'\{"step": (\d+), "split": "(\w+)"')  # how every line start
 BATCH_BYTES = 75_000  # about the least that is shown of a step; a smaller budget shows fewer steps
 MOST_CHARACTERS = 8000  # of a text
 MOST_MESSAGES = 12  # of a conversation
-NOTES = ("role", "adapter", "reward", "correct", "parsed", "cut_off", "tokens", "error")
+NOTES = ("role", "adapter", "reward", "correct", "parsed", "cut_off", "tokens", "sampled", "error")
 
 
 @dataclass

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 ROWS = 100  # in each table, with the ids 0 to 99
 SECONDS = 0.25  # of this thread's processor time for one query
-MOST_BYTES = 1000  # in a query and in any value, so that no single function call takes long or fills the memory
+MOST_BYTES = 1000  # in any value, so that no single function call fills the memory
+LONGEST_QUERY = 200  # in bytes; compiling cannot be interrupted, and its cost can grow exponentially with the length
+SLOW_FUNCTIONS = {"printf", "format"}  # one call can run for seconds, and cannot be interrupted either
 MOST_ROWS = 1000  # that are read of a result
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
@@ -39,7 +41,7 @@ class Database:
             connection.execute("PRAGMA temp_store = MEMORY")  # a large sort would otherwise write a file
             connection.execute("SELECT 1 FROM sqlite_master")  # reads the schema before the limits apply
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MOST_BYTES)
-            connection.setlimit(sqlite3.SQLITE_LIMIT_SQL_LENGTH, MOST_BYTES)
+            connection.setlimit(sqlite3.SQLITE_LIMIT_SQL_LENGTH, LONGEST_QUERY)
             connection.set_authorizer(_authorise)
             deadline = time.thread_time() + SECONDS
             connection.set_progress_handler(lambda: time.thread_time() > deadline, 100)
@@ -49,5 +51,6 @@ class Database:
                 return Result([], str(error))
 
 
-def _authorise(action: int, *_: str | None) -> int:
-    return sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY
+def _authorise(action: int, _table: str | None, name: str | None, *_: str | None) -> int:
+    slow = action == sqlite3.SQLITE_FUNCTION and name in SLOW_FUNCTIONS
+    return sqlite3.SQLITE_OK if action in READING and not slow else sqlite3.SQLITE_DENY

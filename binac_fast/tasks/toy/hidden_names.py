@@ -34,7 +34,7 @@ class HiddenNamesTask(GeneratedTask):
         "steps": 130,
         "cpu": {"lr": 6e-4, "critic_lr": 1e-3},
         "cuda": {"lr": 2e-4, "critic_lr": 3e-4},  # for a model that is ten times as large
-        "binac": SPARSE_REWARD,
+        "binac": SPARSE_REWARD | {"patience": 130},  # once most names are learnt, many steps in a row teach nothing
     }
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Only the critic is told a digit that the actor must give, so every reward above chance came through feedback.
 
-This is the one task whose diagnostics reveal the answer, in evaluation too: that is its purpose.
+Its diagnostics reveal the answer, in evaluation too: that is its purpose.
 """
 
 import random
