@@ -38,7 +38,8 @@ def surveyed(wrapped: nn.Module) -> tuple[FlatModel, Survey]:
     lm = causal_lm(wrapped)
     with examining(lm.config):
         model = FlatModel(lm)
-        if lm not in _surveys:
+        # A wrapper around a layer, such as a checkpoint's, changes the names that a survey goes by.
+        if lm not in _surveys or _surveys[lm].sites.keys() - model.names.values():
             with torch.no_grad(), model.evaluating():
                 found = survey(model, wrapped)
                 require_independent_branches(model, wrapped)

@@ -59,6 +59,12 @@ def test_the_variants_windows_ropes_and_multipliers(tiny_model, tmp_path, family
     assert_exact(load(folder, lora=True), random_batch(1, holes=True), 0.6)
 
 
+def test_a_window_that_only_the_mask_has(tmp_path):
+    assert_exact(
+        load(save_model(tmp_path, "smollm3", use_sliding_window=False, layer_types=["sliding_attention"] * 2)), BATCH
+    )
+
+
 # Scaled logits, a head's bias, sinks, experts, shared keys in a wrapper, narrow values, recurrence and convolution.
 @pytest.mark.parametrize("name", ["cohere", "phi", "gpt_oss", "gemma4-moe", "deepseek_v3", "qwen3_5", "lfm2"])
 def test_the_general_decoders_models_give_every_weight_its_gradient(name):
@@ -159,9 +165,12 @@ def test_checkpoints_replay_each_pass_as_it_ran(tiny_model, reentrant, lora):
     assert_gradients(model, oracle)
 
 
+@pytest.mark.parametrize("used_before", [False, True])
 @pytest.mark.parametrize("kind", list(wrappers.CheckpointImpl))
-def test_torchs_checkpoint_wrapper(tiny_model, kind):
+def test_torchs_checkpoint_wrapper(tiny_model, kind, used_before):
     model = load(tiny_model("qwen2"))
+    if used_before:  # the wrapper then changes the modules' names
+        shared_logprobs(model, *BATCH)
     oracle, layers = twin(model), list(model.model.layers)
     wrap = partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
     wrappers.apply_activation_checkpointing(model, wrap, layers.__contains__)
@@ -231,3 +240,13 @@ def test_a_diverged_model_gives_nan_and_is_not_taken_for_a_patched_one(tiny_mode
     shared_logprobs(model, BATCH[0])
     model.model.norm.weight.data[0] = math.nan
     assert shared_logprobs(model, BATCH[0])[0][:, 1:].isnan().all()
+
+
+def test_the_first_calls_checks_do_not_repack_a_quantised_layer(tiny_model):
+    """On some CPUs, bitsandbytes repacks a Linear4bit in its first pass in eval mode, and later gradients are wrong."""
+    model, repacked = load(tiny_model()).train(), []
+    layer = model.model.layers[0].mlp.up_proj
+    layer.support_avx512bf16_for_cpu = True
+    layer.register_forward_pre_hook(lambda m, _: repacked.append(m.support_avx512bf16_for_cpu and not m.training))
+    shared_logprobs(model, *BATCH)
+    assert len(repacked) > 1 and not any(repacked) and layer.support_avx512bf16_for_cpu

@@ -16,6 +16,7 @@ from binac_kernels import Forest
 from binac_kernels.backend import Backend
 
 TUNING, BOTH_WAYS = "attn_temperature_tuning", "use_bidirectional_attention"
+REPACKS = "support_avx512bf16_for_cpu"  # bitsandbytes then repacks a layer in eval mode, and later gradients are wrong
 
 
 class FlatModel:
@@ -45,8 +46,9 @@ class FlatModel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Turn off dropout and compilation, for a check."""
-        with changed((module, "training", False) for module in self.names), uncompiled():
+        """Turn off dropout, compilation and the repacking of weights, for a check."""
+        off = [(module, name, False) for module in self.names for name in vars(module).keys() & {"training", REPACKS}]
+        with changed(off), uncompiled():
             yield
 
     @contextmanager
