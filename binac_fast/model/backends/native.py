@@ -166,7 +166,7 @@ class NativeBackend(ModelBackend):
         return sample_within_limits(cpu.sample, logits, uniform, temperatures, self.spec.logit_softcap, limits)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, self.spec.norm_eps, self.spec.norm_offset)
+        return native_norm(x, weight, self.spec.norm_eps, self.spec.norm_offset)
 
     def _pack(self, layer: DecoderLayer) -> cpu.PackedLayer:
         spec, linears = self.spec, [layer.linears[name] for name in PROJECTIONS]
@@ -177,6 +177,11 @@ class NativeBackend(ModelBackend):
             scale=spec.attention_scale, softcap=spec.attention_softcap, window=self.windows[layer.index],
         )  # fmt: skip
         return self._packed_layers[layer]
+
+
+def native_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """An RMS norm with a frozen weight, to which `offset` is added."""
+    return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, eps, offset)
 
 
 class _Project(torch.autograd.Function):

@@ -11,7 +11,6 @@ from binac_fast.model.families.llama import Llama, SmolLM3
 from binac_fast.model.families.mistral import Ministral, Mistral
 from binac_fast.model.families.phi import Phi3
 from binac_fast.model.families.qwen import Qwen2, Qwen3, Qwen35, Qwen35Text
-from binac_fast.model.families.rope import require_static_rope
 from binac_fast.model.families.spec import Activation, ModelSpec
 
 __all__ = [
@@ -21,11 +20,8 @@ __all__ = [
     "ModelSpec",
     "Packing",
     "describe",
-    "drops_softcap",
     "family_of",
     "match_activation",
-    "require_family",
-    "require_static_rope",
 ]
 
 FAMILIES: dict[str, type[Family]] = {  # by model_type
@@ -46,24 +42,14 @@ FAMILIES: dict[str, type[Family]] = {  # by model_type
 }
 
 
-def require_family(model_type: object) -> type[Family]:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UserError(f"the architecture {model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
-
-
 def family_of(config: Any) -> Family:
-    return require_family(config.model_type)(config)
+    if config.model_type not in FAMILIES:
+        raise UserError(f"the architecture {config.model_type!r} is not supported; supported: {', '.join(FAMILIES)}")
+    return FAMILIES[config.model_type](config)
 
 
 def describe(config: Any) -> ModelSpec:
     return family_of(config).describe()
-
-
-def drops_softcap(config: Any) -> bool:
-    """Whether a transformers model runs under SDPA, which leaves out the attention softcap that its config sets."""
-    capped = config.model_type in FAMILIES and family_of(config).attention_softcap()
-    return bool(capped) and config._attn_implementation == "sdpa"
 
 
 def match_activation(model: Any) -> None:

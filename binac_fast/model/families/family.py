@@ -30,7 +30,6 @@ class Family:
     ported_class: ClassVar[str | None] = None  # the authors' own code, if transformers has taken it over
     partial_rope: ClassVar[bool] = False  # whether transformers heeds `partial_rotary_factor`
     tower: ClassVar[str | None] = None  # as in ModelSpec
-    plain_logits: ClassVar[dict[str, Any]] = {}  # the settings under which transformers leaves the head's output alone
     example: ClassVar[dict[str, Any]] = {"head_dim": 128}  # what `binac doctor` sets in a small model
 
     def __init__(self, config: Any) -> None:

@@ -27,7 +27,6 @@ class Gemma(Family):
 class Gemma2(Gemma):
     settings = (*Gemma.settings, "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
     allowed_layer_types = (FULL, SLIDING)
-    plain_logits: ClassVar[dict[str, Any]] = {"final_logit_softcapping": None}
     example: ClassVar[dict[str, Any]] = Gemma.example | SHORT_WINDOW
     activation_setting = "hidden_activation"
 

@@ -19,7 +19,6 @@ MULTIPLIERS = {
 class Granite(Family):
     settings = tuple(MULTIPLIERS)
     bias_settings = ("attention_bias", "mlp_bias")
-    plain_logits: ClassVar[dict[str, Any]] = {"logits_scaling": 1}
     example: ClassVar[dict[str, Any]] = {"head_dim": 64, **MULTIPLIERS}  # those of Granite 3.3 2B
 
     def describe(self) -> ModelSpec:

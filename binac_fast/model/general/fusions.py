@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from binac_fast.model.backends.native import _Norm
+from binac_fast.model.backends.native import native_norm
 from binac_fast.model.general.passes import changed, current
 from binac_fast.model.runtime import Runtime
-from binac_kernels import cpu
 
 EPSILONS = ("variance_epsilon", "eps")  # a norm's names for it
 GATED_MLP = ("down_proj", "act_fn", "gate_proj", "up_proj")  # all that a plain gated MLP's forward names, in its order
@@ -37,7 +36,7 @@ def fuse(modules: Iterable[Any], runtime: Runtime) -> None:
             if (kind := (type(module), len(module.weight))) not in offsets:
                 offsets[kind] = _norm_offset(module, eps)
             if (offset := offsets[kind]) is not None:
-                kernel = partial(liger_norm if cuda else _native_norm, weight=module.weight, eps=eps, offset=offset)
+                kernel = partial(liger_norm if cuda else native_norm, weight=module.weight, eps=eps, offset=offset)
                 module.forward = partial(_either, kernel, module.forward)
         elif cuda and (gate := _gate(module)):
             module.forward = partial(_either, partial(_liger_mlp, module, gate), module.forward)
@@ -82,10 +81,6 @@ def _gate(mlp: Any) -> str | None:
         theirs = mlp(x)
     ours = {name: activation(x) * x.flip(0) for name, activation in LIGER_GATES.items()}
     return next((name for name in ours if torch.allclose(theirs, ours[name], 1e-5, 1e-4)), None)
-
-
-def _native_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    return (_Norm.apply if x.requires_grad else cpu.rms_norm)(x, weight, eps, offset)
 
 
 def liger_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
