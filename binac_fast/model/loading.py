@@ -24,10 +24,12 @@ from binac_fast.model.runtime import Runtime
 ALIASES = {
     **{f"gemma-{size}{it}": f"google/gemma-{size}{it}" for size in ("2b", "7b", "2-2b", "2-9b") for it in ("", "-it")},
     **{f"gemma-3-{size}-it": f"google/gemma-3-{size}-it" for size in ("270m", "1b", "4b", "12b", "27b")},
+    "gemma-4-e2b-it": "google/gemma-4-E2B-it",
     **{f"llama-3.2-{n}b": f"meta-llama/Llama-3.2-{n}B-Instruct" for n in ("1", "3")},
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
     **{f"qwen2.5-{n}b": f"Qwen/Qwen2.5-{n}B-Instruct" for n in ("0.5", "1.5", "3", "7")},
     **{f"qwen3-{n}b": f"Qwen/Qwen3-{n}B" for n in ("0.6", "1.7", "4", "8")},
+    **{f"qwen3.5-{n}b": f"Qwen/Qwen3.5-{n}B" for n in ("0.8", "2", "4", "9", "27")},
     **{f"smollm2-{n}": f"HuggingFaceTB/SmolLM2-{n.upper()}-Instruct" for n in ("135m", "360m", "1.7b")},
     "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
     "mistral-7b": "mistralai/Mistral-7B-Instruct-v0.3",

@@ -38,6 +38,7 @@ def test_a_folder_outranks_an_alias_only_if_it_holds_weights(tiny_model, tmp_pat
 def test_aliases():
     assert locate("gemma-2b") == "google/gemma-2b"
     assert locate("smollm2-135m") == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert (locate("qwen3.5-0.8b"), locate("gemma-4-E2B-it")) == ("Qwen/Qwen3.5-0.8B", "google/gemma-4-E2B-it")
     assert locate("Llama-3.2-1B") == "meta-llama/Llama-3.2-1B-Instruct"
     with pytest.raises(UserError, match=r"'gemma2b' is no folder, Hub id or alias.*gemma-2b"):
         locate("gemma2b")
@@ -142,6 +143,21 @@ def test_published_configs_are_understood(public_data):
     assert specs["gemma-2-2b-it"].windows[:3] == (4096, None, 4096)
     assert (specs["gemma-2-2b-it"].attention_softcap, specs["gemma-2-2b-it"].logit_softcap) == (50, 30)
     assert len(set(specs["gemma-3-1b-it"].ropes)) == 2
+
+
+def test_newer_published_configs_take_their_decoders(public_data):
+    names = "Qwen3.5-4B", "gemma-4-E2B-it", "Qwen3-30B-A3B"
+    qwen, gemma, experts = models = [Pretrained(str(public_data / "newer_configs" / name)) for name in names]
+    assert [model.kind for model in models] == ["packed", "general", "general"]
+    assert (len(qwen.spec.recurrent), len(qwen.spec.attentions), qwen.spec.rotary_size) == (24, 8, 64)
+    assert {(shape.head_size, shape.window, shape.scale) for shape in gemma.spec.attentions} == {
+        (256, 512, 1),
+        (512, None, 1),
+    }
+    pools = [site.pool for site in gemma.spec.survey.sites.values()]
+    assert pools == [*range(15), *[13, 13, 13, 13, 14] * 4] and gemma.spec.logit_softcap == 30
+    assert experts.spec.parameters == pytest.approx(30.53e9, rel=1e-3)
+    assert list(experts.spec.layer_packings[0]) == [f"self_attn.{name}_proj" for name in "qkvo"]
 
 
 def test_budgets_follow_the_free_memory_and_refuse_what_cannot_fit():
