@@ -245,13 +245,32 @@ def test_files_that_do_not_fit_are_refused(settings, message, tmp_path):
         Pretrained(folder).decoder(CPU)
 
 
-def test_fp8_weights_are_widened(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("gemma4", "model.language_model.layers.3.self_attn.k_proj.weight"),  # the layer reads an earlier one's keys
+        ("qwen3_5_moe", "mtp.layers.0.self_attn.q_proj.weight"),
+    ],
+)
+def test_unused_weights_of_published_checkpoints_are_passed_over(name, unused, tmp_path):
+    model = models.load_stock(models.save_tiny(tmp_path, name))
+    weights = load_file(tmp_path / "model.safetensors")
+    assert unused not in weights
+    folder = rewritten(tmp_path, weights | {unused: torch.ones(4, 4)})
+    assert relative_error(logits(Pretrained(folder).decoder(CPU)), stock_logits(model)) < 1e-4
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])  # Ministral 3 has static scales for its activations
+def test_fp8_weights_are_widened(scheme, tmp_path):
     model = models.load_stock(models.save_tiny(tmp_path, "ministral3"))
     weights = load_file(tmp_path / "model.safetensors")
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         weights[name], weights[f"{name}_scale_inv"] = (64 * weights[name]).to(torch.float8_e4m3fn), torch.tensor(1 / 64)
         model.get_parameter(name).data = weights[name].float() / 64
-    folder = rewritten(tmp_path, weights, quantization_config={"quant_method": "fp8", "weight_block_size": None})
+        if scheme == "static":
+            weights[name.replace(".weight", ".activation_scale")] = torch.tensor(0.5)
+    settings = {"quant_method": "fp8", "weight_block_size": None, "activation_scheme": scheme}
+    folder = rewritten(tmp_path, weights, quantization_config=settings)
     assert relative_error(logits(Pretrained(folder).decoder(CPU)), stock_logits(model)) < 1e-5
 
 
