@@ -24,7 +24,8 @@ SCOPES = ["reply", "all"]
 ADVANTAGES = [1.0, -0.5, 0.3, 2.0, -1.0, 0.7, -0.2]
 
 
-def check_against_twin(folder, engine, tolerance):
+def gradient_errors(folder, engine, tolerance):
+    """Check the log-probs, and return the replies, the exact gradients and the error of each of ours."""
     replies = sample(engine, CONVERSATIONS, "actor", 9, 0.8)
     twin = peft_twin(folder, engine)
     expected = [twin_logp(twin, reply) for reply in replies]
@@ -37,7 +38,27 @@ def check_against_twin(folder, engine, tolerance):
     sum(-advantage * logp.sum() for advantage, logp in zip(ADVANTAGES, expected, strict=True)).backward()
     ours, theirs = engine.adapters["actor"].tensors(grad=True), twin_grads(twin)
     assert ours.keys() == theirs.keys()
-    return max(relative_error(ours[name], theirs[name]) for name in ours)
+    return replies, theirs, {name: relative_error(ours[name], theirs[name]) for name in ours}
+
+
+def check_against_twin(folder, engine, tolerance):
+    return max(gradient_errors(folder, engine, tolerance)[2].values())
+
+
+def check_bf16(folder, engine):
+    """In a recurrent model, rounding can move a gate's gradient by a quarter in transformers too.
+
+    So there a gradient may exceed the limit, up to twice transformers' own error in that gradient.
+    """
+    replies, exact, errors = gradient_errors(folder, engine, 1e-2)
+    limits = dict.fromkeys(errors, 0.1)
+    if engine.decoder.recurrent:
+        twin = peft_twin(folder, engine)
+        for weight in twin.parameters():
+            weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+        sum(-a * twin_logp(twin, reply).float().sum() for reply, a in zip(replies, ADVANTAGES, strict=True)).backward()
+        limits = {name: max(0.1, 2 * relative_error(grad, exact[name])) for name, grad in twin_grads(twin).items()}
+    assert not {name: error for name, error in errors.items() if not error < limits[name]}
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
@@ -60,7 +81,7 @@ def test_tight_budgets_evict_split_and_recompute(tiny_model, scope):
 @pytest.mark.parametrize("family", FAMILIES | VARIANTS)
 def test_bf16_on_a_gpu(tiny_model, family, scope):
     folder = tiny_model(family)
-    assert check_against_twin(folder, make_engine(folder, scope, device="cuda"), 1e-2) < 0.1
+    check_bf16(folder, make_engine(folder, scope, device="cuda"))
 
 
 @pytest.mark.parametrize("scope", SCOPES)

@@ -18,7 +18,7 @@ from binac_fast.runs.export import StoredAdapter
 from binac_fast.types import Completion
 from tests import tiny
 from tests.commands import small
-from tests.engine.test_against_transformers import check_against_twin
+from tests.engine.test_against_transformers import check_bf16
 from tests.tiny import CONVERSATIONS, load_base, make_engine, relative_error, sample, score, twin_logp
 
 IDS = torch.arange(20, 40)[None]
@@ -42,7 +42,7 @@ def base_error(folder):
 def test_bf16_on_a_cpu(tiny_model, family, scope):
     """The limits are those for bf16 on a GPU."""
     engine = make_engine(tiny_model(family), scope, dtype="bfloat16")
-    assert check_against_twin(tiny_model(family), engine, 1e-2) < 0.1
+    check_bf16(tiny_model(family), engine)
 
 
 def test_every_family_has_a_tiny_model():
