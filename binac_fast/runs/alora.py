@@ -8,6 +8,7 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from binac_fast.errors import UserError
 from binac_fast.runs.adapter_files import CONFIGS
 
 
@@ -28,5 +29,10 @@ def accept_flat_inputs(model: nn.Module) -> None:
 
 def _by_sequence(layer: nn.Module, x: Tensor, **options: Any) -> Tensor:
     sequences = len(options.get("alora_offsets") or x)
+    if x.ndim == 3 and len(x) != sequences:
+        raise UserError(
+            f"PEFT has the offsets of {sequences} prompts for {len(x)} sequences; "
+            "repeat the prompts instead of setting num_return_sequences"
+        )
     out = type(layer).forward(layer, x.contiguous().view(sequences, -1, x.shape[-1]), **options)
     return out.view(*x.shape[:-1], -1)

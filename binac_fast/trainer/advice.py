@@ -17,7 +17,7 @@ def sparse_advice(config: Config, metrics: Sequence[Line]) -> list[str]:
     earned = [line[name] != 0 for line in metrics if line.get(name) is not None]
     if len(earned) < SHORTEST_REAL_RUN or sum(earned) >= RARELY * len(earned):
         return []
-    if is_multi_turn(config.task) or getattr(config, "distill_weight", 0):
+    if is_multi_turn(config.task) or dict(config).get("distill_weight"):
         return []
     flags = " ".join(f"{flag(setting)} {value}" for setting, value in SPARSE_REWARD.items())
     return [

@@ -153,8 +153,8 @@ def test_the_built_in_losses_never_read_a_value_on_the_host(replies):
     examples, fixed = [Example(reply, 1.0) for reply in replies], [row.detach() for row in logp]
     options = {"objective": Objective(beta=0.1), "sequence_ratio": True, "weighted_kl": True}
     sdpo = partial(sdpo_loss, old_logp=fixed, ref_logp=fixed, teacher_logp=fixed, weight=1, ratio_cap=2, **options)
-    for loss in (sdpo, imitation_loss):
-        assert all(grad.is_meta for grad in torch.autograd.grad(loss(logp, examples)[0], logp))
+    for loss in (sdpo(logp, examples)[0], imitation_loss(logp, examples)):
+        assert all(grad.is_meta for grad in torch.autograd.grad(loss, logp))
 
 
 def test_the_sums_of_ranks_add_by_name_and_a_misspelt_name_is_an_error():

@@ -14,7 +14,7 @@ async def explore(
 ) -> list[Completion]:
     """Return `count` feedbacks on the answer. The base model writes them, but half may quote the diagnostics."""
     words = diagnostics.split() if diagnostics.strip() in request[-1]["content"] else []  # only what the critic reads
-    starts = ctx.rng().integers(len(words), size=count // 2) if words else []
+    starts = ctx.rng().integers(len(words), size=count // 2).tolist() if words else []
     quotes = [ctx.write(request, _fitting(words[start:], params.max_tokens, ctx), None, "feedback") for start in starts]
     written = await ctx.generate(request, None, params, count - len(quotes), role="feedback", parent=answer)
     return written + [replace(quote, parent=answer) for quote in quotes]
