@@ -127,7 +127,7 @@ def test_runs_on_the_meta_device(backend):
 
 def test_torch_path_needs_no_values_off_the_cpu():
     q, k, v, table, lengths, _ = (x.to("meta") for x in Step(fan(6, [3, 1])).arguments())
-    assert decode._decode_torch(q, k, v, table, lengths, 1.0, 2.0, 3).shape == q.shape
+    assert decode._decode_torch(q, k, v, table, lengths, 1.0, 2.0, 3, None).shape == q.shape
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -25,6 +25,7 @@ VALID = {
     "qkv_rotary": {"qkv": zeros(3, 16), "cos": zeros(3, 2), "sin": zeros(3, 2), "heads": 2, "kv_heads": 1},
     "add_norm": {"residual": zeros(3, 8), "update": zeros(3, 8), "weight": ones(8)},
     "gated_activation": {"gate_up": zeros(3, 8), "activation": "silu"},
+    "split_projection": {"projected": zeros(3, 8), "sizes": [5, 3]},
     "pack_forest": {"sequences": zeros(2, 3).long()},
     "tree_layout": {"forest": FOREST, "queries": LIVE, "slots": SLOTS, "device": "cpu"},
     "tree_attention": {"q": zeros(4, 6, 8), "k": zeros(4, 2, 8), "v": zeros(4, 2, 8), "context": (POOL, POOL)}
@@ -98,6 +99,7 @@ MISTAKES = {
         ({"activation": "relu"}, "activation must be silu or gelu_tanh"),
         ({"gate_up": zeros(3, 7)}, r"gate_up must have parts of sizes \[4, 4\]"),
     ],
+    "split_projection": [({"sizes": [5, 2]}, "sizes must sum to the projection's 8 columns")],
     "pack_forest": [
         ({"sequences": zeros(2, 3)}, "sequences must be rows of integers"),
         ({"sequences": zeros(3).long()}, "sequences must be rows of integers"),

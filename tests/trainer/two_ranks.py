@@ -30,7 +30,8 @@ METHODS = {
     "golf": {},
     "fcp": {"offline_steps": 1},
     "nlac": {"replay_batch": 3, "minibatches": 2},
-    "binac selective": {"method": "binac", "critique_on": "unsolved", "max_critiqued": 1, "distill_weight": 0.5},
+    "binac selective": {"method": "binac", "critique_on": "unsolved", "distill_weight": 0.5}
+    | {"group_size": 2, "feedbacks": 4, "explore_share": 0.5, "critique_share": 0.5},
 }
 
 
