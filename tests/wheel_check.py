@@ -91,7 +91,7 @@ def test_what_is_imported_is_declared_and_what_is_required_is_imported():
 
     modules = {name for package in PACKAGES for path in package.rglob("*.py") for name in imported_modules(path)}
     modules -= sys.stdlib_module_names | {package.name for package in PACKAGES}
-    owners = packages_distributions()
+    owners = {"fla": ["fla-core"], **packages_distributions()}  # that extra is not installed here
     imported = {canonicalize_name(owners.get(module, [module])[0]) for module in modules}
     extras = PROJECT["optional-dependencies"]
     optional = names(text for extra in extras.keys() - {"dev", "bench"} for text in extras[extra])
